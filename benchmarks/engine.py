@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import simgrid
-from railsim.engine.flows import simulate_flows
+from railsim.workloads.flows import simulate_flows
 from simgrid import Measured
 from timing import in_a_fresh_process
 from traffic import Traffic, all_to_all, arrivals

@@ -4,7 +4,6 @@ from railsim._base.errors import InputError, RailsimError, ScheduleError
 from railsim.calibration.calls import calibrate
 from railsim.charts.notebook import setup_charts
 from railsim.diagnosis.explanation import Explanation, explain
-from railsim.engine.flows import simulate_flows
 from railsim.explore.advise import advise
 from railsim.explore.compare import compare
 from railsim.explore.sweep import sweep
@@ -55,6 +54,7 @@ from railsim.workloads import (
     play,
     simulate,
 )
+from railsim.workloads.flows import simulate_flows
 
 __all__ = [
     "Cluster",

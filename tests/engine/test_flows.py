@@ -5,7 +5,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 from railsim._base.errors import InputError
-from railsim.engine.flows import simulate_flows
+from railsim.workloads.flows import simulate_flows
 
 LINKS = pl.DataFrame({"bandwidth": [10.0, 5.0]})
 

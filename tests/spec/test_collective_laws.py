@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from railsim.engine import lowering
 from railsim.engine.playback import play_tasks
-from railsim.engine.protocol import Protocol
+from railsim.schedules.protocol import Protocol
 from railsim.schedules.sends import areas
 from railsim.schedules.tasks import Tasks
 from railsim.schedules.traffic import Flows, Hops, Steps

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from railsim.collectives.backends import BACKENDS, BORDER_BACKENDS, MECHANISMS
 from railsim.engine import lowering
 from railsim.engine.playback import play_tasks
-from railsim.engine.protocol import Protocol
 from railsim.fabric import Zone
 from railsim.schedules.goals import OPERATIONS
+from railsim.schedules.protocol import Protocol
 from railsim.schedules.sends import Effect, areas
 from railsim.schedules.tasks import Tasks
 from railsim.schedules.traffic import Flows, Hops

@@ -15,10 +15,9 @@ from railsim._base.files import write_whole
 from railsim._base.resources import data_table
 from railsim.collectives.candidates import Candidate
 from railsim.collectives.deepep import MODES, DeepEp
-from railsim.collectives.tuner import Tuner
-from railsim.engine.lowering import Settings
 from railsim.fabric import rail_optimized
 from railsim.training import expert_exchange
+from railsim.workloads import Simulator
 
 _START = DeepEp("", 2e-5, 1e-5, 2e-6, 0.7, 0.9, 0.02, 0.0)
 _NAMES = [*asdict(_START)][1:-1]
@@ -31,7 +30,7 @@ def _routed(mode: str, domain: str, ep: int, op: str) -> tuple[Candidate, float]
     """An exchange, and its size for each token of a rank."""
     cluster = rail_optimized(domain, gpus=ep)
     result = expert_exchange(cluster, "deepseek-v3", op, tokens=1, mode=mode)
-    return Tuner(cluster, Settings()).candidates(result.run.workloads[0].calls[0])[0], result.size
+    return Simulator(cluster).candidates(result.run.workloads[0].calls[0])[0], result.size
 
 
 def misses(rows: pl.DataFrame, constants: DeepEp) -> Floats:

@@ -14,16 +14,13 @@ from railsim._base.errors import InputError
 from railsim._base.files import FilePath, located
 from railsim._base.units import parse_size, parse_time
 from railsim.collectives.request import Request
-from railsim.collectives.tuner import Tuner
-from railsim.engine.lowering import Settings
 from railsim.fabric import rail_optimized
 from railsim.fabric.cluster import Cluster
 from railsim.formats.nccl_tests import OTHER_PROGRAMS, Entry, read_tables
 from railsim.hardware import Domain
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.schedules.goals import OPERATIONS, bus_factor
-from railsim.workloads import Result
-from railsim.workloads.calls import alone
+from railsim.workloads import Result, Simulator
 
 MAX_ROWS = 100_000
 Measurements = pl.DataFrame | FilePath
@@ -74,8 +71,8 @@ class MeasuredRun:
 
     def played_on(self, cluster: Cluster) -> list[Result]:
         """What `collective` gives at each size, routed only once."""
-        request, tuner = self.request_on(cluster), Tuner(cluster, Settings())
-        by_size = {n: alone(replace(request, size=n), "auto", tuner) for n in set(self.sizes)}
+        request, simulator = self.request_on(cluster), Simulator(cluster)
+        by_size = {n: simulator.play_alone(replace(request, size=n)) for n in set(self.sizes)}
         return [by_size[size] for size in self.sizes]
 
     def busbw(self, times: Floats) -> Floats:

@@ -8,10 +8,9 @@ import numpy as np
 from railsim._base.columns import Floats, floats
 from railsim.calibration.measurements import MeasuredRun
 from railsim.collectives.backends import protocol_choices
-from railsim.collectives.tuner import Tuner
-from railsim.engine.lowering import Settings
 from railsim.fabric import Cluster
 from railsim.hardware.library import Library
+from railsim.workloads import Settings, Simulator
 
 Constants = dict[str, Any]
 
@@ -30,7 +29,7 @@ def with_library(cluster: Cluster, library: Library) -> Cluster:
 class ReplayedLog:
     def __init__(self, cluster: Cluster, run: MeasuredRun, settings: Settings | None = None):
         self.run, self.cluster, self._call = run, cluster, run.request_on(cluster).call()
-        candidates = Tuner(cluster, settings or Settings()).candidates(self._call)
+        candidates = Simulator(cluster, settings).candidates(self._call)
         # If none has a route, the first raises that error when it is timed.
         self._candidates = [one for one in candidates if one.route()] or candidates[:1]
         self.is_inside = run.count_domains(cluster.domain) == 1

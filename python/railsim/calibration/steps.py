@@ -19,8 +19,6 @@ from railsim._base.columns import Bools, Floats, floats, ints
 from railsim._base.files import write_whole
 from railsim._base.resources import data_table
 from railsim.calibration.published_steps import MeasuredStep, measured_steps
-from railsim.collectives.tuner import Tuner
-from railsim.engine.lowering import Settings
 from railsim.llm.kernels import Kernels
 from railsim.llm.passes import work_of
 from railsim.training.accuracy import GROUP, scores
@@ -29,6 +27,7 @@ from railsim.training.experts import ExpertOptions
 from railsim.training.jobs import Job
 from railsim.training.playback import simulate_step
 from railsim.training.rank_map import map_ranks
+from railsim.workloads import Simulator
 
 _STEP = 0.01
 # Past this error a run counts in proportion, and not squared: sources differ in ways not stated.
@@ -88,16 +87,16 @@ class ReplayedStep:
 
     run: MeasuredStep
     job: Job
-    tuner: Tuner
+    simulator: Simulator
 
     @staticmethod
     def of(run: MeasuredStep) -> "ReplayedStep":
         job = Job.of(run.cluster, run.model, map_ranks(run.cluster, run.plan), ExpertOptions())
-        return ReplayedStep(run, job, Tuner(run.cluster, Settings()))
+        return ReplayedStep(run, job, Simulator(run.cluster))
 
     def simulated(self, constants: Sequence[Constant], values: Floats) -> float:
         job = replace(self.job, kernels=(self._kernels(constants, values),))
-        return simulate_step(job, self.tuner).time
+        return simulate_step(job, self.simulator).time
 
     def analytic(self, constants: Sequence[Constant], values: Floats) -> Floats:
         """The closed form for each column of values. Many cost little more than one."""

@@ -15,11 +15,11 @@ from railsim._base.columns import Ints
 from railsim._base.errors import InputError
 from railsim.collectives.deepep import MODES, deepep_of
 from railsim.collectives.nccl import nccl_protocols, posting_time
-from railsim.engine.protocol import Protocol
 from railsim.fabric import Cluster
 from railsim.fabric.graph import HostLink
 from railsim.hardware import Domain, hosts
 from railsim.schedules import Schedule
+from railsim.schedules.protocol import Protocol
 from railsim.schedules.stages import LibraryCall, Traffic
 from railsim.schedules.traffic import Pattern
 

@@ -15,11 +15,11 @@ from railsim.collectives.rank_grid import DoesNotApplyError, RankGrid
 from railsim.collectives.request import Call
 from railsim.engine.lowering import Lowered, Settings, lower
 from railsim.engine.playback import play_tasks, transfers_of
-from railsim.engine.protocol import Protocol
 from railsim.fabric import Cluster
 from railsim.fabric.reach import neighbours
 from railsim.schedules import Schedule
 from railsim.schedules.goals import PAIRWISE
+from railsim.schedules.protocol import Protocol
 from railsim.schedules.traffic import Pattern
 
 _MAX_DIRECT_RANKS = 64

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from railsim._base.resources import data_table
-from railsim.engine.protocol import Protocol
 from railsim.hardware import Domain
+from railsim.schedules.protocol import Protocol
 
 MODES = {"throughput": "deepep", "latency": "deepep_latency"}
 """The name that each mode has as an algorithm."""

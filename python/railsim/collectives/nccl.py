@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from railsim.engine.protocol import Protocol
 from railsim.hardware import Domain
 from railsim.hardware.library import Library
+from railsim.schedules.protocol import Protocol
 
 # Each has a figure for Simple, LL128 and LL. The first two are the latency of a hop over the
 # network, over Simple's. The third is the proxy's work for a step of a ring, in messages.

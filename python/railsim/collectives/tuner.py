@@ -16,8 +16,8 @@ from railsim.collectives.backends import protocol_choices
 from railsim.collectives.candidates import Candidate, schedules_for
 from railsim.collectives.request import Call
 from railsim.engine.lowering import Settings
-from railsim.engine.protocol import Protocol
 from railsim.fabric import Cluster, Fabric
+from railsim.schedules.protocol import Protocol
 
 MAX_CHUNKS = 64
 _RANKS_WORTH_THREADS = 4096

@@ -14,10 +14,10 @@ from railsim.calibration.measurements import MeasuredRun, healthy_cluster
 from railsim.calibration.replay import ReplayedLog
 from railsim.diagnosis.causes import SPLIT, Cause, causes_of, few_nics
 from railsim.diagnosis.settings import Allowed
-from railsim.engine.lowering import Settings
 from railsim.fabric import Cluster
 from railsim.hardware import Domain
 from railsim.schedules.goals import bus_factor
+from railsim.workloads import Settings
 
 # A cause is offered only if it can cost more than this share of the rate.
 _LEAST_LOSS = 0.05

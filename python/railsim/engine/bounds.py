@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from railsim._base.columns import Floats, Ints, floats, sums
+from railsim._base.columns import Floats, Ints
 from railsim.engine import flow_bounds
 from railsim.fabric import Cluster, Fabric
-from railsim.schedules.goals import SEND
+from railsim.schedules.goals import SEND, must_cross
 
 _MAX_SPEEDS = 16
 
@@ -82,27 +82,6 @@ def _from_flows(fabric: Fabric, op: str, gpus: Ints, root: int, shares: Floats |
 def _farthest_pair(fabric: Fabric, op: str, gpus: Ints, root: int, shares: Floats | None) -> float:
     senders = [root] if op in ("broadcast", "reduce") else range(len(gpus))
     return max(_latency_from(fabric, op, gpus, sender, shares) for sender in senders)
-
-
-def must_cross(op: str, side: Ints, root: int, shares: Floats | None) -> Floats:
-    """The share of the size that must leave each side, and that must enter it."""
-    ranks, count = len(side), int(side.max()) + 1
-    held = np.bincount(side) / ranks
-    has_root = floats(np.arange(count) == side[root])
-    if shares is not None:
-        apart = shares * (side[:, None] != side)
-        return np.array([sums(side, apart.sum(axis=axis), count) for axis in (1, 0)])
-    leaves = floats(side != np.roll(side, -1))
-    crossing = {
-        "all_reduce": (np.ones(count),) * 2,
-        "all_gather": (held, 1 - held),
-        "reduce_scatter": (1 - held, held),
-        "all_to_all": (ranks * held * (1 - held),) * 2,
-        "broadcast": (has_root, 1 - has_root),
-        "reduce": (1 - has_root, has_root),
-        "send_recv": (sums(side, leaves, count),) * 2,
-    }
-    return np.array(crossing[op])
 
 
 def _least_latency(fabric: Fabric, op: str, gpus: Ints, root: int, shares: Floats | None) -> float:

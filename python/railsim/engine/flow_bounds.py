@@ -8,6 +8,7 @@ import numpy as np
 from railsim._base.columns import Floats, Ints, floats
 from railsim._base.extension import core
 from railsim.fabric import Fabric, Zone
+from railsim.fabric.network import Network
 
 # Work is counted in links × ranks, of the fabric as built, so that no fault changes the effort.
 _MAX_WORK_ON_GRAPHS = 1_500_000
@@ -15,22 +16,6 @@ _MAX_WORK_ON_TIERS = 40_000
 _WORK_ON_LENGTHS = 3_000_000
 _WORK_ON_A_FAILURE = 500_000
 _FEWEST_ROUNDS, _MAX_ROUNDS = 24, 400
-
-
-class Network(NamedTuple):
-    """Arcs between nodes, of which the GPUs come first. Several arcs may stand for one link."""
-
-    n_gpus: int
-    n_nodes: int
-    src: Ints
-    dst: Ints
-    link: Ints
-    bandwidth: Floats
-    """By link, as is `latency`."""
-    latency: Floats
-
-    def reversed(self) -> "Network":
-        return self._replace(src=self.dst, dst=self.src)
 
 
 class Spread(NamedTuple):

@@ -9,8 +9,8 @@ import numpy as np
 from railsim._base.columns import Bools, Floats, Ints, Ragged, floats, ints, sums
 from railsim._base.errors import TooLargeError
 from railsim.engine.lowering import Lowered
-from railsim.engine.protocol import Protocol
 from railsim.engine.transfers import Timeline, Transfers, bytes_left, run
+from railsim.schedules.protocol import Protocol
 from railsim.schedules.tasks import DELAY, Tasks
 
 MAX_TRANSFERS = 20_000_000

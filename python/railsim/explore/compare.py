@@ -9,13 +9,12 @@ import polars as pl
 from railsim._base.checks import is_list, shown
 from railsim._base.display import in_one_cell
 from railsim._base.errors import InputError, NoRouteError, TooLargeError
-from railsim.engine.lowering import Settings
 from railsim.fabric import Cluster, check_cluster
 from railsim.pricing import PricesLike, cost, load_prices
 from railsim.reliability.long_runs import expected_goodput
 from railsim.training import Model, Plan
 from railsim.training.search.ranking import best_step
-from railsim.workloads import collective
+from railsim.workloads import Settings, collective
 
 _OPS = ("all_reduce", "all_to_all")
 _TYPES: dict[str, Any] = dict.fromkeys([*_OPS, "step_time", "mfu", "goodput"], pl.Float64)

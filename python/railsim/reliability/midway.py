@@ -9,8 +9,7 @@ from railsim._base.display import Summarized
 from railsim._base.errors import InputError
 from railsim._base.units import format_time, parse_time
 from railsim.fabric import Cluster, check_cluster
-from railsim.fabric.reach import with_best_drain
-from railsim.workloads import Result, collective
+from railsim.workloads import Result, Simulator, collective
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,14 +45,14 @@ def strike(
     if moment >= result.time:
         return Struck(result.time, result.time, restarted=False, notes=result.notes)
     if (after.gpu_speed[request.gpus] > 0).all():
-        rest = with_best_drain(damaged, lambda one: result.run.time_left_on(one, moment), float)
+        rest = Simulator(damaged, result.run.settings).time_to_finish(result.run, moment)
         return Struck(moment + stall + rest, result.time, restarted=False, notes=result.notes)
     again = _restarted(result, damaged)
     return Struck(moment + stall + again.time, result.time, restarted=True, notes=again.notes)
 
 
 def _restarted(result: Result, damaged: Cluster) -> Result:
-    request, settings = result.request, result.run.playback.lowered.settings
+    request, settings = result.request, result.run.settings
     alive = damaged.fabric.gpu_speed[request.gpus] > 0
     if request.shares is not None or (
         request.op in ("broadcast", "reduce") and not alive[request.root]

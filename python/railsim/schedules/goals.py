@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from railsim._base.columns import Floats, Ints, ints
+from railsim._base.columns import Floats, Ints, floats, ints, sums
 from railsim.schedules.sends import regions
 
 OPERATIONS = (
@@ -86,3 +86,24 @@ def bus_factor(op: str, ranks: int) -> float:
     if op in ("broadcast", "reduce", "send_recv"):
         return 1.0
     return (2 if op == "all_reduce" else 1) * (ranks - 1) / ranks
+
+
+def must_cross(op: str, side: Ints, root: int, shares: Floats | None) -> Floats:
+    """The share of the size that must leave each side, and that must enter it."""
+    ranks, count = len(side), int(side.max()) + 1
+    held = np.bincount(side) / ranks
+    has_root = floats(np.arange(count) == side[root])
+    if shares is not None:
+        apart = shares * (side[:, None] != side)
+        return np.array([sums(side, apart.sum(axis=axis), count) for axis in (1, 0)])
+    leaves = floats(side != np.roll(side, -1))
+    crossing = {
+        "all_reduce": (np.ones(count),) * 2,
+        "all_gather": (held, 1 - held),
+        "reduce_scatter": (1 - held, held),
+        "all_to_all": (ranks * held * (1 - held),) * 2,
+        "broadcast": (has_root, 1 - has_root),
+        "reduce": (1 - has_root, has_root),
+        "send_recv": (sums(side, leaves, count),) * 2,
+    }
+    return np.array(crossing[op])

@@ -7,16 +7,16 @@ import numpy as np
 
 from railsim._base.errors import InputError
 from railsim.collectives.algorithms import algorithms_for
+from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.candidates import tried_by_auto
-from railsim.collectives.request import Request
-from railsim.engine.lowering import Settings, lower
-from railsim.schedules.traffic import side_by_side
+from railsim.collectives.request import Call, Request
 from railsim.synthesis.demand import count_deliveries
 from railsim.synthesis.search import GRACE, Search
+from railsim.workloads import Simulator
 
 _MAX_RANKS_FOR_ALL = 128
 _FEW_PAIRS = 5_000
-_SAMPLE = 500
+_SAMPLED_RANKS = 24
 _PLAYING_OVER_ROUTING = 3
 
 
@@ -56,7 +56,11 @@ def _seconds_to_play(request: Request, name: str) -> float:
     is_folded = request.shares is None and request.cluster.is_clos
     if name not in ("direct", "two_phase") or is_folded or pairs <= _FEW_PAIRS:
         return 0.0
-    src, dst = np.random.default_rng(0).integers(len(gpus), size=(2, _SAMPLE))
+    sample = np.random.default_rng(0).choice(gpus, (1, _SAMPLED_RANKS), replace=False)
+    [exchange] = Simulator(request.cluster).candidates(
+        Call(Operation("all_to_all"), sample, "direct")
+    )
     began = time.monotonic()
-    lower(request.cluster, [side_by_side(src, dst, 1.0).onto(gpus)], Settings())
-    return (time.monotonic() - began) * pairs / _SAMPLE * _PLAYING_OVER_ROUTING
+    exchange.route()
+    seconds_a_pair = (time.monotonic() - began) / (_SAMPLED_RANKS * (_SAMPLED_RANKS - 1))
+    return seconds_a_pair * pairs * _PLAYING_OVER_ROUTING

@@ -6,9 +6,9 @@ import numpy as np
 
 from railsim._base.columns import Floats, Ints, ints
 from railsim.collectives.request import Request
-from railsim.engine.flow_bounds import Network
-from railsim.engine.protocol import Protocol
 from railsim.fabric import Fabric, Zone
+from railsim.fabric.network import Network
+from railsim.schedules.protocol import Protocol
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import numpy as np
 
 from railsim._base.columns import Floats, Ints, Ragged
 from railsim._base.extension import core
-from railsim.engine.flow_bounds import Network
+from railsim.fabric.network import Network
 from railsim.synthesis.demand import Chunks
 
 _WORK_ON_TREES = 20_000_000

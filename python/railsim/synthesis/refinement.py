@@ -3,7 +3,7 @@
 import math
 import time
 
-from railsim.engine.flow_bounds import Network
+from railsim.fabric.network import Network
 from railsim.synthesis import demand
 from railsim.synthesis.demand import Chunks
 from railsim.synthesis.greedy import Attempt, GreedyParams, Plan, affordable, params_for, planned

@@ -53,13 +53,15 @@ class Synthesis(Result):
     @cached_property
     def sends(self) -> pl.DataFrame:
         """One row for each send, with its GPUs, its rows in `links`, and the engine's times."""
-        stage, playback = self.schedule.send_graph, self.run.playback
+        stage = self.schedule.send_graph
         if not isinstance(stage, Synthesized):
             raise InputError(
                 f"The built-in {self.algorithm} won, and it streams rather than sending chunks. "
                 "method='greedy' gives a schedule of sends wherever the relay rule allows one."
             )
-        paths, nodes = stage.paths, slice(1, 1 + len(stage.src))
+        paths = stage.paths
+        # The first task only marks the start of the schedule.
+        times = self.run.task_times().slice(1, len(stage.src))
         links = pl.DataFrame({"hop": paths.links.rows, "link": paths.links.values})
         of_hop = links.group_by("hop", maintain_order=True).agg("link")["link"]
         return pl.DataFrame(
@@ -69,11 +71,8 @@ class Synthesis(Result):
                 "dst": paths.gpus[stage.dst],
                 "bytes": stage.share * self.size,
                 "links": of_hop.gather(stage.hop),
-                "start": playback.began[nodes],
-                "sent": playback.sent[nodes],
-                "arrived": playback.arrived[nodes],
             }
-        )
+        ).hstack(times)
 
     def chart(self) -> "TopLevelMixin":
         """A timeline for each link."""

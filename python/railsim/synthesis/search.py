@@ -7,19 +7,16 @@ from functools import cached_property
 
 from railsim.collectives.backends import send_protocols
 from railsim.collectives.request import Request
-from railsim.collectives.tuner import Tuner
-from railsim.engine.flow_bounds import Network
-from railsim.engine.lowering import Settings
-from railsim.engine.protocol import Protocol
+from railsim.fabric.network import Network
 from railsim.schedules import Schedule
 from railsim.schedules.goals import PAIRWISE
+from railsim.schedules.protocol import Protocol
 from railsim.synthesis import demand
 from railsim.synthesis.assembly import assembled
 from railsim.synthesis.demand import Chunks
 from railsim.synthesis.graph import SynthesisGraph, graph_of
 from railsim.synthesis.greedy import Plan
-from railsim.workloads import Result
-from railsim.workloads.calls import alone
+from railsim.workloads import Result, Simulator
 
 NEGLIGIBLE = 1e-4
 """A gap, or a gain, that is not worth more search or more chunks."""
@@ -105,7 +102,7 @@ class Search:
         return result.time
 
     def played(self, algorithm: str | Schedule) -> Result:
-        return alone(self.request, algorithm, Tuner(self.request.cluster, Settings()))
+        return Simulator(self.request.cluster).play_alone(self.request, algorithm)
 
     def judge(self, result: Result) -> bool:
         """Keeps a result if it is the best. A later one is harder to run, so it needs a margin."""

@@ -2,7 +2,6 @@
 
 from railsim._base.checks import number, one_of
 from railsim._base.errors import InputError
-from railsim.engine.lowering import Settings
 from railsim.fabric import Cluster, check_cluster
 from railsim.pricing import PricesLike, load_prices
 from railsim.tenancy.contention import Contention
@@ -11,6 +10,7 @@ from railsim.tenancy.placement import PLACEMENTS, FreeGpus
 from railsim.tenancy.result import Tenancy
 from railsim.tenancy.scheduler import Scheduler
 from railsim.tenancy.sites import Sites
+from railsim.workloads import Settings
 
 RETIME = 0.05
 

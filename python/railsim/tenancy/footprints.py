@@ -15,13 +15,13 @@ from railsim.collectives.request import Call
 from railsim.collectives.tuner import Choice, Tuner, signature
 from railsim.engine.lowering import Lowered, Settings, lower
 from railsim.engine.playback import transfers_of
-from railsim.engine.protocol import Protocol
 from railsim.engine.transfers import Timeline, Transfers, run
 from railsim.fabric import Cluster
+from railsim.schedules.protocol import Protocol
 from railsim.schedules.tasks import Tasks
 from railsim.schedules.traffic import SWITCH, Pattern
 from railsim.tenancy.loops import Loop
-from railsim.workloads.simulate import assembled_on
+from railsim.workloads.simulator import _assembled_around_gaps as assembled_on
 
 # With more transfers than this, a job is taken to fill each of its links at some moment.
 _FEW_TRANSFERS = 200

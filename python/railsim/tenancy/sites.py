@@ -9,7 +9,6 @@ from cachetools import LRUCache
 
 from railsim._base.columns import Ints, sums
 from railsim._base.errors import NoRouteError
-from railsim.engine.lowering import Settings
 from railsim.fabric import Cluster
 from railsim.fabric.topologies.builders import build, rebuilt
 from railsim.tenancy.footprints import Footprint, Footprints, shape_of
@@ -17,6 +16,7 @@ from railsim.tenancy.jobs import Program
 from railsim.tenancy.kinds import usual_loop
 from railsim.tenancy.loops import Loop, training_loop
 from railsim.tenancy.placement import FreeGpus
+from railsim.workloads import Settings
 
 _MAX_REMEMBERED = 10_000
 

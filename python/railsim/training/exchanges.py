@@ -9,16 +9,13 @@ from railsim._base.errors import InputError
 from railsim.collectives.deepep import MEASURED, MODES, deepep_of
 from railsim.collectives.rank_grid import RankGrid
 from railsim.collectives.request import Request, check_ranks
-from railsim.collectives.tuner import Tuner
-from railsim.engine.lowering import Settings
 from railsim.fabric import Cluster, check_cluster
 from railsim.fabric.reach import rails_meet
 from railsim.llm.model import Model, as_model
 from railsim.llm.volumes import COMBINE, DISPATCH, FP8_WITH_SCALES
 from railsim.training.experts import dispatch_of, routing_of
-from railsim.workloads import Result
+from railsim.workloads import Result, Settings, Simulator
 from railsim.workloads.ops import Ops
-from railsim.workloads.simulate import play_ops
 
 
 def expert_exchange(
@@ -66,7 +63,7 @@ def expert_exchange(
         raise InputError("DeepEP runs within one vendor's GPUs. Name ranks of one part.")
     # Its kernels wait for the slowest rank.
     call = request.call(dispatch.algorithm)._replace(paced=True)
-    result = Result(request, play_ops(Tuner(cluster, settings), [Ops.lone(call, request.size)]))
+    result = Result(request, Simulator(cluster, settings).play(Ops.lone(call, request.size)))
     remarks = (*_forwarding(cluster, gpus, grid, mode), *_accuracy(cluster, mode))
     return replace(result, remarks=remarks)
 

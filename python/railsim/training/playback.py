@@ -7,15 +7,13 @@ import numpy as np
 import polars as pl
 
 from railsim._base.columns import Floats, Ints, floats, sums
-from railsim.collectives.tuner import Tuner
 from railsim.llm.pipeline import ACTIONS
 from railsim.training.analytic.step_time import PARTS
 from railsim.training.dag import NONE
 from railsim.training.jobs import Job
 from railsim.training.pipelines import TAGS, Pipeline
 from railsim.training.workload import StepOps, StepWriter
-from railsim.workloads import Run
-from railsim.workloads.simulate import play_ops
+from railsim.workloads import Run, Simulator
 
 LONG_STEP = 250_000
 """A step of more ops is played twice with fewer microbatches, and its steady state extended."""
@@ -113,12 +111,12 @@ class Simulation:
         return dict(zip(PARTS, (parts * self.time / parts.sum()).tolist(), strict=True))
 
 
-def simulate_step(job: Job, tuner: Tuner) -> Simulation:
+def simulate_step(job: Job, simulator: Simulator) -> Simulation:
     """Plays the job's step on its cluster."""
     writer = StepWriter(job)
 
     def played(step: StepOps) -> PlayedStep:
-        return PlayedStep(step, play_ops(tuner, [step.ops]))
+        return PlayedStep(step, simulator.play(step.ops))
 
     def extended(replicas: Job) -> Simulation:
         few, more = _shorter_counts(replicas, writer.ops_a_microbatch(replicas))

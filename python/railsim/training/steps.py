@@ -13,8 +13,6 @@ from railsim._base.display import Summarized
 from railsim._base.errors import InputError
 from railsim._base.units import format_time
 from railsim.collectives.backends import BACKENDS
-from railsim.collectives.tuner import Tuner
-from railsim.engine.lowering import Settings
 from railsim.fabric import Cluster, check_cluster
 from railsim.llm.memory import memory_items
 from railsim.llm.model import Model, as_model
@@ -27,7 +25,7 @@ from railsim.training.playback import Simulation, simulate_step
 from railsim.training.rank_map import map_ranks
 from railsim.training.traffic import traffic_table
 from railsim.training.workload import StepWriter
-from railsim.workloads import Workload
+from railsim.workloads import Settings, Simulator, Workload
 
 if TYPE_CHECKING:
     from altair import TopLevelMixin
@@ -235,14 +233,14 @@ def train_step(
         raise InputError("A schedule of your own has no closed form. Use method='simulate'.")
     rank_map = map_ranks(cluster, plan, gpus)
     job = Job.of(cluster, model, rank_map, experts, one_of("transport", transport, BACKENDS))
-    return step_of(job, method, Tuner(cluster, settings))
+    return step_of(job, method, Simulator(cluster, settings))
 
 
-def step_of(job: Job, method: str, tuner: Tuner) -> Step:
-    """The step of a checked job. Steps that share a tuner share its trials."""
+def step_of(job: Job, method: str, simulator: Simulator) -> Step:
+    """The step of a checked job. Steps that share a simulator share its trials."""
     job = balanced(job) if job.cluster.border else job
     if method == "simulate":
-        return Step(method, job, simulate_step(job, tuner))
+        return Step(method, job, simulate_step(job, simulator))
     for replicas in job.replica_groups:
         replicas.analytic_parts()  # It raises here, and not later, where traffic has no route.
     return Step(method, job, None)

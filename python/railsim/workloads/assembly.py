@@ -15,9 +15,9 @@ from railsim.collectives.request import Call
 from railsim.collectives.tuner import Choice, Tuner, shapes, signature
 from railsim.engine.lowering import Lowered, lower
 from railsim.engine.playback import refuse_too_many_transfers
-from railsim.engine.protocol import Protocol
 from railsim.schedules import Schedule
 from railsim.schedules.goals import SEND
+from railsim.schedules.protocol import Protocol
 from railsim.schedules.tasks import Tasks
 from railsim.schedules.traffic import Flows, Pattern, count_patterns
 from railsim.workloads.ops import Ops

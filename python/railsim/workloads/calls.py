@@ -7,16 +7,13 @@ import polars as pl
 from numpy.typing import ArrayLike
 
 from railsim._base.checks import instance
-from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.backends import check_mechanisms
-from railsim.collectives.request import Request, check_algorithm
-from railsim.collectives.tuner import Tuner
+from railsim.collectives.request import Request
 from railsim.engine.lowering import Settings
 from railsim.fabric import Cluster
 from railsim.schedules import Schedule
-from railsim.workloads.ops import Ops
 from railsim.workloads.result import Result
-from railsim.workloads.simulate import play_ops
+from railsim.workloads.simulator import Simulator
 
 
 def collective(
@@ -45,7 +42,7 @@ def collective(
     request = Request.checked(cluster, op, size, ranks, root)
     settings = Settings.checked(routing, seed, fold, tolerance)
     operation = request.operation._replace(without=check_mechanisms(without))
-    return alone(replace(request, operation=operation), algorithm, Tuner(cluster, settings))
+    return Simulator(cluster, settings).play_alone(replace(request, operation=operation), algorithm)
 
 
 def all_to_all_v(
@@ -64,7 +61,8 @@ def all_to_all_v(
     The result's size is the largest sum of a row. The options are `collective`'s.
     """
     settings = Settings.checked(routing, seed, fold, tolerance)
-    return alone(Request.of_matrix(cluster, matrix, ranks), algorithm, Tuner(cluster, settings))
+    request = Request.of_matrix(cluster, matrix, ranks)
+    return Simulator(cluster, settings).play_alone(request, algorithm)
 
 
 def play(
@@ -87,13 +85,4 @@ def play(
     instance("schedule", schedule, Schedule, makers)
     settings = Settings.checked(routing, seed, fold, tolerance)
     request = Request.checked(cluster, schedule.op, size, ranks, 0)
-    return alone(request, schedule, Tuner(cluster, settings))
-
-
-def alone(request: Request, algorithm: str | Schedule, tuner: Tuner) -> Result:
-    """Plays a checked request with nothing beside it."""
-    algorithm = check_algorithm(algorithm, request.op, len(request.gpus))
-    if isinstance(algorithm, Schedule):
-        operation = Operation(request.op, algorithm.root, algorithm.shares)
-        request = replace(request, operation=operation)
-    return Result(request, play_ops(tuner, [Ops.lone(request.call(algorithm), request.size)]))
+    return Simulator(cluster, settings).play_alone(request, schedule)

@@ -11,13 +11,12 @@ from railsim._base.errors import InputError
 from railsim._base.files import located
 from railsim._base.units import parse_time
 from railsim.collectives.request import Request
-from railsim.collectives.tuner import Tuner
 from railsim.engine.lowering import Settings
 from railsim.fabric import Cluster, check_cluster
-from railsim.workloads.calls import alone
 from railsim.workloads.ops import Ops
 from railsim.workloads.result import Result
-from railsim.workloads.simulate import MAX_WORKLOADS, play_ops
+from railsim.workloads.simulate import MAX_WORKLOADS
+from railsim.workloads.simulator import Simulator
 
 _DEFAULTS: dict[str, Any] = {"ranks": None, "root": 0, "algorithm": "auto", "start": 0.0}
 
@@ -36,14 +35,14 @@ def concurrent(
     A job is a dict with `op` and `size`, and may have `ranks`, `root`, `algorithm` and `start`.
     Each keeps the algorithm that it would take alone.
     """
-    tuner = Tuner(check_cluster(cluster), Settings.checked(routing, seed, fold, tolerance))
+    simulator = Simulator(check_cluster(cluster), Settings.checked(routing, seed, fold, tolerance))
     listed = at_most("jobs", jobs, MAX_WORKLOADS) if is_list(jobs) else []
     if not listed:
         raise InputError(f"{shown('jobs', jobs)} lists no job. Use [{{'op': ..., 'size': ...}}].")
     results, workloads = [], []
     for number, job in enumerate(listed):
         with located(f"jobs[{number}]"):
-            result, ops = _by_itself(job, tuner)
+            result, ops = _by_itself(job, simulator)
         results.append(result)
         workloads.append(ops)
     time = pl.col("finish") - pl.col("start")
@@ -54,7 +53,7 @@ def concurrent(
             "ranks": [result.schedule.n_ranks for result in results],
             "algorithm": [result.algorithm for result in results],
             "start": [ops.start[0] for ops in workloads],
-            "finish": play_ops(tuner, workloads).finish,
+            "finish": simulator.play(*workloads).finish,
             "alone": [result.time for result in results],
         }
     ).with_columns(
@@ -64,11 +63,12 @@ def concurrent(
     )
 
 
-def _by_itself(job: Mapping[str, Any], tuner: Tuner) -> tuple[Result, Ops]:
+def _by_itself(job: Mapping[str, Any], simulator: Simulator) -> tuple[Result, Ops]:
     """The job's result alone, and the job as a workload."""
     instance("job", job, Mapping, "{'op': ..., 'size': ...}")  # type: ignore[type-abstract]
     given = _DEFAULTS | {one_of("key", key, ["op", "size", *_DEFAULTS]): job[key] for key in job}
     asked = [given.get(key) for key in ("op", "size", "ranks", "root")]
-    request = Request.checked(tuner.cluster, *asked)  # type: ignore[arg-type]
-    start, result = parse_time("start", given["start"]), alone(request, given["algorithm"], tuner)
+    request = Request.checked(simulator.cluster, *asked)  # type: ignore[arg-type]
+    start = parse_time("start", given["start"])
+    result = simulator.play_alone(request, given["algorithm"])
     return result, Ops.lone(result.run.workloads[0].calls[0], request.size, start=start)

@@ -17,7 +17,7 @@ from railsim._base.units import format_time
 from railsim.collectives.tuner import shapes
 from railsim.engine.bounds import lower_bound
 from railsim.engine.link_use import link_use
-from railsim.engine.lowering import lower
+from railsim.engine.lowering import Settings
 from railsim.engine.playback import Playback, play_tasks
 from railsim.fabric import Cluster
 from railsim.schedules import Schedule
@@ -42,6 +42,10 @@ class Run(Summarized):
     def time(self) -> float:
         """When the last op finishes."""
         return self.playback.time
+
+    @property
+    def settings(self) -> Settings:
+        return self.playback.lowered.settings
 
     @cached_property
     def start(self) -> Floats:
@@ -119,7 +123,7 @@ class Run(Summarized):
                 "The time is an estimate: an all-to-all was summed link by link, as playing each "
                 "flow would take long. tolerance=0 plays them all."
             )
-        elif tolerance := lowered.settings.tolerance:
+        elif tolerance := self.settings.tolerance:
             notes.append(f"The time is an estimate, within about {tolerance:.3g} of itself.")
         return tuple(notes)
 
@@ -142,10 +146,29 @@ class Run(Summarized):
     def by_workload(self, per_op: Floats) -> list[Floats]:
         return np.split(per_op, np.cumsum([len(ops) for ops in self.workloads])[:-1])
 
-    def time_left_on(self, cluster: Cluster, moment: float) -> float:
-        """How long all that is left at a moment takes, by the routes of another cluster."""
-        lowered = lower(cluster, self.assembled.patterns, self.playback.lowered.settings)
-        return play_tasks(lowered, self.playback.tasks_left(moment), self.playback.protocols).time
+    def transfer_spans(self) -> pl.DataFrame:
+        """The `pattern`, `bytes`, `start` and `end` of each kind of flow that uses a link."""
+        playback, lowered = self.playback, self.playback.lowered
+        kinds, timeline = playback.kinds, playback.timeline
+        real_uses = np.bincount(
+            lowered.classes.rows, lowered.is_real[lowered.classes.values], len(lowered.size) + 1
+        )
+        transfer = np.flatnonzero(real_uses[kinds.values])
+        return pl.DataFrame(
+            {
+                "pattern": playback.tasks.pattern[kinds.rows[transfer]],
+                "bytes": playback.transfers.size[transfer],
+                "start": timeline.began[transfer],
+                "end": timeline.arrived[transfer],
+            }
+        )
+
+    def task_times(self) -> pl.DataFrame:
+        """For each task, its `start`, and when its last byte was `sent` and had `arrived`."""
+        playback = self.playback
+        return pl.DataFrame(
+            {"start": playback.began, "sent": playback.sent, "arrived": playback.arrived}
+        )
 
     @cached_property
     def _names(self) -> list[str]:

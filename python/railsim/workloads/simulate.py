@@ -1,20 +1,16 @@
 """Plays workloads on a cluster."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable
 
 import numpy as np
 
 from railsim._base.checks import at_most, instance, is_list, shown
 from railsim._base.errors import InputError, NoRouteError
-from railsim.collectives.tuner import Tuner
 from railsim.engine.lowering import Settings
-from railsim.engine.playback import play_tasks
 from railsim.fabric import Cluster, check_cluster
-from railsim.fabric.reach import neighbours, with_best_drain
-from railsim.workloads.assembly import Assembled, assemble
 from railsim.workloads.ops import Ops, refuse_too_many
 from railsim.workloads.run import Run
+from railsim.workloads.simulator import Simulator
 from railsim.workloads.workload import Workload
 
 MAX_WORKLOADS = 100_000
@@ -42,42 +38,7 @@ def simulate(
     refuse_too_many(sum(map(len, workloads)), "Play fewer workloads together.")
     for ops in workloads:
         _check_gpus(cluster, ops)
-    return play_ops(Tuner(cluster, settings), workloads)
-
-
-def play_ops(tuner: Tuner, workloads: Sequence[Ops]) -> Run:
-    """`simulate`, for checked workloads. Runs that share a tuner share its trials."""
-
-    def play(cluster: Cluster) -> Run:
-        own = tuner if cluster is tuner.cluster else Tuner(cluster, tuner.settings)
-        return _played(own, workloads)
-
-    return replace(
-        with_best_drain(tuner.cluster, play, lambda run: run.time), cluster=tuner.cluster
-    )
-
-
-def _played(tuner: Tuner, workloads: Sequence[Ops]) -> Run:
-    assembled = assembled_on(tuner, workloads)
-    playback = play_tasks(assembled.lowered, assembled.tasks, assembled.protocols)
-    return Run(tuner.cluster, tuple(workloads), assembled, playback)
-
-
-def assembled_on(tuner: Tuner, workloads: Sequence[Ops]) -> Assembled:
-    """A choice that suits one group may have no route for another of its shape.
-
-    Then the groups near the gap choose for themselves, and if that is not enough, all do.
-    """
-    by_itself = np.zeros(tuner.cluster.n_gpus, np.bool_)
-    has_one_group = sum(len(call.groups) for ops in workloads for call in ops.calls) == 1
-    while True:
-        try:
-            return assemble(tuner, workloads, by_itself)
-        except NoRouteError as error:
-            near = neighbours(tuner.cluster, np.array(error.gpus, np.int64))
-            if has_one_group or by_itself[near].all():
-                raise
-            by_itself[slice(None) if by_itself.any() else near] = True
+    return Simulator(cluster, settings).play(*workloads)
 
 
 def _check_gpus(cluster: Cluster, ops: Ops) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 
 from railsim._base.checks import is_list, number, shown
 from railsim._base.errors import InputError
-from railsim.engine.lowering import Settings
 from railsim.explore.advise.shared_use import SharedUse
 from railsim.llm.model import as_model
 from railsim.pricing import Prices
 from railsim.pricing.ownership import Ownership
 from railsim.training import Model
+from railsim.workloads import Settings
 
 Models = Model | str | Iterable[Model | str] | Mapping[Any, float]
 

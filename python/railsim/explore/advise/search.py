@@ -12,7 +12,6 @@ import polars as pl
 from railsim._base.checks import number, one_of, whole
 from railsim._base.columns import Bools, Floats
 from railsim._base.errors import InputError, TooLargeError
-from railsim.engine.lowering import Settings
 from railsim.explore.advise.appraisal import appraise
 from railsim.explore.advise.designs import Candidate, candidates_of
 from railsim.explore.advise.requirements import Models, Requirements, mix_of
@@ -27,6 +26,7 @@ from railsim.pricing import PricesLike, load_prices
 from railsim.pricing.ownership import Ownership
 from railsim.tenancy.jobs import JobsLike
 from railsim.tenancy.placement import PLACEMENTS
+from railsim.workloads import Settings
 
 DOMAINS = ("dgx-h100", "dgx-gh200", "dgx-b200")
 RADIXES, NIC_BANDWIDTHS, OVERSUBSCRIPTIONS = (64, 128), ("400Gb/s", "800Gb/s"), (1, 3)

@@ -9,7 +9,6 @@ import numpy as np
 from railsim._base.columns import Floats, floats
 from railsim._base.errors import InputError
 from railsim.collectives.deepep import MODES, deepep_of
-from railsim.engine.lowering import Settings
 from railsim.fabric import Cluster, fat_tree
 from railsim.hardware import Domain
 from railsim.hardware.catalogue import MAX_GPUS
@@ -18,6 +17,7 @@ from railsim.tenancy.calls import played
 from railsim.tenancy.jobs import Jobs, JobsLike, check_jobs
 from railsim.tenancy.sites import Sites
 from railsim.training.accuracy import left_out_error
+from railsim.workloads import Settings
 
 MAX_PLAYED = 400
 _NEGLIGIBLE_WORK = 0.03

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 
 from railsim._base.files import FilePath
@@ -38,22 +37,8 @@ def _spans(run: Run) -> pl.DataFrame:
 
 def write_transfers(path: FilePath, run: Run, title: str) -> Path:
     """A span for each kind of flow, on a track for each pattern."""
-    playback, lowered = run.playback, run.playback.lowered
-    kinds, timeline = playback.kinds, playback.timeline
-    real_uses = np.bincount(
-        lowered.classes.rows, lowered.is_real[lowered.classes.values], len(lowered.size) + 1
-    )
-    transfer = np.flatnonzero(real_uses[kinds.values])
-    transfers = pl.DataFrame(
-        {
-            "pattern": playback.tasks.pattern[kinds.rows[transfer]],
-            "bytes": playback.transfers.size[transfer],
-            "start": timeline.began[transfer],
-            "end": timeline.arrived[transfer],
-        }
-    )
     track = pl.format("{}: part {}", pl.lit(title), "pattern")
-    spans = transfers.with_columns(track=track, name=_in_bytes("bytes"))
+    spans = run.transfer_spans().with_columns(track=track, name=_in_bytes("bytes"))
     return write_trace(path, spans, _counters(run))
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from railsim._base.columns import Bools, Floats, Ints, Ragged, floats, ints
-from railsim.engine.flow_bounds import Network
+from railsim.fabric.network import Network
 from railsim.synthesis.demand import Chunks
 from railsim.synthesis.greedy import Routes
 from railsim.synthesis.teccl.modelling import Builder

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from railsim._base.columns import Floats, Ints, Ragged, floats, ints
-from railsim.engine.flow_bounds import Network
+from railsim.fabric.network import Network
 from railsim.synthesis.demand import Chunks
 from railsim.synthesis.greedy import Plan, Routes
 from railsim.synthesis.teccl import highs

@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 
 from railsim._base.columns import Ints, Ragged, ints
-from railsim.engine.flow_bounds import Network
+from railsim.fabric.network import Network
 from railsim.synthesis.demand import Chunks
 from railsim.synthesis.greedy import Plan, Routes, all_hops
 from railsim.synthesis.teccl import highs

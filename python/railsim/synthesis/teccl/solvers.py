@@ -3,7 +3,7 @@
 import time
 
 from railsim._base.errors import TooLargeError
-from railsim.engine.flow_bounds import Network
+from railsim.fabric.network import Network
 from railsim.synthesis import demand
 from railsim.synthesis.demand import Chunks
 from railsim.synthesis.greedy import (

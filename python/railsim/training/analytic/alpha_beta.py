@@ -14,13 +14,13 @@ import numpy as np
 from railsim._base.columns import Floats, Ints
 from railsim.collectives.backends import protocols_on
 from railsim.collectives.nccl import nccl_has
-from railsim.engine.protocol import Protocol
 from railsim.fabric import Cluster
 from railsim.fabric.faults import shares_left
 from railsim.fabric.reach import relay_reach
 from railsim.hardware import Domain
 from railsim.llm.plan_table import Amount
 from railsim.schedules.goals import SEND
+from railsim.schedules.protocol import Protocol
 from railsim.schedules.traffic import Exchange
 
 # The cost of a byte that has no route. It is finite, so that no bytes still cost nothing.

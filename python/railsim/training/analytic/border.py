@@ -4,11 +4,10 @@ import numpy as np
 
 from railsim._base.columns import Floats, Ints, distinct_rows, floats
 from railsim.collectives.backends import Backend
-from railsim.engine.bounds import must_cross
 from railsim.fabric import Cluster
 from railsim.fabric.graph import HostLink
 from railsim.hardware import hosts
-from railsim.schedules.goals import PAIRWISE, bus_factor
+from railsim.schedules.goals import PAIRWISE, bus_factor, must_cross
 from railsim.training.analytic.alpha_beta import AlphaBeta
 
 

@@ -14,8 +14,6 @@ from railsim._base.columns import floats
 from railsim._base.display import in_one_cell
 from railsim._base.errors import InputError, NoRouteError
 from railsim.collectives.backends import BACKENDS
-from railsim.collectives.tuner import Tuner
-from railsim.engine.lowering import Settings
 from railsim.fabric import Cluster, check_cluster
 from railsim.llm.model import Model, as_model
 from railsim.llm.plan import MAX_BATCH, Plan
@@ -28,6 +26,7 @@ from railsim.training.search.crossings import divisible, ranked_across, with_bat
 from railsim.training.search.questions import Question, candidates_for, ranked
 from railsim.training.search.shortlist import Shortlist
 from railsim.training.steps import METHODS, Step, step_of
+from railsim.workloads import Settings, Simulator
 
 # Plans timed beyond those asked for, in case the closed form ranks them too low.
 _RUNNERS_UP = 3
@@ -77,14 +76,16 @@ def best_plans(
         algorithm=all_to_all,
         seed=settings.seed,
     )
-    tuner = Tuner(check_cluster(cluster), settings)
+    simulator = Simulator(check_cluster(cluster), settings)
     # A step holds its whole run, so each is let go as soon as its row is made.
     rows = [
         dataclasses.asdict(step.plan)
         | {"gpus": step.plan.n_gpus, "time": step.time, "mfu": step.mfu, "memory": step.memory}
         | {"causal_mfu": step.causal_mfu, "seq_len": model.seq_len}
         | {"notes": in_one_cell(step.notes)}
-        for step in _likely_best(tuner, model, global_batch, top, method, transport, experts, fixed)
+        for step in _likely_best(
+            simulator, model, global_batch, top, method, transport, experts, fixed
+        )
     ]
     columns = {name: [row[name] for row in rows] for name in rows[0]}
     return pl.DataFrame(columns, schema_overrides=_TYPES).sort("time", maintain_order=True)[:top]
@@ -101,13 +102,15 @@ def best_step(
     **fixed: Any,
 ) -> Step:
     """The step of the first row of `best_plans`."""
-    tuner, model = Tuner(check_cluster(cluster), settings or Settings()), as_model(model)
-    steps = _likely_best(tuner, model, global_batch, 1, method, transport, ExpertOptions(), fixed)
+    simulator, model = Simulator(check_cluster(cluster), settings), as_model(model)
+    steps = _likely_best(
+        simulator, model, global_batch, 1, method, transport, ExpertOptions(), fixed
+    )
     return min(steps, key=lambda step: step.time)
 
 
 def _likely_best(
-    tuner: Tuner,
+    simulator: Simulator,
     model: Model,
     global_batch: int,
     top: int,
@@ -117,7 +120,7 @@ def _likely_best(
     fixed: dict[str, Any],
 ) -> Iterator[Step]:
     """The `top` steps that the closed form ranks first, and any close runners-up."""
-    cluster, method = tuner.cluster, one_of("method", method, METHODS)
+    cluster, method = simulator.cluster, one_of("method", method, METHODS)
     batch = whole("global_batch", global_batch, most=MAX_BATCH)
     transport = one_of("transport", transport, BACKENDS)
     if not len(Pool.of(cluster).gpus):
@@ -144,7 +147,7 @@ def _likely_best(
     tries = top + _RUNNERS_UP + explores * shortlist.kinds
     while len(times) < tries and (job := shortlist.pop(to_beat)):
         try:
-            step = step_of(job, method, tuner)
+            step = step_of(job, method, simulator)
         except NoRouteError as error:
             refusal = error
             continue

@@ -1,0 +1,82 @@
+"""The one way into the engine."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from railsim._base.errors import NoRouteError
+from railsim.collectives.algorithms.operation import Operation
+from railsim.collectives.candidates import Candidate
+from railsim.collectives.request import Call, Request, check_algorithm
+from railsim.collectives.tuner import Tuner
+from railsim.engine.lowering import Settings, lower
+from railsim.engine.playback import play_tasks
+from railsim.fabric import Cluster
+from railsim.fabric.reach import neighbours, with_best_drain
+from railsim.schedules import Schedule
+from railsim.workloads.assembly import Assembled, assemble
+from railsim.workloads.ops import Ops
+from railsim.workloads.result import Result
+from railsim.workloads.run import Run
+
+
+class Simulator:
+    """Plays checked workloads on one cluster.
+
+    It keeps the tuner's trials, so a call that comes again on the same GPUs is not tuned again.
+    """
+
+    def __init__(self, cluster: Cluster, settings: Settings | None = None) -> None:
+        self.cluster, self.settings = cluster, settings or Settings()
+        self._tuner = Tuner(cluster, self.settings)
+
+    def play(self, *workloads: Ops) -> Run:
+        """Plays workloads that share the network."""
+
+        def play_on(cluster: Cluster) -> Run:
+            tuner = self._tuner if cluster is self.cluster else Tuner(cluster, self.settings)
+            assembled = _assembled_around_gaps(tuner, workloads)
+            playback = play_tasks(assembled.lowered, assembled.tasks, assembled.protocols)
+            return Run(self.cluster, workloads, assembled, playback)
+
+        return with_best_drain(self.cluster, play_on, lambda run: run.time)
+
+    def play_alone(self, request: Request, algorithm: str | Schedule = "auto") -> Result:
+        """Plays one collective with nothing beside it."""
+        algorithm = check_algorithm(algorithm, request.op, len(request.gpus))
+        if isinstance(algorithm, Schedule):
+            operation = Operation(request.op, algorithm.root, algorithm.shares)
+            request = replace(request, operation=operation)
+        return Result(request, self.play(Ops.lone(request.call(algorithm), request.size)))
+
+    def time_to_finish(self, run: Run, moment: float) -> float:
+        """How long this cluster takes for what is left of another cluster's run at a moment."""
+        tasks, assembled = run.playback.tasks_left(moment), run.assembled
+
+        def time_on(cluster: Cluster) -> float:
+            lowered = lower(cluster, assembled.patterns, self.settings)
+            return play_tasks(lowered, tasks, assembled.protocols).time
+
+        return with_best_drain(self.cluster, time_on, float)
+
+    def candidates(self, call: Call) -> list[Candidate]:
+        """The schedules that the tuner tries for a call. Each can be timed at any size."""
+        return self._tuner.candidates(call)
+
+
+def _assembled_around_gaps(tuner: Tuner, workloads: Sequence[Ops]) -> Assembled:
+    """A choice that suits one group may have no route for another of its shape.
+
+    Then the groups near the gap choose for themselves, and if that is not enough, all do.
+    """
+    by_itself = np.zeros(tuner.cluster.n_gpus, np.bool_)
+    has_one_group = sum(len(call.groups) for ops in workloads for call in ops.calls) == 1
+    while True:
+        try:
+            return assemble(tuner, workloads, by_itself)
+        except NoRouteError as error:
+            near = neighbours(tuner.cluster, np.array(error.gpus, np.int64))
+            if has_one_group or by_itself[near].all():
+                raise
+            by_itself[slice(None) if by_itself.any() else near] = True
