@@ -25,7 +25,12 @@ def route_exists(cluster, src, dst, ranks, *, one_border_nic=False):
 
     @cache
     def inside(gpu):
-        return reached([gpu], [Zone.INSIDE], lambda *_: True)
+        """What a GPU reaches in its domain. It passes only switches and GPUs that may relay."""
+
+        def may_leave(node, _):
+            return node >= cluster.n_gpus or may_relay(gpu, node)
+
+        return reached([gpu], [Zone.INSIDE], may_leave)
 
     @cache
     def network(gpu, zones):
@@ -60,7 +65,7 @@ def route_exists(cluster, src, dst, ranks, *, one_border_nic=False):
             if wanted not in exits and steps[Zone.NETWORK, wanted]:
                 return False
         return any(
-            entry in network(nic, zones) and other in inside(entry)
+            entry in network(nic, zones) and entry in inside(other)
             for nic in exits
             if nic in inside(one)
             for entry in entries

@@ -12,6 +12,7 @@ from railsim.schedules.goals import OPERATIONS
 from reachability import is_cut_off
 
 BUILDERS = [rs.rail_only, rs.rail_optimized, rs.fat_tree]
+RESTRICTIVE = ("job", "nccl", "none")
 routings = st.sampled_from(["spray", "spray", "ecmp"])
 
 
@@ -52,6 +53,23 @@ def clusters(draw, max_gpus=48, faults=False, relays=("domain", "domain", "job",
     )
     cluster = cluster.ideal() if draw(st.booleans()) else cluster
     return draw(damage(cluster)) if faults else cluster
+
+
+@st.composite
+def broken_meshes(draw):
+    """Meshes that have lost some of their links, under a rule that lets only some GPUs forward."""
+    size = draw(st.sampled_from([3, 4, 8]))
+    domain = rs.domain(
+        "mi300x",
+        size=size,
+        nics=draw(st.sampled_from([size, size, 2])),
+        host_size=draw(st.sampled_from([8, 2])),
+    )
+    cluster = draw(st.sampled_from(BUILDERS))(
+        domain, gpus=size * draw(st.integers(1, 4)), relay=draw(st.sampled_from(RESTRICTIVE))
+    )
+    links = st.sampled_from(cluster.fabric.direct_links.tolist())
+    return cluster.fail(links=draw(st.lists(links, min_size=1, max_size=4)))
 
 
 def _unless_refused(build, *arguments, **options):

@@ -15,9 +15,9 @@ from railsim.schedules.sends import areas
 from railsim.schedules.tasks import Tasks
 from railsim.schedules.traffic import Flows, Hops, Steps
 from railsim.schedules.verifier import verify_sends
-from strategies import assert_same, calls, clusters, routings, run
+from strategies import assert_same, broken_meshes, calls, clusters, routings, run
 
-damaged = clusters(faults=True)
+damaged = clusters(faults=True) | broken_meshes()
 thorough = settings(max_examples=200)
 
 

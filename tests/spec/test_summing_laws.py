@@ -6,10 +6,10 @@ import railsim as rs
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from railsim._base.errors import NoRouteError
-from strategies import calls, clusters, run
+from strategies import broken_meshes, calls, clusters, run
 from summing_gaps import gap, shared_exchanges, skewed_exchanges, small_exchanges, summing
 
-exchanges = calls(clusters(max_gpus=64, faults=True), ops=["all_to_all"])
+exchanges = calls(clusters(max_gpus=64, faults=True) | broken_meshes(), ops=["all_to_all"])
 routings = st.sampled_from(["spray", "ecmp"])
 
 

@@ -5,11 +5,12 @@ import pytest
 import railsim as rs
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from railsim._base.errors import NoRouteError
 from railsim.collectives.nccl import nccl_has
 from railsim.collectives.rank_grid import RankGrid
-from railsim.fabric import Zone
 from railsim.schedules.goals import OPERATIONS
-from strategies import calls, clusters, run
+from reachability import is_cut_off
+from strategies import RESTRICTIVE, broken_meshes, calls, clusters, routings, run
 
 
 @st.composite
@@ -92,11 +93,27 @@ def test_two_workloads_put_twice_the_bytes_on_every_link(job):
     np.testing.assert_allclose(two.links["bytes"], 2 * one.links["bytes"], rtol=1e-9)
 
 
-@given(call=calls(clusters(faults=True, relays=["job"])))
-def test_under_the_job_rule_no_traffic_leaves_a_gpu_outside_the_job(call):
-    result, fabric = run(call), call["cluster"].fabric
-    # Around a dead link of a mesh, any of its GPUs forwards.
-    assume(not call["cluster"].domain.meshed or fabric.bandwidth[fabric.zone == Zone.INSIDE].all())
+@given(call=calls(clusters(faults=True, relays=RESTRICTIVE) | broken_meshes()), routing=routings)
+def test_unless_any_gpu_may_relay_no_traffic_leaves_a_gpu_outside_the_job(call, routing):
+    result, fabric = run(call, routing=routing), call["cluster"].fabric
     senders = fabric.src[result.links["bytes"].to_numpy() > 0]
     assert {*senders[senders < fabric.n_gpus]} <= {*call["ranks"], *fabric.gateway[call["ranks"]]}
     assert not [note for note in result.notes if "relays" in note]
+
+
+@given(cluster=broken_meshes(), data=st.data())
+def test_a_send_passes_a_third_gpu_only_if_the_relay_rule_allows_it(cluster, data):
+    """The job holds every GPU, and only the two ranks are in the communicator."""
+    assume(cluster.relay != "job")
+    fabric, workload = cluster.fabric, rs.Workload()
+    dead = data.draw(st.sampled_from(np.flatnonzero(fabric.bandwidth == 0).tolist()))
+    ranks = [fabric.src[dead], fabric.dst[dead]]
+    workload.compute(range(cluster.n_gpus), 0)
+    workload.collective("all_reduce", "1MB", ranks=ranks, algorithm="ring")
+    try:
+        links = rs.simulate(cluster, workload).links
+    except NoRouteError as error:
+        assert is_cut_off(cluster, error.gpus, ranks)
+        return
+    senders = fabric.src[links["bytes"].to_numpy() > 0]
+    assert {*senders[senders < fabric.n_gpus]} <= {*ranks, *fabric.gateway[ranks]}

@@ -102,14 +102,15 @@ def test_only_traffic_between_parts_crosses_the_border():
 
 
 @pytest.mark.parametrize("method", ["auto", "greedy", "milp"])
-def test_two_ranks_of_a_mesh_are_joined_around_their_dead_link(method):
-    cluster = rs.rail_only("mi300x", gpus=16, relay="job")
-    between = (cluster.fabric.src == 5) & (cluster.fabric.dst == 7)
-    broken = cluster.fail(links=between.nonzero()[0].tolist())
-    result = rs.synthesize(broken, "broadcast", "1MB", ranks=[5, 7], method=method)
-    assert result.time <= rs.collective(broken, "broadcast", "1MB", ranks=[5, 7]).time
-    assert result.links.filter(bandwidth=0)["bytes"].sum() == 0
-    assert "dead link" in str(result)
+def test_two_ranks_of_a_mesh_go_around_their_dead_link_only_if_others_may_relay(method):
+    def synthesized(relay):
+        cluster = rs.rail_only("mi300x", gpus=8, relay=relay)
+        broken = cluster.fail(links=cluster.links.filter(src="gpu5", dst="gpu7")["link"])
+        return rs.synthesize(broken, "broadcast", "1MB", ranks=[5, 7], method=method, chunks=2)
+
+    assert synthesized("domain").links.filter(bandwidth=0)["bytes"].sum() == 0
+    with pytest.raises(rs.InputError, match="no route from GPU 5 to GPU 7"):
+        synthesized("job")
 
 
 def test_a_schedule_is_routed_anew_where_its_links_are_gone():

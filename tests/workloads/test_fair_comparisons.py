@@ -134,8 +134,24 @@ def test_every_result_has_notes():
     assert "h800" in backed and none is None and "no route" in cut
 
 
-def test_a_detour_in_a_mesh_passes_other_gpus_under_any_rule_and_says_so():
-    mesh = rs.rail_only("mi300x", gpus=8, relay="job")
-    broken = mesh.fail(links=mesh.links.filter(src="gpu0", dst="gpu1")["link"])
-    note = rs.collective(broken, "send_recv", "1MB", ranks=[0, 1]).notes[-1]
-    assert "relays through 6 GPUs" in note and "forbids" not in note
+def broken_mesh(build, relay):
+    mesh = build("mi300x", gpus=8, relay=relay)
+    return mesh.fail(links=mesh.links.filter(src="gpu0", dst="gpu1")["link"])
+
+
+@pytest.mark.parametrize(
+    ("relay", "ranks", "senders"),
+    [("domain", [0, 1], range(8)), ("job", [0, 1, 5], [0, 1, 5]), ("nccl", [0, 1, 5], [0, 1, 5])],
+)
+def test_a_detour_in_a_mesh_passes_the_gpus_that_the_rule_allows(relay, ranks, senders):
+    result = rs.collective(broken_mesh(rs.rail_only, relay), "all_reduce", "1GB", ranks=ranks)
+    assert {*result.links.filter(result.links["bytes"] > 0)["src"]} == {f"gpu{n}" for n in senders}
+
+
+@pytest.mark.parametrize("relay", ["job", "nccl", "none"])
+def test_two_gpus_with_no_link_and_no_relay_use_the_network_if_it_joins_them(relay):
+    call = {"op": "all_reduce", "size": "1GB", "ranks": [0, 1]}
+    links = rs.collective(broken_mesh(rs.fat_tree, relay), **call).links
+    assert {*links.filter(links["bytes"] > 0)["kind"]} == {"nic"}
+    with pytest.raises(rs.InputError, match=f"no route from GPU . to GPU .*relay='{relay}'"):
+        rs.collective(broken_mesh(rs.rail_only, relay), **call)

@@ -103,7 +103,7 @@ def no_route(cluster: Cluster, src: int, dst: int) -> NoRouteError:
         causes.append("; ".join(map(str, cluster.faults)))
         cures.append("leave the cut-off GPUs out of the job")
     if allowed := _FORWARDERS.get(cluster.relay):
-        causes.append(f"relay={cluster.relay!r}, under which {allowed} forwards between rails")
+        causes.append(f"relay={cluster.relay!r}, under which {allowed} forwards for another")
         cures.append("use relay='domain' or a network whose rails meet")
     because = f", with {' and '.join(causes)}" if causes else ""
     advice = ", or ".join(cures or ["add links that join them"])

@@ -59,7 +59,7 @@ def synthesize(
     try:
         note = _hold(search, method)
     except CutOffError as error:
-        note = _go_around(search, *search.graph.gpus[list(error.args)].tolist())
+        raise _no_route(search, *search.graph.gpus[list(error.args)].tolist()) from None
     if not (best := search.best):
         other = "name fewer ranks" if method == "auto" else "use method='auto'"
         raise InputError(
@@ -156,22 +156,6 @@ def _fall_back(search: Search, method: str) -> str:
     if not search.best:
         last_resort(search)
     return "" if method == "greedy" else f"{method} ran out of time, so this is greedy's schedule."
-
-
-def _go_around(search: Search, src: int, dst: int) -> str:
-    """Enters the built-in algorithms where a planner could not join two GPUs.
-
-    Under any relay rule, a route may pass other GPUs of a mesh to avoid a dead link. A schedule
-    may use those GPUs only under `relay="domain"`.
-    """
-    cluster = search.request.cluster
-    if cluster.relay != "domain" and any(part.domain.meshed for part in cluster.partitions):
-        enter_built_ins(search)
-        if search.best:
-            return "Only a built-in algorithm can avoid the dead link, by GPUs that are no ranks."
-        # The router's own refusal names two GPUs that no detour joins.
-        search.played("auto")
-    raise _no_route(search, src, dst) from None
 
 
 def _no_route(search: Search, src: int, dst: int) -> NoRouteError:

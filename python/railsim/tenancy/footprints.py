@@ -71,7 +71,6 @@ class Footprints:
     def of(self, loop: Loop, gpus: Ints) -> Footprint:
         """Raises `NoRouteError` if some of the loop's traffic cannot flow between these GPUs."""
         written, lowered = self._routed(loop, gpus)
-        self._refuse_strangers(lowered, gpus)
         kinds, transfers = transfers_of(lowered, written.tasks, written.protocols, every_link=True)
         counts = np.ones(len(transfers.size))
         counts[: len(kinds.values)] = written.counts[kinds.rows]
@@ -87,14 +86,6 @@ class Footprints:
             class_of=lowered.class_of[shared],
             peak=_peaks(transfers, timeline) if len(shared) else floats([]),
         )
-
-    def _refuse_strangers(self, lowered: Lowered, gpus: Ints) -> None:
-        """Around a dead link in a mesh, the router lets any GPU of the domain forward."""
-        fabric = self._cluster.fabric
-        if fabric.is_damaged and self._cluster.is_clos:
-            senders = fabric.src[lowered.link]
-            if not np.isin(senders[senders < fabric.n_gpus], [gpus, fabric.gateway[gpus]]).all():
-                raise NoRouteError("Its routes lead through GPUs that are not its own.")
 
     def _routed(self, loop: Loop, gpus: Ints) -> tuple[_Written, Lowered]:
         key = loop, shape_of(self._cluster, gpus)

@@ -198,8 +198,8 @@ class Run(Summarized):
                 is_borrowed[own] = False
             if len(borrowed := np.flatnonzero(is_borrowed[: fabric.n_gpus])):
                 whose = f"The traffic of {name!r}" if len(self.workloads) > 1 else "Traffic"
-                can_forbid = self.cluster.is_clos and self.cluster.relay == "domain"
-                cure = " relay='job' forbids that between rails." * can_forbid
+                # In a torus or a plain graph, forwarding is part of the network under any rule.
+                cure = " relay='job' forbids that." if self.cluster.is_clos else ""
                 yield f"{whose} relays through {_counted(borrowed)} outside the job.{cure}"
 
     def _title(self) -> str:

@@ -14,7 +14,7 @@ pub enum Zone {
     Host,
 }
 
-/// Who may forward between rails.
+/// Which GPUs of a domain may forward for another: between rails, or around a dead link of a mesh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Relay {
     Domain,

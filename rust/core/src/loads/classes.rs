@@ -14,8 +14,8 @@ use super::{Summing, push_merged};
 use crate::colour::{Classes, Colour, mix, mix_all};
 use crate::fabric::{NodeId, Zone};
 use crate::ragged::Ragged;
-use crate::routing::Relays;
 use crate::routing::relays::{Searched, Way};
+use crate::routing::{Owner, Relays};
 use crate::traffic::LowerError;
 
 const SENDERS: usize = 0;
@@ -125,7 +125,7 @@ fn views(relays: &Relays, gpus: &[NodeId], zone: Zone) -> Vec<Colour> {
             for nic in domain.clone() {
                 own.write_u8(
                     2 * u8::from(relays.may_use(gpu, nic, zone))
-                        + u8::from(router.joins_inside(gpu, nic)),
+                        + u8::from(relays.joins_inside(gpu, nic)),
                 );
             }
             [false, true].map(|inward| router.within_reach(gpu, inward).len()).hash(&mut own);
@@ -153,7 +153,7 @@ impl<'g> Side<'g> {
             let (gpus, gpu) = (&gpus[place..place + run.len()], gpus[place]);
             // A weak NIC always starts a search, so its speed need not split the coarse classes.
             let speed = if router.has_weak_nic(nic) { u64::MAX } else { router.nic(nic).to_bits() };
-            let can = [relays.may_use(gpu, nic, zone), router.joins_inside(gpu, nic)];
+            let can = [relays.may_use(gpu, nic, zone), relays.joins_inside(gpu, nic)];
             let facts = (bar, speed, can, router.reach(zone).class(nic), router.common_island(gpu));
             let coarse = mix(0, FxBuildHasher.hash_one(facts));
             let fine = mix_all([coarse, views[place], router.rail(nic).into()]);
@@ -340,8 +340,10 @@ impl BlockMaker<'_, '_, '_, '_> {
                     self.sum.router.domain(gpus[0]).zip(row).filter(|one| *one.1 > 0.0)
                 {
                     for &gpu in *gpus {
-                        let (from, to) = if side == SENDERS { (gpu, nic) } else { (nic, gpu) };
-                        self.sum.relay(from, to, size);
+                        match side {
+                            SENDERS => self.sum.relay(gpu, nic, Owner::Sender, size)?,
+                            _ => self.sum.relay(nic, gpu, Owner::Receiver, size)?,
+                        };
                     }
                 }
                 self.sum.pause()?;

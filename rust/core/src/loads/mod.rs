@@ -10,7 +10,7 @@ mod twins;
 
 use crate::fabric::{NodeId, Zone};
 use crate::routing::relays::Way;
-use crate::routing::{Router, Routing, Walker};
+use crate::routing::{Owner, Router, Routing, Walker};
 use crate::traffic::{Exchange, KeepGoing, Latency, LowerError, Tally};
 use demand::{Demand, End};
 
@@ -115,8 +115,9 @@ impl Summing<'_, '_> {
                         self.by_itself(src, dst, size)?;
                     }
                     for &Way { exit, entry, part } in &ways {
-                        let before = self.relay(src, exit, size * part);
-                        latency = latency.max(before + self.relay(entry, dst, size * part));
+                        let before = self.relay(src, exit, Owner::Sender, size * part)?;
+                        let after = self.relay(entry, dst, Owner::Receiver, size * part)?;
+                        latency = latency.max(before + after);
                         let exits = &mut by_entry[(entry - home.start) as usize];
                         if exits.is_empty() {
                             entries.push(entry);
@@ -164,18 +165,33 @@ impl Summing<'_, '_> {
 
     #[inline]
     fn within_a_domain(&mut self, src: NodeId, dst: NodeId, size: f64) -> Result<(), LowerError> {
-        if !self.router.joins_inside(src, dst) {
+        if !self.walker.relays.joins_inside(src, dst) {
             return self.by_itself(src, dst, size);
         }
-        self.relay(src, dst, size);
+        self.relay(src, dst, Owner::Sender, size)?;
         Ok(())
     }
 
     /// Adds what one GPU hands to another of its domain, and gives the latency of that.
     #[inline]
-    fn relay(&mut self, from: NodeId, to: NodeId, size: f64) -> f64 {
+    fn relay(
+        &mut self,
+        from: NodeId,
+        to: NodeId,
+        owner: Owner,
+        size: f64,
+    ) -> Result<f64, LowerError> {
         if from == to {
-            return 0.0;
+            return Ok(0.0);
+        }
+        let (own, other) = owner.and_other(from, to);
+        if self.walker.relays.restricts_detour(own, other) {
+            // The sums know nothing of the relay rule, so such a pair is routed by itself.
+            let latency = self.walker.inside_domain(from, to, owner, size);
+            let latency = latency.ok_or(LowerError::NoRoute { src: from, dst: to })?;
+            self.walker.route.latency.add_hop(Zone::Inside, latency);
+            self.total.add(self.walker.route.uses.drain(..));
+            return Ok(latency);
         }
         let (domain, row) = (self.router.domain(to), &mut self.inside[to as usize]);
         if row.is_empty() {
@@ -183,7 +199,7 @@ impl Summing<'_, '_> {
             self.inside_held += domain.len();
         }
         row[(from - domain.start) as usize] += size;
-        self.router.relay_latency(from)
+        Ok(self.router.relay_latency(from))
     }
 
     /// Routes a pair that has no direct way.

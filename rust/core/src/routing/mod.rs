@@ -24,7 +24,7 @@ use bundles::{Bundle, BundleId, Bundles};
 use hosts::HostLinks;
 use reach::Reach;
 pub use relays::Relays;
-pub use walker::{Route, Walker};
+pub use walker::{Owner, Route, Walker};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Routing {
@@ -51,6 +51,8 @@ pub struct Router {
     common_island: Vec<Option<NodeId>>,
     /// Per node: equal where the links inside a domain still join two nodes.
     joined_inside: Vec<NodeId>,
+    /// Per domain: whether a link from one GPU straight to another has failed.
+    has_broken_mesh: Vec<bool>,
     /// For routes within a partition, and for those between partitions.
     reach: [OnceLock<Reach>; 2],
     /// Per node: equal where any links that still work join two nodes.
@@ -86,6 +88,12 @@ impl Router {
             let first = of(&domain[0]);
             common_island.push(domain.iter().all(|gpu| of(gpu) == first).then_some(first));
         }
+        let mut has_broken_mesh = vec![false; common_island.len()];
+        for link in fabric.links.iter().filter(|l| l.zone == Zone::Inside && l.bandwidth == 0.0) {
+            if let Some(gpu) = fabric.gpus.get(link.src.max(link.dst) as usize) {
+                has_broken_mesh[gpu.domain as usize] = true;
+            }
+        }
         let nic: Vec<f64> = (climbing[0].rows().take(fabric.gpus.len()))
             .map(|ports| ports.iter().map(|&port| bundles.all[port as usize].weight).sum())
             .collect();
@@ -104,6 +112,7 @@ impl Router {
             island,
             common_island,
             joined_inside,
+            has_broken_mesh,
             reach: Default::default(),
             joined,
             nic,
@@ -146,8 +155,21 @@ impl Router {
         self.common_island[self.fabric.gpus[gpu as usize].domain as usize]
     }
 
-    pub fn joins_inside(&self, one: NodeId, other: NodeId) -> bool {
+    /// Whether the links inside a domain join two of its GPUs, if any GPU may forward.
+    fn joins_inside(&self, one: NodeId, other: NodeId) -> bool {
         self.joined_inside[one as usize] == self.joined_inside[other as usize]
+    }
+
+    /// The nodes that a node has a working link to, inside its domain.
+    fn neighbours_inside(&self, node: NodeId) -> impl Iterator<Item = NodeId> {
+        self.inside[0][node as usize].iter().map(|&id| self.bundle(id).to)
+    }
+
+    /// Whether two GPUs of a mesh have lost the link between them.
+    fn lost_mesh_link(&self, one: NodeId, other: NodeId) -> bool {
+        self.has_broken_mesh[self.fabric.gpus[one as usize].domain as usize]
+            && one != other
+            && self.neighbours_inside(one).all(|neighbour| neighbour != other)
     }
 
     pub fn reach(&self, zone: Zone) -> &Reach {

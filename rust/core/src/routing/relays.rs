@@ -1,4 +1,5 @@
-//! Where a flow leaves its domain and where it enters the next.
+//! The relay rule: where a flow leaves its domain, where it enters the next, and which GPUs it may
+//! pass on its way around a dead link of a mesh.
 
 use super::Router;
 use crate::fabric::{NodeId, Relay, Zone};
@@ -97,6 +98,42 @@ impl<'a> Relays<'a> {
         self.router.gateway(nic, zone) == nic && self.may_relay(gpu, nic, zone)
     }
 
+    /// Whether a GPU has a way to another of its domain, over GPUs that may forward for it.
+    #[inline]
+    pub fn joins_inside(&self, gpu: NodeId, other: NodeId) -> bool {
+        self.router.joins_inside(gpu, other)
+            && (!self.restricts_detour(gpu, other) || self.has_allowed_detour(gpu, other))
+    }
+
+    /// Whether the way between two GPUs of a domain leads over others, and not all of those forward.
+    #[inline]
+    pub fn restricts_detour(&self, gpu: NodeId, other: NodeId) -> bool {
+        self.router.fabric.relay != Relay::Domain && self.router.lost_mesh_link(gpu, other)
+    }
+
+    /// The GPUs that a GPU's traffic may not pass on its way to or from another of its domain.
+    pub fn barred_between(&self, gpu: NodeId, other: NodeId) -> Vec<NodeId> {
+        let is_barred = |&via: &NodeId| via != gpu && via != other && !self.forwards_for(gpu, via);
+        self.router.domain(gpu).filter(is_barred).collect()
+    }
+
+    fn has_allowed_detour(&self, gpu: NodeId, other: NodeId) -> bool {
+        let mut closed = self.barred_between(gpu, other);
+        closed.push(gpu);
+        let mut frontier = vec![gpu];
+        while let Some(node) = frontier.pop() {
+            for next in self.router.neighbours_inside(node) {
+                if next == other {
+                    return true;
+                } else if !closed.contains(&next) {
+                    closed.push(next);
+                    frontier.push(next);
+                }
+            }
+        }
+        false
+    }
+
     /// Changes the weak end's NIC if that is enough, or else both ends' along a rail, or else both.
     fn detour(
         &self,
@@ -167,8 +204,8 @@ impl<'a> Relays<'a> {
     #[inline]
     fn width(&self, src: NodeId, dst: NodeId, exit: NodeId, entry: NodeId) -> f64 {
         let router = self.router;
-        let is_open = router.joins_inside(src, exit)
-            && router.joins_inside(entry, dst)
+        let is_open = self.joins_inside(src, exit)
+            && self.joins_inside(dst, entry)
             && router.reach(router.zone_between(src, dst)).joins(exit, entry);
         if is_open { router.nic(exit).min(router.nic(entry)) } else { 0.0 }
     }
@@ -179,20 +216,25 @@ impl<'a> Relays<'a> {
         self.router.fabric.gpus[gpu as usize].pxn
             && self.share_a_communicator(gpu, relay)
             && self.may_relay(gpu, relay, Zone::Network)
-            && self.router.joins_inside(gpu, relay)
+            && self.joins_inside(gpu, relay)
     }
 
     #[inline]
     fn may_relay(&self, gpu: NodeId, relay: NodeId, zone: Zone) -> bool {
+        self.forwards_for(gpu, relay) || relay == gpu || relay == self.router.gateway(gpu, zone)
+    }
+
+    /// Whether the relay rule lets one GPU of a domain forward another's traffic.
+    #[inline]
+    fn forwards_for(&self, gpu: NodeId, relay: NodeId) -> bool {
         let fabric = &self.router.fabric;
         let host = |gpu: NodeId| fabric.gpus[gpu as usize].host;
-        let by_rule = match fabric.relay {
+        match fabric.relay {
             Relay::Domain => true,
             Relay::Job => self.in_job[relay as usize],
             Relay::Nccl => host(gpu) == host(relay) && self.share_a_communicator(gpu, relay),
             Relay::None => false,
-        };
-        by_rule || relay == gpu || relay == self.router.gateway(gpu, zone)
+        }
     }
 
     fn share_a_communicator(&self, one: NodeId, other: NodeId) -> bool {

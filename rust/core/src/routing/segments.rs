@@ -56,6 +56,8 @@ pub struct Segments<'a> {
     /// The bundles of the last search's paths, each after all that lead into it.
     paths: Vec<BundleId>,
     known: FxHashMap<(NodeId, NodeId, Zone), (Vec<Share>, f64)>,
+    /// The nodes that the search at hand may not pass.
+    barred: Vec<NodeId>,
 }
 
 impl<'a> Segments<'a> {
@@ -63,7 +65,8 @@ impl<'a> Segments<'a> {
         let count = router.fabric.tier.len();
         let sides = [(); 2].map(|()| Side { depth: vec![UNSEEN; count], ..Side::default() });
         let nodes = vec![Passage::default(); count];
-        Self { router, routing, sides, nodes, paths: Vec::new(), known: FxHashMap::default() }
+        let known = FxHashMap::default();
+        Self { router, routing, sides, nodes, paths: Vec::new(), known, barred: Vec::new() }
     }
 
     /// Adds a segment's uses, scaled by `share`, and gives its latency.
@@ -80,7 +83,8 @@ impl<'a> Segments<'a> {
         let router = self.router;
         let has_one_link = |&id: &BundleId| router.bundles.links[id as usize].len() == 1;
         let is_hashed = matches!(self.routing, Routing::Ecmp { .. });
-        if self.find_only_path(from, to, zone)
+        if self.barred.is_empty()
+            && self.find_only_path(from, to, zone)
             && (!is_hashed || self.paths.iter().all(has_one_link))
         {
             self.paths.iter().for_each(|&id| self.cross(id, share, uses));
@@ -119,6 +123,22 @@ impl<'a> Segments<'a> {
             latency += router.fabric.links[link as usize].latency;
         });
         Some(latency)
+    }
+
+    /// As `travel` inside a domain, by the shortest paths that pass none of the `barred` GPUs.
+    pub fn travel_avoiding(
+        &mut self,
+        (from, to): (NodeId, NodeId),
+        barred: Vec<NodeId>,
+        share: f64,
+        uses: &mut Vec<(u32, f64)>,
+    ) -> Option<f64> {
+        self.barred = barred;
+        let latency = self.travel((from, to), Zone::Inside, share, uses);
+        self.barred.clear();
+        // Other GPUs may be barred the next time, so these paths are not kept.
+        self.known.remove(&(from, to, Zone::Inside));
+        latency
     }
 
     /// The bundles between two nodes, and their longest latency. Each has its share of a flow if
@@ -223,10 +243,10 @@ impl<'a> Segments<'a> {
             let node = side.seen[place] as usize;
             for &id in &steps[near][node] {
                 let bundle = &router.bundles.all[id as usize];
-                if !bundle.is_open_to(zone) {
+                let far = bundle.ends(near == 1).1;
+                if !bundle.is_open_to(zone) || self.barred.contains(&far) {
                     continue;
                 }
-                let far = bundle.ends(near == 1).1;
                 if side.depth[far as usize] == UNSEEN {
                     side.depth[far as usize] = side.depth[node] + 1;
                     side.seen.push(far);

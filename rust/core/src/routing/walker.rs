@@ -14,6 +14,23 @@ pub struct Route {
     pub latency: Latency,
 }
 
+/// The end of a segment whose traffic it is. The other end may be a GPU that only lends its NIC.
+#[derive(Clone, Copy)]
+pub enum Owner {
+    Sender,
+    Receiver,
+}
+
+impl Owner {
+    /// The owner's GPU, and then the other end's.
+    pub fn and_other(self, from: NodeId, to: NodeId) -> (NodeId, NodeId) {
+        match self {
+            Self::Sender => (from, to),
+            Self::Receiver => (to, from),
+        }
+    }
+}
+
 pub struct Walker<'a> {
     pub route: Route,
     pub relays: Relays<'a>,
@@ -60,7 +77,7 @@ impl<'a> Walker<'a> {
             // Trying every detour would take long to find the same.
             return None;
         } else if self.router.domain(src).contains(&dst)
-            && let Some(latency) = self.segment(src, dst, Zone::Inside, share)
+            && let Some(latency) = self.inside_domain(src, dst, Owner::Sender, share)
         {
             // A hop through the hosts pays for their network stack even within a domain.
             let zone = if self.always_through_host { Zone::Network } else { Zone::Inside };
@@ -74,8 +91,20 @@ impl<'a> Walker<'a> {
         Some(())
     }
 
-    fn segment(&mut self, from: NodeId, to: NodeId, zone: Zone, share: f64) -> Option<f64> {
-        self.segments.travel((from, to), zone, share, &mut self.route.uses)
+    /// Adds a segment inside a domain, and gives its latency.
+    pub fn inside_domain(
+        &mut self,
+        from: NodeId,
+        to: NodeId,
+        owner: Owner,
+        share: f64,
+    ) -> Option<f64> {
+        let ((own, other), uses) = (owner.and_other(from, to), &mut self.route.uses);
+        if self.relays.restricts_detour(own, other) {
+            let barred = self.relays.barred_between(own, other);
+            return self.segments.travel_avoiding((from, to), barred, share, uses);
+        }
+        self.segments.travel((from, to), Zone::Inside, share, uses)
     }
 
     fn through_hosts(&mut self, src: NodeId, dst: NodeId, share: f64) -> Option<f64> {
@@ -100,9 +129,9 @@ impl<'a> Walker<'a> {
         let (zone, mut slowest) = (self.router.zone_between(src, dst), None);
         for place in 0..self.ways.len() {
             let Way { exit, entry, part } = self.ways[place];
-            let latency = self.segment(src, exit, Zone::Inside, share * part)?
-                + self.segment(exit, entry, zone, share * part)?
-                + self.segment(entry, dst, Zone::Inside, share * part)?;
+            let latency = self.inside_domain(src, exit, Owner::Sender, share * part)?
+                + self.segments.travel((exit, entry), zone, share * part, &mut self.route.uses)?
+                + self.inside_domain(entry, dst, Owner::Receiver, share * part)?;
             slowest = Some(slowest.map_or(latency, |so_far: f64| so_far.max(latency)));
         }
         slowest
