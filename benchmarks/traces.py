@@ -15,7 +15,7 @@ from typing import Any
 
 import railsim as rs
 from google.protobuf import proto
-from railsim.formats.traces.chakra import schema
+from railsim.formats.traces import chakra
 from timing import in_a_fresh_process, peak_bytes
 
 EVENTS, GPUS = 1_000_000, 64
@@ -59,14 +59,14 @@ def write_profile(path: Path, every: int, launched: bool) -> None:
 
 
 def write_chakra(path: Path, every: int) -> None:
-    compute = {"type": schema.COMP, "duration_micros": 15, "attr": schema.encoded(stream=7)}
+    compute = {"type": chakra.COMP, "duration_micros": 15, "attr": chakra.encoded(stream=7)}
 
     def node(number: int) -> Any:
         own = compute
         if number % every == 0:
-            facts = schema.encoded(comm_type=0, comm_size=4 * size_of(number // every))
-            own = {"type": schema.COMM_COLL, "attr": facts}
-        return schema.Node(id=number, name=KERNEL, data_deps=[number - 1] if number else [], **own)
+            facts = chakra.encoded(comm_type=0, comm_size=4 * size_of(number // every))
+            own = {"type": chakra.COMM_COLL, "attr": facts}
+        return chakra.Node(id=number, name=KERNEL, data_deps=[number - 1] if number else [], **own)
 
     write_nodes(path, map(node, range(EVENTS)))
 
@@ -76,13 +76,13 @@ def write_ring(folder: Path, ranks: int) -> None:
     folder.mkdir()
     for rank in range(ranks):
         peers = [{"comm_dst": (rank + 1) % ranks}, {"comm_src": (rank - 1) % ranks}, {}]
-        kinds = [schema.COMM_SEND, schema.COMM_RECV, schema.COMP]
+        kinds = [chakra.COMM_SEND, chakra.COMM_RECV, chakra.COMP]
         nodes = (
-            schema.Node(
+            chakra.Node(
                 id=number,
                 type=kinds[number % 3],
                 data_deps=[number - 1] if number else [],
-                attr=schema.encoded(comm_size=2**20, comm_tag=number // 3, **peers[number % 3]),
+                attr=chakra.encoded(comm_size=2**20, comm_tag=number // 3, **peers[number % 3]),
             )
             for number in range(EVENTS // ranks // 3 * 3)
         )
@@ -91,7 +91,7 @@ def write_ring(folder: Path, ranks: int) -> None:
 
 def write_nodes(path: Path, nodes: Iterable[Any]) -> None:
     out = io.BytesIO()
-    for message in chain([schema.GlobalMetadata(version="0.0.4")], nodes):
+    for message in chain([chakra.GlobalMetadata(version="0.0.4")], nodes):
         proto.serialize_length_prefixed(message, out)
     path.write_bytes(out.getvalue())
 

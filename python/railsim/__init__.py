@@ -23,8 +23,6 @@ from railsim.formats.jobs.hugging_face import read_model
 from railsim.formats.jobs.job import TrainingJob, read_job
 from railsim.formats.msccl import read_msccl
 from railsim.formats.nccl_tests import read_nccl_tests
-from railsim.formats.traces.reading import read_trace
-from railsim.formats.traces.trace import Trace
 from railsim.hardware import Domain, domain
 from railsim.papers.ledger import claims
 from railsim.papers.published import published
@@ -34,6 +32,8 @@ from railsim.reliability.midway import Struck
 from railsim.schedules import Schedule
 from railsim.synthesis import Synthesis, synthesize
 from railsim.tenancy import Tenancy, job_mix, tenants
+from railsim.traces.reading import read_trace
+from railsim.traces.trace import Trace
 from railsim.training import (
     Model,
     Plan,

@@ -8,8 +8,8 @@ import typer
 from railsim._base.errors import InputError
 from railsim.cli import options
 from railsim.cli.output import show
-from railsim.formats.traces.reading import read_trace
 from railsim.formats.traces.runs import write_ops
+from railsim.traces.reading import read_trace
 from railsim.workloads import simulate
 
 

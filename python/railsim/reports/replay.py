@@ -13,8 +13,8 @@ from railsim._base.text import told_apart
 from railsim._base.units import format_size, format_time
 from railsim.charts.replay import communication_chart, steps_chart
 from railsim.charts.runs import ops_chart
-from railsim.formats.traces.trace import Trace
 from railsim.reports.page import Block, Heading, write_page
+from railsim.traces.trace import Trace
 from railsim.workloads import Run
 
 _TIMES = ("recorded_step", "predicted_step", "recorded", "time", "hidden", "exposed")

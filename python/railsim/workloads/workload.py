@@ -126,7 +126,7 @@ class Workload(Summarized):
 
     def to_chakra(self, folder: FilePath) -> Path:
         """Writes a Chakra execution trace for each GPU into a folder, which `read_trace` reads."""
-        from railsim.formats.traces.chakra.writer import write_chakra
+        from railsim.traces.chakra.writer import write_chakra
 
         return write_chakra(folder, self.columns())
 

@@ -1,1 +1,1 @@
-"""Timelines of runs."""
+"""The files of traces and timelines, as tables of events. `railsim.traces` makes them workloads."""

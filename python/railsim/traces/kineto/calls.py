@@ -12,7 +12,7 @@ from railsim._base.checks import shown, whole
 from railsim._base.columns import Floats, floats
 from railsim._base.errors import InputError
 from railsim._base.files import located
-from railsim.formats.traces.kineto.events import MICROSECOND, Event, Events
+from railsim.formats.traces.kineto import MICROSECOND, Event, Events
 from railsim.formats.traces.rank import RECV, Group, Message
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.schedules.goals import SEND

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from railsim._base.checks import whole
 from railsim._base.errors import InputError
 from railsim._base.files import FilePath, as_path, located
-from railsim.formats.traces.layout import Layout
-from railsim.formats.traces.merge import merged
 from railsim.formats.traces.rank import RECV, RankTrace
 from railsim.formats.traces.simai import read_simai
 from railsim.formats.traces.sources import CHAKRA, GROUPS, KINETO, sources
-from railsim.formats.traces.trace import Trace
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.schedules.goals import SEND
+from railsim.traces.layout import Layout
+from railsim.traces.merge import merged
+from railsim.traces.trace import Trace
 from railsim.workloads.ops import refuse_too_many
 
 _ENDINGS = re.compile(r"(\.(gz|tgz|tar|json|trace|pt|et|txt))+$", re.IGNORECASE)
@@ -44,8 +44,8 @@ def read_trace(path: FilePath, *, dp: int | None = None) -> Trace:
     how many there were, where the trace does not.
     """
     # Their libraries take a while to load, and most programs read no trace.
-    from railsim.formats.traces.chakra.reader import ChakraFiles
-    from railsim.formats.traces.kineto import read_kineto
+    from railsim.traces.chakra.reader import ChakraFiles
+    from railsim.traces.kineto import read_kineto
 
     where, dp = as_path(path), None if dp is None else whole("dp", dp, most=MAX_GPUS)
     name = _ENDINGS.sub("", where.resolve().name) or "trace"

@@ -15,11 +15,11 @@ from railsim._base.files import located
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.deepep import MODES
 from railsim.collectives.request import Call, check_algorithm, check_groups, check_matrix
-from railsim.formats.traces.chakra import schema
-from railsim.formats.traces.order import in_a_cycle
-from railsim.formats.traces.trace import Recording, Trace
+from railsim.formats.traces import chakra
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.schedules.goals import OPERATIONS, SEND
+from railsim.traces.order import in_a_cycle
+from railsim.traces.trace import Recording, Trace
 from railsim.workloads.ops import COMPUTE, MAX_OPS, Ops
 
 _AGAIN = "Write the trace again."
@@ -77,7 +77,7 @@ class OwnFiles:
         self._calls: dict[int, _Call] = {}
 
     def add(self, file: str, about: dict[str, Any], nodes: Iterator[Any]) -> None:
-        if (version := about["railsim_version"]) != schema.OWN_VERSION:
+        if (version := about["railsim_version"]) != chakra.OWN_VERSION:
             raise InputError(f"a later railsim wrote it, as version {version}. Upgrade railsim.")
         gpu = whole("railsim_gpu", about.get("railsim_gpu"), least=0, most=MAX_GPUS - 1)
         if self.files.setdefault(gpu, file) != file:
@@ -89,7 +89,7 @@ class OwnFiles:
             op = self._ops.get(node.id)
             if op is None or op.call not in known:
                 with located(f"node {node.id}"):
-                    known.add(self._add(gpu, node, schema.attributes(node)))
+                    known.add(self._add(gpu, node, chakra.attributes(node)))
         if count != about.get("railsim_nodes"):
             raise InputError(f"it is truncated after {count:,} nodes. Copy the file again.")
 
@@ -124,10 +124,10 @@ class OwnFiles:
 
         group: Any = gpu
         op, standard = COMPUTE.op, node.duration_micros
-        if node.type == schema.COMM_COLL:
-            op = schema.COLLECTIVES[count("comm_type", len(schema.COLLECTIVES) - 1)]
+        if node.type == chakra.COMM_COLL:
+            op = chakra.COLLECTIVES[count("comm_type", len(chakra.COLLECTIVES) - 1)]
             group, standard = facts.get("pg_name"), count("comm_size", 2**62)
-        elif node.type != schema.COMP:
+        elif node.type != chakra.COMP:
             op, standard = SEND, count("comm_size", 2**62)
             group = (count("comm_src", MAX_GPUS - 1), count("comm_dst", MAX_GPUS - 1))
         call = count("railsim_call", MAX_OPS)

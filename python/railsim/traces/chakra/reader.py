@@ -12,19 +12,19 @@ from railsim._base.checks import indices, shown, whole
 from railsim._base.columns import Ints, floats, ints
 from railsim._base.errors import InputError
 from railsim._base.files import located
-from railsim.formats.traces.chakra import schema
-from railsim.formats.traces.chakra.own import OwnFiles
-from railsim.formats.traces.order import in_a_cycle, in_order, in_turn
+from railsim.formats.traces import chakra
 from railsim.formats.traces.rank import AS_RECORDED, HOST, RECV, Group, Message, RankTrace
 from railsim.formats.traces.sources import GROUPS, Source, as_text
-from railsim.formats.traces.trace import Trace
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.schedules.goals import SEND
+from railsim.traces.chakra.own import OwnFiles
+from railsim.traces.order import in_a_cycle, in_order, in_turn
+from railsim.traces.trace import Trace
 from railsim.workloads.ops import refuse_too_many
 
 MAX_WAITS = 100_000_000
-_OF_MEMORY = (schema.MEMORY_LOAD, schema.MEMORY_STORE)
-_COMMUNICATION = (schema.COMM_SEND, schema.COMM_RECV, schema.COMM_COLL)
+_OF_MEMORY = (chakra.MEMORY_LOAD, chakra.MEMORY_STORE)
+_COMMUNICATION = (chakra.COMM_SEND, chakra.COMM_RECV, chakra.COMM_COLL)
 
 
 class ChakraFiles:
@@ -40,8 +40,8 @@ class ChakraFiles:
         if source.kind == GROUPS:
             self._define(as_text(source.content))
             return
-        messages = schema.messages_in(source.content)
-        metadata = schema.attributes(next(messages))
+        messages = chakra.messages_in(source.content)
+        metadata = chakra.attributes(next(messages))
         if "railsim_version" in metadata:
             self._own.add(source.path.name, metadata, self._counted(messages))
             return
@@ -94,7 +94,7 @@ class ChakraFiles:
         for node in nodes:
             self._nodes += 1
             refuse_too_many(self._nodes, "Use fewer ranks or steps.")
-            if node.type == schema.METADATA or "process_group:init" in node.name:
+            if node.type == chakra.METADATA or "process_group:init" in node.name:
                 listing = re.search(r'\[\s*\{.*"pg_name".*\}\s*\]', node.inputs.values, re.DOTALL)
                 if listing:
                     with located(f"node {node.id}"):
@@ -128,7 +128,7 @@ class _File:
         self._messages: list[Message] = []
         self._notes: dict[str, None] = {}
         for node in nodes:
-            self._add(node, schema.attributes(node))
+            self._add(node, chakra.attributes(node))
         if not self._ids:
             raise InputError("no nodes. Use a Chakra trace that is whole.")
 
@@ -164,7 +164,7 @@ class _File:
                     tag = AS_RECORDED
         elif not micros and (kind in _OF_MEMORY or "num_ops" in facts):
             self._notes["Nodes with no duration_micros take no time, whatever their work."] = None
-        if kind == schema.COMP and stream is None and not on_host:
+        if kind == chakra.COMP and stream is None and not on_host:
             self._notes["Compute that names no stream or tid is ordered by data_deps alone."] = None
         self._lane.append(self._lanes.setdefault((tag, stream), len(self._lanes)))
         self._ids.append(node.id)
@@ -179,14 +179,14 @@ class _File:
             return whole(name, facts.get(name, 0), least=0, most=most)
 
         place, size = f"node {node.id}", count("comm_size", 2**62)
-        if node.type == schema.COMM_COLL:
-            op = schema.COLLECTIVES[count("comm_type", len(schema.COLLECTIVES) - 1)]
+        if node.type == chakra.COMM_COLL:
+            op = chakra.COLLECTIVES[count("comm_type", len(chakra.COLLECTIVES) - 1)]
             if op != "barrier" and "comm_size" not in facts:
                 self._notes["Collectives with no comm_size are timed as empty ones."] = None
             group = Group(str(facts.get("pg_name", "")))
             op = "all_reduce" if op == "barrier" else op
             return Message(len(self._ids), op, size, place, group, is_shard=op == "all_gather")
-        op, key = (SEND, "comm_dst") if node.type == schema.COMM_SEND else (RECV, "comm_src")
+        op, key = (SEND, "comm_dst") if node.type == chakra.COMM_SEND else (RECV, "comm_src")
         if key not in facts:
             if not node.duration_micros:
                 raise InputError(f"a {op} has no {key}, and no time. Give it the peer's rank.")

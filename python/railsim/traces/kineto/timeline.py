@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from railsim._base.columns import Bools, Floats, Ints
-from railsim.formats.traces.kineto.events import Activities, Events
-from railsim.formats.traces.kineto.streams import NONE, latest, waits_between_streams
-from railsim.formats.traces.order import in_turn
+from railsim.formats.traces.kineto import Activities, Events
+from railsim.traces.kineto.streams import NONE, latest, waits_between_streams
+from railsim.traces.order import in_turn
 
 # CUDA queues about a thousand launches. With this many pending, a slow launch waited for room.
 _FULL_QUEUE = 256

@@ -9,8 +9,9 @@ import railsim as rs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from profiler_traces import Profiler
-from railsim.formats.traces import merge, sources
-from railsim.formats.traces.kineto import events
+from railsim.formats.traces import kineto as events
+from railsim.formats.traces import sources
+from railsim.traces import merge
 
 SERVER = rs.rail_only("dgx-h100", gpus=8)
 MILLION = 1_000_000

@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 
-from railsim.formats.traces.kineto.calls import Calls
-from railsim.formats.traces.kineto.events import MICROSECOND, Events
-from railsim.formats.traces.kineto.timeline import timeline_of
+from railsim.formats.traces.kineto import MICROSECOND, Events
 from railsim.formats.traces.rank import AS_RECORDED, GAP, HOST, RankTrace
 from railsim.formats.traces.sources import Source
+from railsim.traces.kineto.calls import Calls
+from railsim.traces.kineto.timeline import timeline_of
 
 
 def read_kineto(source: Source) -> RankTrace | None:

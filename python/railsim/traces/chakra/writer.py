@@ -17,11 +17,11 @@ from google.protobuf import proto
 from railsim._base.columns import Ints, Ragged
 from railsim._base.errors import InputError, TooLargeError
 from railsim._base.files import FilePath, as_path, write_whole
-from railsim.formats.traces.chakra import schema
-from railsim.formats.traces.chakra.own import rounded, unusual
-from railsim.formats.traces.order import in_order
+from railsim.formats.traces import chakra
 from railsim.formats.traces.sources import MAX_FILES
 from railsim.schedules.goals import SEND
+from railsim.traces.chakra.own import rounded, unusual
+from railsim.traces.order import in_order
 from railsim.workloads.ops import COMPUTE, MAX_OPS, Ops
 
 _SCHEMA = "1.0.2-chakra.0.0.4"
@@ -85,35 +85,35 @@ class _Writer:
         kinds = (calls.tobytes(), *(part.type for part in own.values()))
         if (key := repr(kinds).encode()) not in self._nodes:
             self._nodes[key] = [*self._shared_parts(own)]
-        about = schema.encoded(
+        about = chakra.encoded(
             schema=_SCHEMA,
-            railsim_version=schema.OWN_VERSION,
+            railsim_version=chakra.OWN_VERSION,
             railsim_gpu=gpu,
             railsim_gpus=len(self._ops.gpus),
             railsim_nodes=len(self._nodes[key]),
         )
-        proto.serialize_length_prefixed(schema.GlobalMetadata(version=_SCHEMA, attr=about), out)
+        proto.serialize_length_prefixed(chakra.GlobalMetadata(version=_SCHEMA, attr=about), out)
         parts = {call: part.SerializeToString() for call, part in own.items()}
         for call, shared in self._nodes[key]:
             # Two messages end to end are read as one that has the fields of both.
-            proto.serialize_length_prefixed(schema.Node.FromString(shared + parts[call]), out)
+            proto.serialize_length_prefixed(chakra.Node.FromString(shared + parts[call]), out)
         return out.getvalue()
 
     def _own_part(self, number: int, gpu: int) -> Any:
         """What all nodes of a call have on this GPU: their type, and their group or peer."""
         operation, groups, _, _ = self._ops.calls[number]
         if operation.op == COMPUTE.op:
-            return schema.Node(type=schema.COMP, attr=schema.encoded(is_cpu_op=False))
+            return chakra.Node(type=chakra.COMP, attr=chakra.encoded(is_cpu_op=False))
         row, place = np.argwhere(groups == gpu)[0]
         ranks = tuple(groups[row].tolist())
         if operation.op == SEND:
-            ends = schema.encoded(is_cpu_op=False, comm_src=ranks[0], comm_dst=ranks[1])
-            return schema.Node(type=schema.COMM_RECV if place else schema.COMM_SEND, attr=ends)
+            ends = chakra.encoded(is_cpu_op=False, comm_src=ranks[0], comm_dst=ranks[1])
+            return chakra.Node(type=chakra.COMM_RECV if place else chakra.COMM_SEND, attr=ends)
         # ASTRA-sim keeps the name 0 for all ranks.
         name = self._names.setdefault(ranks, str(len(self._names) + 1))
-        kind = schema.COLLECTIVES.index(operation.op)
-        facts = schema.encoded(is_cpu_op=False, comm_type=kind, pg_name=name)
-        return schema.Node(type=schema.COMM_COLL, attr=facts)
+        kind = chakra.COLLECTIVES.index(operation.op)
+        facts = chakra.encoded(is_cpu_op=False, comm_type=kind, pg_name=name)
+        return chakra.Node(type=chakra.COMM_COLL, attr=facts)
 
     def _shared_parts(self, own: dict[int, Any]) -> Iterator[tuple[int, bytes]]:
         ops, described = self._ops, set[int]()
@@ -123,7 +123,7 @@ class _Writer:
             call, awaited = ops.calls[number], ops.after[op]
             here, elsewhere = awaited[is_here[awaited]], awaited[~is_here[awaited]]
             standard = rounded(call.operation.op, call.groups.shape[1], amount)
-            node = schema.Node(id=op, name=ops.tags[ops.tag[op]], data_deps=here.tolist())
+            node = chakra.Node(id=op, name=ops.tags[ops.tag[op]], data_deps=here.tolist())
             facts: dict[str, Any] = {"railsim_amount": amount, "railsim_call": number}
             if call.operation.op == COMPUTE.op:
                 node.duration_micros = standard
@@ -133,14 +133,14 @@ class _Writer:
                 facts["comm_tag"] = op
             if elsewhere.size:
                 facts["railsim_after"] = " ".join(map(str, elsewhere))
-                if own[number].type != schema.COMM_RECV:
+                if own[number].type != chakra.COMM_RECV:
                     node.data_deps.extend(self._behind(elsewhere, is_here, here))
             if ops.start[op]:
                 facts["railsim_start"] = float(ops.start[op])
             if number not in described and (options := unusual(call)):
                 facts["railsim_options"] = options
             described.add(number)
-            node.attr.extend(schema.encoded(**facts))
+            node.attr.extend(chakra.encoded(**facts))
             yield number, node.SerializeToString()
 
     def _behind(self, elsewhere: Ints, is_here: Any, here: Ints) -> list[int]:

@@ -14,12 +14,12 @@ from railsim._base.errors import InputError, TooLargeError
 from railsim._base.units import format_time
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.request import Call, check_matrix
-from railsim.formats.traces.layout import Layout
-from railsim.formats.traces.order import in_a_cycle
-from railsim.formats.traces.pairing import Part, clock_offsets, described, paired
 from railsim.formats.traces.rank import RECV, WAIT, RankTrace
-from railsim.formats.traces.trace import Recording, Trace
 from railsim.schedules.goals import SEND
+from railsim.traces.layout import Layout
+from railsim.traces.order import in_a_cycle
+from railsim.traces.pairing import Part, clock_offsets, described, paired
+from railsim.traces.trace import Recording, Trace
 from railsim.workloads.ops import COMPUTE, Ops
 
 # Each matrix is routed by itself, so past so many, or so many entries, the rest are made even.

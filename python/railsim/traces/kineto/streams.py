@@ -8,8 +8,8 @@ recorded times allow.
 import numpy as np
 
 from railsim._base.columns import Bools, Floats, Ints, ints
-from railsim.formats.traces.kineto.events import Activities, Events
-from railsim.formats.traces.order import in_turn
+from railsim.formats.traces.kineto import Activities, Events
+from railsim.traces.order import in_turn
 
 NONE = -1
 # In microseconds: how soon a kernel that nothing else holds up follows its launch, or the kernel
