@@ -4,8 +4,9 @@ import numpy as np
 import polars as pl
 import pytest
 import railsim as rs
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from railsim.traces.order import in_order
 
 ORDERS = st.permutations(["tp", "cp", "dp", "pp"])
 
@@ -148,3 +149,32 @@ def test_with_equal_stages_and_free_communication_the_bubble_is_p_less_one_over_
     step = rs.train_step(free, model, rs.Plan(pp=pp, interleave=v, global_batch=m))
     parts = dict(step.time_breakdown.select("part", "time").iter_rows())
     assert parts["bubble"] / parts["compute"] == pytest.approx((pp - 1) / (v * m), abs=1e-4)
+
+
+def written_by_hand(ops):
+    """The same ops, through the public methods of a workload."""
+    workload, numbers = rs.Workload(), {}
+    for op in in_order(np.array([ops.after.rows, ops.after.values]), len(ops)):
+        call, amount = ops.calls[ops.call[op]], ops.amount[op]
+        kind, shares = call.operation.op, call.operation.shares
+        after = [numbers[earlier] for earlier in ops.after[op]]
+        if kind == "compute":
+            numbers[op] = workload.compute(call.groups[0], amount, after=after)
+        elif kind == "send":
+            numbers[op] = workload.send(
+                *call.groups.T, amount, algorithm=call.algorithm, after=after
+            )
+        else:
+            size = amount if shares is None else amount * shares
+            options = {"algorithm": call.algorithm, "lockstep": call.lockstep, "after": after}
+            numbers[op] = workload.collective(kind, size, ranks=call.groups, **options)
+    return workload
+
+
+@settings(max_examples=30)
+@given(job=jobs(), dispatch=st.sampled_from(["all_to_all", "deepep"]))
+def test_a_user_can_write_every_op_of_a_step(job, dispatch):
+    cluster, model, plan = job
+    step = rs.train_step(cluster, model, replace(plan, dispatch=dispatch))
+    again = rs.simulate(cluster, written_by_hand(step.workload.columns()))
+    assert again.time == pytest.approx(step.time, rel=1e-9)

@@ -271,3 +271,48 @@ def test_a_schedule_must_suit_its_op():
         rs.Workload().collective("all_reduce", 1, ranks=range(8), algorithm=mine)
     with pytest.raises(rs.InputError, match="for 8 ranks"):
         rs.Workload().collective("all_gather", 1, ranks=range(4), algorithm=mine)
+
+
+def test_deepeps_latency_kernels_can_be_written_as_an_op():
+    cluster, workload = rs.rail_optimized("dgx-h100", gpus=32), rs.Workload()
+    exchange = rs.expert_exchange(cluster, "qwen3-235b-a22b", tokens=128, mode="latency")
+    options = {"ranks": range(32), "algorithm": "deepep_latency", "lockstep": True}
+    workload.collective("all_to_all", exchange.size, **options)
+    assert rs.simulate(cluster, workload).time == pytest.approx(exchange.time, rel=1e-9)
+    workload.collective("all_reduce", 8, **options)
+    with pytest.raises(rs.InputError, match="'deepep_latency' has no all_reduce"):
+        rs.simulate(cluster, workload)
+
+
+def test_flows_in_lockstep_leave_to_others_what_they_cannot_use_together():
+    """GPU 0 has little to send, and in lockstep it takes as long for that as GPU 1 for its own."""
+    cluster = rs.fat_tree(rs.domain("dgx-h100", size=1), gpus=3).ideal()
+    finishes = []
+    for lockstep in (False, True):
+        workload = rs.Workload()
+        matrix = [[0, 1e9], [10e9, 0]]
+        workload.collective("all_to_all", matrix, ranks=[0, 1], lockstep=lockstep)
+        workload.send(0, 2, 1e9)
+        finishes.append(rs.simulate(cluster, workload).ops["finish"][1])
+    assert finishes == pytest.approx([1e9 / 25e9, 1e9 / (50e9 * 10 / 11)])
+
+
+def test_a_mixed_clusters_transport_and_mechanisms_can_be_written_as_ops(tmp_path):
+    cluster = rs.mixed([rs.rail_only("dgx-h100", gpus=8), rs.rail_only("mi300x", gpus=8)])
+    workload = rs.Workload()
+    workload.collective("all_reduce", "1GB", ranks=range(16), without=["pipelining"])
+    alone = rs.collective(cluster, "all_reduce", "1GB", without=["pipelining"])
+    assert rs.simulate(cluster, workload).time == alone.time
+    workload.send(range(8), range(8, 16), "1GB", algorithm="gloo")
+    assert rs.simulate(cluster, workload).ops["algorithm"][1] == "gloo"
+    with pytest.raises(rs.InputError, match="Leave out without"):
+        workload.to_chakra(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("src", "dst", "message"),
+    [([0, 1], [2], "2 GPUs and dst 1"), ([0, 1], [1, 2], "repeats GPU 1"), ([0], 1, "dst=1")],
+)
+def test_senders_and_receivers_must_pair_up(src, dst, message):
+    with pytest.raises(rs.InputError, match=message):
+        rs.Workload().send(src, dst, 8)

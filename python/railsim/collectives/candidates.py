@@ -87,7 +87,7 @@ def patterns_of(
 ) -> list[Pattern]:
     """The schedule's patterns on the call's GPUs. `job` matters only under `relay="job"`."""
     patterns = [traffic.pattern.onto(call.groups) for traffic in schedule.traffic]
-    if call.paced:
+    if call.lockstep:
         patterns = [pattern.in_lock_step() for pattern in patterns]
     return with_relays(cluster, patterns, call.groups, job)
 

@@ -10,14 +10,14 @@ from railsim._base.checks import indices, one_of, whole
 from railsim._base.columns import Floats, Ints
 from railsim._base.errors import InputError, NoRouteError
 from railsim._base.units import parse_size
-from railsim.collectives.algorithms import NAMES
+from railsim.collectives.algorithms import ALGORITHMS
 from railsim.collectives.algorithms.operation import Operation
 from railsim.engine.bounds import lower_bound
 from railsim.fabric import Cluster, check_cluster
 from railsim.schedules import Schedule
 from railsim.schedules.goals import OPERATIONS
 
-ALGORITHM_NAMES = ("auto", *NAMES)
+ALGORITHM_NAMES = ("auto", *ALGORITHMS)
 _MAX_MATRIX_RANKS = 8192
 
 
@@ -28,7 +28,7 @@ class Call(NamedTuple):
     groups: Ints
     """The GPU of each rank, in a row for each group that runs a copy."""
     algorithm: str | Schedule = "auto"
-    paced: bool = False
+    lockstep: bool = False
     """Whether all its flows advance together, as when each rank waits for the slowest."""
 
 
@@ -107,11 +107,11 @@ def check_ranks(cluster: Cluster, ranks: Iterable[int] | None) -> Ints:
     return gpus
 
 
-def check_groups(groups: Ints) -> None:
+def check_groups(groups: Ints, name: str = "ranks") -> None:
     """Refuses groups of ranks that are too small, or that name a GPU twice."""
     gpus = np.sort(groups, axis=None)
     if (repeated := gpus[1:][gpus[1:] == gpus[:-1]]).size:
-        raise InputError(f"ranks repeats GPU {repeated[0]}. Name each GPU once.")
+        raise InputError(f"{name} repeats GPU {repeated[0]}. Name each GPU once.")
     if groups.shape[1] < 2:
         raise InputError(f"A collective needs two ranks or more, and ranks has {groups.shape[1]}.")
 

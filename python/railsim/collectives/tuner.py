@@ -79,7 +79,7 @@ class Tuner:
 def signature(call: Call) -> tuple[Hashable, ...]:
     """A key that is equal for calls that differ only in their GPUs."""
     op, root, shares, without = call.operation
-    return op, root, id(shares), without, call.algorithm, call.paced, call.groups.shape[1]
+    return op, root, id(shares), without, call.algorithm, call.lockstep, call.groups.shape[1]
 
 
 def shapes(fabric: Fabric, groups: Ints) -> tuple[Ints, Ints]:

@@ -59,7 +59,7 @@ def _serving_loop(cluster: Cluster, shape: Model, gpus: int) -> Loop:
     decode = [computing(gpus, read / cluster.domain.gpu.memory_bandwidth)]
     if ep > 1:
         groups = rank[:decoding].reshape(-1, ep)
-        exchange = Call(Operation("all_to_all"), groups, MODES["latency"], paced=True)
+        exchange = Call(Operation("all_to_all"), groups, MODES["latency"], lockstep=True)
         numbers = _REQUESTS * shape.top_k * shape.hidden
         decode += [
             Phase(exchange, numbers * width, shape.moe_layers) for width in (FP8_WITH_SCALES, 2)

@@ -50,7 +50,7 @@ class StepCalls:
             is_own = not (np.ptp(partitions, axis=2).any() or self._job.backend.carries_all)
             is_chosen = group == "ep" and is_own
             algorithm = self._job.dispatch.algorithm if is_chosen else self._algorithm
-            self._add(key, [Call(operation, groups, algorithm, paced=True) for groups in ranks])
+            self._add(key, [Call(operation, groups, algorithm, lockstep=True) for groups in ranks])
         return self._numbers[key]
 
     def sends(self, replicas: Job, here: Ints, there: Ints) -> Ints:

@@ -62,7 +62,7 @@ def expert_exchange(
     if request.spans_partitions:
         raise InputError("DeepEP runs within one vendor's GPUs. Name ranks of one part.")
     # Its kernels wait for the slowest rank.
-    call = request.call(dispatch.algorithm)._replace(paced=True)
+    call = request.call(dispatch.algorithm)._replace(lockstep=True)
     result = Result(request, Simulator(cluster, settings).play(Ops.lone(call, request.size)))
     remarks = (*_forwarding(cluster, gpus, grid, mode), *_accuracy(cluster, mode))
     return replace(result, remarks=remarks)

@@ -195,7 +195,7 @@ class _Assembly:
             sends = with_relays(cluster, [hop.onto_each(pairs, rows.rows)], pairs, job)
             return self._number(sends) + np.arange(len(calls))
         # A ring's all-gather and its reduce-scatter take the same hops, and are routed once.
-        hops = _digest([candidate.call.paced, *(one.pattern for one in schedule.traffic)])
+        hops = _digest([candidate.call.lockstep, *(one.pattern for one in schedule.traffic)])
         known, firsts = self.numbered.setdefault(hops, {}), []
         for gpus in (groups.gpus[rows[place]] for place in range(len(rows))):
             if (key := gpus.tobytes()) not in known:

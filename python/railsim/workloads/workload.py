@@ -9,14 +9,16 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike
 
-from railsim._base.checks import at_most, indices, instance, is_list, one_of, shown, whole
+from railsim._base.checks import at_most, flag, indices, instance, is_list, one_of, shown, whole
 from railsim._base.columns import Ints, Ragged, ints
 from railsim._base.display import Summarized
 from railsim._base.errors import InputError
 from railsim._base.files import FilePath
 from railsim._base.units import parse_size, parse_time
 from railsim.collectives.algorithms.operation import Operation
+from railsim.collectives.backends import check_mechanisms
 from railsim.collectives.request import Call, check_algorithm, check_groups, check_matrix
+from railsim.collectives.tuner import signature
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.schedules import Schedule
 from railsim.schedules.goals import OPERATIONS, SEND
@@ -75,6 +77,8 @@ class Workload(Summarized):
         ranks: Iterable[int] | Iterable[Iterable[int]],
         root: int = 0,
         algorithm: str | Schedule = "auto",
+        lockstep: bool = False,
+        without: Iterable[str] = (),
         after: After = None,
         start: float | str = 0,
         tag: str = "",
@@ -83,6 +87,10 @@ class Workload(Summarized):
 
         `ranks` may be a matrix, with a row for each group that runs a copy. The op ends when all
         the copies have. The `size` of an all_to_all may be a matrix too, as in `all_to_all_v`.
+
+        With `lockstep`, all the flows of all the copies advance together, at the pace of the
+        slowest, as those of a training step do. Otherwise each flow has its own rate. An all_to_all
+        may run DeepEP's kernels, with `algorithm` set to "deepep" or "deepep_latency".
         """
         op, groups = one_of("op", op, OPERATIONS), self._groups("ranks", ranks)
         count = groups.shape[1]
@@ -94,26 +102,31 @@ class Workload(Summarized):
         algorithm = check_algorithm(algorithm, op, count)
         if isinstance(algorithm, Schedule):
             operation = Operation(op, algorithm.root, algorithm.shares)
-        return self._add(Call(operation, groups, algorithm), amount, after, start, tag)
+        operation = operation._replace(without=check_mechanisms(without))
+        call = Call(operation, groups, algorithm, flag("lockstep", lockstep))
+        return self._add(call, amount, after, start, tag)
 
     def send(
         self,
-        src: int,
-        dst: int,
+        src: int | Iterable[int],
+        dst: int | Iterable[int],
         size: float | str,
         *,
+        algorithm: str = "auto",
         after: After = None,
         start: float | str = 0,
         tag: str = "",
     ) -> int:
-        """Adds a message from one GPU to another. It ends when the last byte has arrived."""
-        src = whole("src", src, least=0, most=MAX_GPUS - 1)
-        dst = whole("dst", dst, least=0, most=MAX_GPUS - 1)
-        if src == dst:
-            raise InputError(f"src and dst are both GPU {src}. Send between two GPUs.")
-        if (src, dst) not in self._known_groups:
-            self._known_groups[src, dst] = np.array([[src, dst]], np.int64)
-        call = Call(_SEND, self._known_groups[src, dst])
+        """Adds a message from one GPU to another. It ends when the last byte has arrived.
+
+        With a list of senders and a list of receivers, each pair sends `size`, and all advance
+        together, as between two stages of a pipeline. Between the parts of a mixed cluster,
+        `algorithm` may name the transport.
+        """
+        pairs = self._pairs(src, dst) if is_list(src) or is_list(dst) else self._pair(src, dst)
+        call = Call(
+            _SEND, pairs, "auto" if algorithm == "auto" else check_algorithm(algorithm, SEND, 2)
+        )
         return self._add(call, parse_size("size", size), after, start, tag)
 
     def __len__(self) -> int:
@@ -170,16 +183,35 @@ class Workload(Summarized):
         key = (groups.shape, groups.tobytes()) if plain is None else plain
         return self._known_groups.setdefault(key, groups)
 
+    def _pair(self, src: object, dst: object) -> Ints:
+        src = whole("src", src, least=0, most=MAX_GPUS - 1)
+        dst = whole("dst", dst, least=0, most=MAX_GPUS - 1)
+        if src == dst:
+            raise InputError(f"src and dst are both GPU {src}. Send between two GPUs.")
+        if (src, dst) not in self._known_groups:
+            self._known_groups[src, dst] = np.array([[src, dst]], np.int64)
+        return self._known_groups[src, dst]
+
+    def _pairs(self, src: object, dst: object) -> Ints:
+        senders, receivers = indices("src", src, MAX_GPUS), indices("dst", dst, MAX_GPUS)
+        if len(senders) != len(receivers) or not len(senders):
+            raise InputError(
+                f"src names {len(senders)} GPUs and dst {len(receivers)}. Name a receiver for each "
+                "of one or more senders."
+            )
+        pairs = self._groups("src", np.column_stack([senders, receivers]))
+        check_groups(pairs, "src or dst")
+        return pairs
+
     def _add(self, call: Call, amount: float, after: After, start: float | str, tag: str) -> int:
         """Checks all that is left to check before it changes anything."""
         number = len(self)
         refuse_too_many(number + 1, "Merge ops that follow one another.")
         awaited, moment = _earlier_ops(after, number), parse_time("start", start)
         tag = instance("tag", tag, str, "quotes")
-        op, root, shares, _ = call.operation
-        key = (op, root, id(shares), call.algorithm, id(call.groups))
+        key = signature(call), id(call.groups)
         is_new = key not in self._call_numbers
-        if is_new and op in OPERATIONS:
+        if is_new and call.operation.op in OPERATIONS:
             check_groups(call.groups)
         references = self._references + len(awaited) + is_new * call.groups.size
         if references > MAX_REFERENCES:

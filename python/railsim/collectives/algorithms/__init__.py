@@ -50,14 +50,15 @@ ALGORITHMS = {
     )
     for name, backend in BACKENDS.items()
 }
-NAMES = tuple(ALGORITHMS)
-"""Those that a collective can be asked to use. DeepEP's are only for an MoE layer's tokens."""
 ALGORITHMS |= {
     name: Algorithm(partial(without_nccl, name), ("all_to_all",)) for name in MODES.values()
 }
 
 
 def algorithms_for(op: str) -> list[str]:
-    """Those of a vendor's own library."""
-    own = (name for name in NAMES if not ALGORITHMS[name].crosses_vendors)
-    return [name for name in own if op in ALGORITHMS[name].ops]
+    """Those of a vendor's own library, and so not DeepEP's."""
+    return [
+        name
+        for name, algorithm in ALGORITHMS.items()
+        if op in algorithm.ops and not algorithm.crosses_vendors and name not in MODES.values()
+    ]

@@ -13,7 +13,6 @@ from railsim._base.columns import Ragged, floats, ints
 from railsim._base.errors import InputError
 from railsim._base.files import located
 from railsim.collectives.algorithms.operation import Operation
-from railsim.collectives.deepep import MODES
 from railsim.collectives.request import Call, check_algorithm, check_groups, check_matrix
 from railsim.formats.traces import chakra
 from railsim.hardware.catalogue import MAX_GPUS
@@ -29,7 +28,7 @@ class _Options(msgspec.Struct, omit_defaults=True):
     """What a call has beyond its operation and its groups."""
 
     algorithm: str = "auto"
-    paced: bool = False
+    lockstep: bool = msgspec.field(default=False, name="paced")
     root: int = 0
     shares: list[list[float]] | None = None
 
@@ -38,7 +37,7 @@ def unusual(call: Call) -> str:
     """A call's options as JSON, or nothing if it has the usual ones."""
     _, root, shares, _ = call.operation
     matrix = None if shares is None else shares.tolist()
-    options = _Options(str(call.algorithm), call.paced, root, matrix)
+    options = _Options(str(call.algorithm), call.lockstep, root, matrix)
     return "" if options == _Options() else msgspec.json.encode(options).decode()
 
 
@@ -159,9 +158,5 @@ def _call(call: _Call, members: Mapping[str, tuple[int, ...] | None]) -> Call:
         check_matrix(options.shares, ranks)
         shares = floats(options.shares)
     operation = Operation(call.op, whole("root", options.root, least=0, most=ranks - 1), shares)
-    # A step's exchanges may run DeepEP's kernels, which no other workload can ask for.
-    is_deepep = call.op == "all_to_all" and options.algorithm in MODES.values()
-    algorithm = (
-        options.algorithm if is_deepep else check_algorithm(options.algorithm, call.op, ranks)
-    )
-    return Call(operation, groups, algorithm, options.paced)
+    algorithm = check_algorithm(options.algorithm, call.op, ranks)
+    return Call(operation, groups, algorithm, options.lockstep)

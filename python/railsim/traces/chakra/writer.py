@@ -60,6 +60,11 @@ def _check(ops: Ops) -> None:
                 f"Chakra has no node for a send_recv, or for a schedule of your own, and "
                 f"{ops.name} has one. Write it as sends."
             )
+        if call.operation.without:
+            raise InputError(
+                f"Chakra cannot say which mechanisms are switched off, and {ops.name} has a "
+                "collective with some. Leave out without."
+            )
     if ops.amount.max() >= 2**62 or ops.amount[ops.computes].max(initial=0) >= 2**62 / 1e6:
         raise InputError(f"{ops.name} has an op too large for Chakra's 64 bits. Split it.")
 
