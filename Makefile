@@ -57,7 +57,7 @@ check-packages: setup
 
 setup: .venv/installed $(EXTENSION)
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml Cargo.toml
 	@echo "Making .venv and building the engine. The first time takes a few minutes."
 	@$(PYTHON) -m venv .venv
 	@$(BIN)/pip install --quiet "maturin>=1.9,<2"

@@ -40,3 +40,8 @@ def test_the_import_check_names_each_exception():
     assert contract["exhaustive"] and not [
         line for line in contract["ignored_imports"] if "*" in line
     ]
+
+
+def test_the_version_is_that_of_the_source():
+    stated = tomllib.loads((TOP / "Cargo.toml").read_text())["workspace"]["package"]["version"]
+    assert rs.__version__ == stated.replace("-dev.", ".dev")

@@ -1,6 +1,10 @@
-"""What a GPU cluster's network costs, draws and delivers. Only names in `__all__` are public."""
+"""What a GPU cluster's network costs, draws and delivers.
+
+Only `__version__` and the names in `__all__` are public.
+"""
 
 from railsim._base.errors import InputError, RailsimError, ScheduleError
+from railsim._base.version import VERSION
 from railsim.calibration.calls import calibrate
 from railsim.charts.notebook import setup_charts
 from railsim.diagnosis.explanation import Explanation, explain
@@ -55,6 +59,8 @@ from railsim.workloads import (
     simulate,
 )
 from railsim.workloads.flows import simulate_flows
+
+__version__ = VERSION
 
 __all__ = [
     "Cluster",

@@ -104,7 +104,8 @@ def test_runs_across_domains_leave_every_time_inside_one_as_it_was(shared):
     cluster = rs.rail_optimized("dgx-h100", gpus=80)
     fitted = rs.calibrate(cluster, shared / "data/logs/verdicts/five_runs.log")
     assert times(fitted, "all_reduce", 8) == times(cluster, "all_reduce", 8)
-    assert "efficiency_across from" in fitted.caveat and "efficiency_inside" not in fitted.caveat
+    [note] = fitted.notes
+    assert "efficiency_across from" in note and "efficiency_inside" not in note
 
 
 def test_runs_that_the_model_already_predicts_move_nothing():

@@ -140,7 +140,7 @@ def test_processes_built_without_mpi_are_each_rank_zero(judge):
 def test_the_gpus_name_picks_the_domain(judge, gpu, ranks, busbw, domain):
     found = judge(log("all_reduce", ranks, busbw, gpu=gpu))
     assert found.healthy and found.runs[0].title.endswith(f"× {domain}")
-    assert ("No measurement backs" in found.caveat) == (domain != "dgx-h200")
+    assert ("No measurement backs" in " ".join(found.notes)) == (domain != "dgx-h200")
 
 
 @pytest.mark.parametrize("domain", ["a100-pcie", "a100-pcie-bridged"])
@@ -153,7 +153,9 @@ def test_a_gpu_that_the_catalogue_lacks_needs_a_stand_in(judge):
     lines = log("all_reduce", 8, 220e9, gpu="Tesla V100-SXM2")
     with pytest.raises(rs.InputError, match=r"no Tesla V100.*--domain"):
         judge(lines)
-    assert "lists Tesla V100-SXM2, and is judged as dgx-a100" in judge(lines, on="dgx-a100").caveat
+    assert "lists Tesla V100-SXM2, and is judged as dgx-a100" in " ".join(
+        judge(lines, on="dgx-a100").notes
+    )
 
 
 @pytest.mark.parametrize(

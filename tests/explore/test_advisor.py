@@ -135,3 +135,14 @@ def test_jobs_gain_from_faster_servers():
     slow, fast = rs.advise(jobs=jobs, gpus=64, **options).sort("nic_bandwidth").to_dicts()
     assert slow["time_to_train"] == pytest.approx(100 / slow["goodput"], rel=1e-3)
     assert fast["time_to_train"] < 0.9 * slow["time_to_train"]
+
+
+def test_a_design_has_the_notes_of_its_cluster_its_step_and_its_prices():
+    design = {"networks": ["rail-only"], "radixes": [64], "nic_bandwidths": ["200Gb/s"]}
+    first = rs.advise("llama3-8b", gpus=16, global_batch=16, domains=["h800"], **design).row(
+        0, named=True
+    )
+    cluster = rs.rail_only(rs.domain("h800", nic_bandwidth="200Gb/s"), gpus=16)
+    step = rs.train_step(cluster, "llama3-8b", rs.Plan(dp=16, global_batch=16, zero=1))
+    for note in (cluster.notes[0], step.notes[1], rs.cost(cluster).notes[0]):
+        assert note in first["notes"] and note in first["why"]

@@ -1,4 +1,3 @@
-import hashlib
 import json
 import math
 import multiprocessing
@@ -18,8 +17,7 @@ import numpy as np
 import polars as pl
 import pytest
 import railsim as rs
-from railsim.explore.sweep_cache import _spelled
-from railsim.hardware.library import Library
+from railsim.explore.sweep_keys import key_of
 
 
 @pytest.fixture
@@ -167,16 +165,17 @@ def test_a_function_that_cannot_be_told_from_others_is_not_cached(cached, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
-def test_points_stored_by_name_go_to_the_first_plain_function_of_that_name(cached, tmp_path):
-    # This is the file that railsim 0.1 wrote for `f` at x = 10.
-    name = hashlib.sha256(b"f{['x','10']}").hexdigest()[:32]
-    stored = pl.DataFrame({"error": [None], "y": [7]})
-    stored.write_parquet(tmp_path / f"{name}.parquet", metadata={"railsim_sweep_version": "1"})
-    closure = defined("def g(k):\n  global f\n  def f(x): return {'y': k}\ng(1)")
-    assert cached(closure) == 1
-    for _ in range(2):
-        assert cached(defined("def f(x): return {'y': 2}")) == 7
-    assert cached(defined("def f(x): return {'y': 3}")) == 3
+def test_another_version_computes_its_points_again_and_leaves_the_old_files(
+    cached, tmp_path, monkeypatch
+):
+    calls = []
+    fn = defined("def f(x): calls.append(x); return {'y': x}", calls=calls)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("railsim.explore.sweep_cache.VERSION", "0.0.1")
+        cached(fn)
+    [old] = tmp_path.iterdir()
+    assert (cached(fn), cached(fn), calls) == (10, 10, [10, 10])
+    assert pl.read_parquet(old)["y"].to_list() == [10]
 
 
 def test_functions_from_one_factory_are_different_points(threads, tmp_path):
@@ -319,15 +318,9 @@ def test_bad_arguments_are_named(options, message):
         rs.sweep(**{"fn": dict, "grid": {"x": [1]}} | options)
 
 
-def test_a_cluster_keeps_the_key_that_it_had_in_version_1():
-    def key(cluster):
-        return hashlib.sha256(_spelled(cluster).encode()).hexdigest()[:16]
-
-    # The constants are spelled out, since a refit of the catalogue's rightly changes a key.
-    unit = rs.domain("dgx-h100", library=Library())
-    built = rs.rail_optimized(unit, gpus=16)
-    assert [key(built.fail(nics=[1])), key(rs.mixed([built, built]))] == [
-        "cb58493d5210087a",
-        "4f1ca3d098385922",
-    ]
-    assert key(rs.rail_optimized(unit, gpus=16, pxn=False)) != key(built)
+def test_any_option_of_a_cluster_gives_it_another_key():
+    options = [{}, {"pxn": False}, {"sharp": True}, {"relay": "job"}, {"rails": 4}]
+    keys = [key_of(rs.rail_optimized("dgx-h100", gpus=16, **one)) for one in options]
+    used = rs.rail_optimized("dgx-h100", gpus=16)
+    rs.collective(used, "all_reduce", 8)
+    assert len(set(keys)) == len(options) and key_of(used) == keys[0]

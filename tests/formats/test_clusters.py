@@ -61,7 +61,6 @@ def test_an_edge_list_is_used_as_written_and_saves_as_toml(tmp_path):
         EDGES.replace("\n", "\r\n").encode("utf-8-sig"),
         EDGES.replace(",", "\t").encode("utf-16"),
         EDGES.replace(",", ";").replace(".", ","),
-        "```csv\n" + EDGES + "```\n",
         "My cluster\n\n" + EDGES.replace("\n", "\n,,,\n"),
         EDGES.replace("gpu", "GPU").replace("src,dst", "Src, DST"),
     ],

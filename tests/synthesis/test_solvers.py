@@ -96,7 +96,7 @@ def test_a_model_too_large_is_refused_and_names_a_method_that_fits(method):
 def test_a_solver_that_runs_out_of_time_hands_over_to_greedy_and_says_so(monkeypatch):
     monkeypatch.setattr(highs, "solve", lambda *_: None)
     result = rs.synthesize(torus(4), "all_gather", "1GB", method="astar", chunks=1)
-    assert (result.method, result.note[:21]) == ("greedy", "astar ran out of time")
+    assert (result.method, result.notes[-1][:21]) == ("greedy", "astar ran out of time")
 
 
 def test_a_large_model_is_solved_in_a_process_of_its_own(monkeypatch):

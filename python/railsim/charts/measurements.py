@@ -20,7 +20,7 @@ _RATES = {"busbw": "measured", "predicted_busbw": "predicted", "bound_busbw": "b
 
 
 def explanation_chart(explanation: "Explanation") -> theme.Chart:
-    notes = textwrap.wrap(explanation.caveat, 95)
+    notes = textwrap.wrap(" ".join(explanation.notes), 95)
     if explanation.is_fleet:
         panels = _matrices(explanation) or [_runs_by_rate(explanation)]
     else:

@@ -57,7 +57,7 @@ def compare(
     if report:
         notes.append(f"Wrote {write_comparison(report, title, clusters, table, prices)}")
     show(
-        table if as_json or as_csv else table.drop("caveat", "notes"),
+        table if as_json or as_csv else table.drop("notes"),
         as_json=as_json,
         as_csv=as_csv,
         title=title,

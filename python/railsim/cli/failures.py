@@ -62,7 +62,7 @@ def failures(
                 f"{means['stops']:,.0f} stops (the mean of {trials:,} trials)."
             )
         tables.append(table.select(pl.lit(cluster.name).alias("cluster"), pl.all()))
-    notes += dict.fromkeys(cluster.caveat for cluster in clusters)
+    notes += dict.fromkeys(note for cluster in clusters for note in cluster.notes)
     title = "One part fails: GPUs lost, and time over the healthy time"
     show(
         pl.concat(tables),

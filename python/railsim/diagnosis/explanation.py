@@ -41,11 +41,6 @@ class Explanation(Summarized):
     notes: tuple[str, ...] = ()
 
     @property
-    def caveat(self) -> str:
-        """Its `notes` as one text."""
-        return " ".join(self.notes)
-
-    @property
     def is_fleet(self) -> bool:
         """Whether it is of a folder."""
         return self.runs[0].file is not None

@@ -18,7 +18,7 @@ from railsim.workloads import Settings, collective
 
 _OPS = ("all_reduce", "all_to_all")
 _TYPES: dict[str, Any] = dict.fromkeys([*_OPS, "step_time", "mfu", "goodput"], pl.Float64)
-_TYPES |= dict.fromkeys(["plan", "caveat", "notes"], pl.String) | {"headroom": pl.Int64}
+_TYPES |= dict.fromkeys(["plan", "notes"], pl.String) | {"headroom": pl.Int64}
 
 
 def compare(
@@ -66,7 +66,6 @@ def compare(
                 row |= {"plan": plan_label(step.plan), "step_time": step.time, "mfu": step.mfu}
                 notes += step.notes
                 row["goodput"] = expected_goodput(cluster, step.plan.n_gpus)
-        row["caveat"] = in_one_cell(cluster.notes)
         rows.append(row | {"notes": in_one_cell(tuple(dict.fromkeys(notes)))})
     return pl.DataFrame(
         rows, schema_overrides={name: _TYPES[name] for name in rows[0] if name in _TYPES}

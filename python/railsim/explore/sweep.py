@@ -48,7 +48,8 @@ def sweep(
     The table has a row a point, the last name varying fastest, and an `error` column that is
     null where the point worked. `executor` is any `concurrent.futures` executor or a Dask
     `Client`; without one, every local core is used. With `cache`, a folder, each finished point
-    is saved at once, and is not run again until `fn` or a value that it reads changes.
+    is saved at once, and is not run again until `fn`, a value that it reads, or railsim's
+    version changes.
     """
     if not callable(fn):
         raise InputError(f"{shown('fn', fn)} is no function. Use one that returns a dict.")

@@ -25,9 +25,6 @@ import numpy as np
 import polars as pl
 
 from railsim._base.errors import InputError
-from railsim._base.later import stored_fields
-from railsim.explore.cluster_keys import Record, as_in_version_1
-from railsim.fabric import Cluster
 
 # Longer arrays, such as a cluster's links, are hashed instead.
 _MAX_SPELLED = 1000
@@ -43,7 +40,7 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def spelled_data(value: Any, spell: Callable[[Any], str]) -> str | None:
+def _spelled_data(value: Any, spell: Callable[[Any], str]) -> str | None:
     """One text for equal data, which neither repr nor pickle promises. None if it is no data."""
     if isinstance(value, np.ndarray) and value.size > _MAX_SPELLED and not value.dtype.hasobject:
         return f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
@@ -57,12 +54,9 @@ def spelled_data(value: Any, spell: Callable[[Any], str]) -> str | None:
         return f"[{','.join(map(spell, value))}]"
     if isinstance(value, pl.DataFrame):
         return spell(value.to_dict())
-    if isinstance(value, Cluster):
-        return spell(as_in_version_1(value))
-    if isinstance(value, Record):
-        return value.kind + spell(value.fields)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value).__name__ + spell(stored_fields(value))
+        held = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return type(value).__name__ + spell(held)
     return None
 
 
@@ -99,7 +93,7 @@ class _Keys:
         if not _is_own(type(value)):
             if isinstance(value, Mapping):
                 return "mapping" + self.of(list(value.items()))
-            if (text := spelled_data(value, self.of)) is not None:
+            if (text := _spelled_data(value, self.of)) is not None:
                 return text
         return self.of(_state(value))
 
@@ -147,7 +141,7 @@ def _parts_of_code(value: Any) -> list[Any] | None:
 def _parts_of_function(function: FunctionType) -> list[Any]:
     code, scope = function.__code__, function.__globals__
     if scope.get("__name__", "").startswith("railsim.") and "<" not in code.co_qualname:
-        # By name alone, so that a cache outlasts an upgrade.
+        # The cache's key holds railsim's version, and that stands for railsim's code.
         return [code.co_qualname, captured(function)]
     values = captured(function)
     if not _is_installed(scope):

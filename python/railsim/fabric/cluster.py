@@ -80,11 +80,6 @@ class Cluster(Summarized):
         """What its times rest on that no measurement backs, and what was odd in its description."""
         return self.notes_on(np.arange(self.n_gpus))
 
-    @property
-    def caveat(self) -> str:
-        """Its `notes` as one text."""
-        return " ".join(self.notes)
-
     def notes_on(self, gpus: Ints) -> tuple[str, ...]:
         """Those of its `notes` that concern these GPUs."""
         notes: list[str] = []

@@ -8,7 +8,6 @@ from typing import Any
 from railsim._base.checks import flag, instance, number, one_of, whole
 from railsim._base.display import Summarized
 from railsim._base.errors import InputError
-from railsim._base.later import later
 from railsim._base.resources import data_table
 from railsim._base.units import (
     format_bandwidth,
@@ -32,7 +31,7 @@ class Gpu:
     fp8_flops: float
     memory: float
     memory_bandwidth: float
-    kernel_speed: float = later(1.0)
+    kernel_speed: float = 1.0
     """Of its owner's training stack, over the fitted ones. `calibrate` sets it."""
 
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from railsim._base.checks import number
-from railsim._base.later import later
 from railsim._base.resources import data_table
 
 CONSTANTS_FILE = "nccl_constants.csv"
@@ -67,15 +66,15 @@ class Library:
     """The time that a rank takes to copy its own shard, over the time to send it."""
     caveat: str = ""
     """What no measurement backs, or what `calibrate` moved."""
-    message_inside: float = later(0.3e-6)
+    message_inside: float = 0.3e-6
     """For each peer in its domain that a rank sends to directly."""
-    message_across: float = later(2e-6)
+    message_across: float = 2e-6
     """For each message that a rank's proxy thread posts to the network."""
-    ll_share_across: float = later(0.1)
+    ll_share_across: float = 0.1
     """LL's share of Simple's rate over the network, where a CPU must read every flag."""
-    tree_share: float = later(1.0)
+    tree_share: float = 1.0
     """What Simple keeps of its rate inside a domain when a tree takes its sums on to others."""
-    ll128_share_tree: float = later(0.8)
+    ll128_share_tree: float = 0.8
     """What LL128 keeps of its rate in a tree across domains, which has fewer channels."""
 
     def __post_init__(self) -> None:

@@ -11,7 +11,6 @@ from railsim._base.columns import Bools
 from railsim._base.display import Summarized
 from railsim._base.divisors import must_divide
 from railsim._base.errors import InputError
-from railsim._base.later import later
 from railsim._base.resources import data_toml
 
 # The largest value of each size, well above any real model.
@@ -75,14 +74,14 @@ class Model(Summarized):
     q_rank: int = 0
     rope_dim: int = 0
     value_dim: int = 0
-    window: int = later(0)
-    attention_chunk: int = later(0)
-    full_every: int = later(0)
-    mtp_layers: int = later(0)
-    expert_groups: int = later(0)
-    groups_per_token: int = later(0)
-    extra_width: int = later(0)
-    notes: tuple[str, ...] = later(())
+    window: int = 0
+    attention_chunk: int = 0
+    full_every: int = 0
+    mtp_layers: int = 0
+    expert_groups: int = 0
+    groups_per_token: int = 0
+    extra_width: int = 0
+    notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name, most in (_REQUIRED | {"moe_every": 10_000}).items():

@@ -13,7 +13,6 @@ from railsim._base.columns import Ints, ints
 from railsim._base.display import Summarized
 from railsim._base.divisors import divisors, must_divide, use_nearest
 from railsim._base.errors import InputError
-from railsim._base.later import later
 from railsim.llm.model import Model
 from railsim.llm.own_schedules import ScheduleFunction, pipeline_of
 from railsim.llm.pipeline import SCHEDULES, PipelineSchedule
@@ -83,12 +82,12 @@ class Plan(Summarized):
     batch_per_replica: tuple[int, ...] | None = None
     attention: str = "auto"
     efficiency: float = 1.0
-    software: str = later("megatron")
-    gradients: str | None = later(None)
-    etp: int | None = later(None)
-    dispatch: str = later("all_to_all")
-    schedule: str | ScheduleFunction = later("1f1b")  # noqa: RUF009
-    dp_shard: int | None = later(None)
+    software: str = "megatron"
+    gradients: str | None = None
+    etp: int | None = None
+    dispatch: str = "all_to_all"
+    schedule: str | ScheduleFunction = "1f1b"
+    dp_shard: int | None = None
 
     def __post_init__(self) -> None:
         counts = ("tp", "pp", "dp", "cp", "ep", "microbatch", "interleave")

@@ -9,7 +9,6 @@ from typing import Any
 from railsim._base.checks import number, one_of, whole
 from railsim._base.errors import InputError
 from railsim._base.files import FilePath, as_path, located
-from railsim._base.later import later
 from railsim._base.resources import data_toml
 from railsim._base.toml_files import keyed, listed, read_toml
 from railsim._base.units import parse_bandwidth
@@ -57,14 +56,14 @@ class Prices:
     ports: tuple[Port, ...]
     copper: frozenset[str] = frozenset()
     """The kinds of link that are copper however long they are."""
-    models: tuple[SwitchModel, ...] = later(())
-    breakout: float | None = later(None)
+    models: tuple[SwitchModel, ...] = ()
+    breakout: float | None = None
     """The speed of the largest transceiver that slower links may share."""
-    floor: Floor | None = later(None)  # noqa: RUF009
-    single_mode_factor: float = later(1.0)
-    fibre_dollars: float = later(0.0)
+    floor: Floor | None = None
+    single_mode_factor: float = 1.0
+    fibre_dollars: float = 0.0
     """For a metre."""
-    fibre_source: str = later("assumed: fibre by the metre, on a floor plan that is assumed too")
+    fibre_source: str = "assumed: fibre by the metre, on a floor plan that is assumed too"
 
     def model_for(self, radix: int, speed: float) -> SwitchModel | None:
         """The cheapest model that these ports fit, and fill more than half of."""

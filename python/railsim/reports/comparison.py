@@ -34,7 +34,7 @@ def write_comparison(
     ]
     blocks: list[Block] = [
         comparison_chart(table, "Side by side"),
-        table.drop("caveat", "notes").with_columns(written),
+        table.drop("notes").with_columns(written),
         "Cost and power are the network's alone. Headroom is how many more GPUs fit before it "
         "needs another tier.",
         *table["notes"].drop_nulls().unique(maintain_order=True),

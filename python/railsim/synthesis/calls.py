@@ -68,7 +68,8 @@ def synthesize(
         )
     if best.schedule.send_graph:
         best.schedule.verify()
-    return Synthesis(request, best.run, solve_time=time.monotonic() - search.began, note=note)
+    solve_time = time.monotonic() - search.began
+    return Synthesis(request, best.run, solve_time, remarks=(note,) if note else ())
 
 
 def _request(

@@ -21,12 +21,6 @@ class Synthesis(Result):
 
     solve_time: float
     """The seconds that the search took."""
-    note: str
-    """Why the schedule is not from the method asked for, if it is not."""
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return (*self.run.notes, self.note) if self.note else self.run.notes
 
     @property
     def method(self) -> str:

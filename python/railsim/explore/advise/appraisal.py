@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from railsim._base.columns import floats
+from railsim._base.display import in_one_cell
 from railsim._base.errors import InputError
 from railsim._base.units import format_dollars, format_watts
 from railsim.explore.advise.designs import Candidate
@@ -21,7 +22,7 @@ Bill = list[dict[str, Any]]
 
 def appraise(candidate: Candidate, needs: Requirements) -> dict[str, Any]:
     """A row of the advisor's table. An `InputError` says why the design is not feasible."""
-    whole, bill = _largest_within_limits(candidate, needs)
+    whole, bill, price_notes = _largest_within_limits(candidate, needs)
     cluster = whole.fail(share=needs.faults, seed=needs.settings.seed) if needs.faults else whole
     if needs.jobs:
         figures = needs.jobs.on(cluster, needs.settings)
@@ -29,6 +30,7 @@ def appraise(candidate: Candidate, needs: Requirements) -> dict[str, Any]:
     else:
         figures, amount, unit = _training(whole, cluster, needs), needs.tokens, 1
     pace, (dollars, watts) = figures.pop("pace"), _totals(bill)
+    notes = dict.fromkeys([*figures.pop("notes"), *price_notes])
     electricity = needs.ownership.electricity(watts)
     return {
         "design": str(candidate),
@@ -48,7 +50,7 @@ def appraise(candidate: Candidate, needs: Requirements) -> dict[str, Any]:
         "network_dollars": dollars - bill[0]["dollars"],
         "electricity_dollars": electricity,
         "bill": bill,
-        "caveat": cluster.caveat or None,
+        "notes": in_one_cell(tuple(notes)),
         "planes": candidate.planes,
         "pod": candidate.pod,
         "rails": candidate.rails,
@@ -69,6 +71,7 @@ def _training(whole: Cluster, cluster: Cluster, needs: Requirements) -> dict[str
         "plan": "; ".join(plan_label(step.plan) for step in steps),
         "goodput": float(seconds.sum() / per_token),
         "mfu": float(np.average([step.mfu for step in steps], weights=seconds)),
+        "notes": [note for step in steps for note in step.notes],
     }
 
 
@@ -84,16 +87,20 @@ def _best_step(whole: Cluster, cluster: Cluster, needs: Requirements, model: Mod
     return train_step(cluster, model, best.plan, method=needs.method, routing=routing, seed=seed)
 
 
-def _largest_within_limits(candidate: Candidate, needs: Requirements) -> tuple[Cluster, Bill]:
+def _largest_within_limits(
+    candidate: Candidate, needs: Requirements
+) -> tuple[Cluster, Bill, tuple[str, ...]]:
+    """The cluster, its bill, and what the network's prices rest on."""
     refusal = f"One {candidate.domain.name} domain is more than the GPUs or the budget allow."
     for gpus in candidate.sizes(needs):
         bill = needs.ownership.servers(candidate.domain, gpus)
         # The servers alone rule out most sizes, before any fabric is built.
         if _is_within(bill, needs):
             cluster = candidate.cluster(gpus, needs.relay)
-            bill += cost(cluster, prices=needs.prices).table.select(*bill[0]).to_dicts()
+            network = cost(cluster, prices=needs.prices)
+            bill += network.table.select(*bill[0]).to_dicts()
             if _is_within(bill, needs):
-                return cluster, bill
+                return cluster, bill, network.notes
         dollars, watts = _totals(bill)
         refusal = (
             f"{gpus:,} GPUs need at least {format_dollars(dollars)} and {format_watts(watts)}. "

@@ -30,7 +30,7 @@ from railsim.workloads import Settings
 
 DOMAINS = ("dgx-h100", "dgx-gh200", "dgx-b200")
 RADIXES, NIC_BANDWIDTHS, OVERSUBSCRIPTIONS = (64, 128), ("400Gb/s", "800Gb/s"), (1, 3)
-_TYPES = {"caveat": pl.String, "plan": pl.String, "pod": pl.Int64, "rails": pl.Int64}
+_TYPES = {"notes": pl.String, "plan": pl.String, "pod": pl.Int64, "rails": pl.Int64}
 MAX_ADVISED_GPUS = 2**20
 # Past this many GPUs the engine takes seconds a design, so the closed form times them all.
 _MAX_SIMULATED_GPUS = 100_000

@@ -57,8 +57,8 @@ def _case_for_the_first(rows: list[Row], needs: Requirements, retrial: Retrial) 
         lines.append(f"Of {needs.jobs.n_given:,} jobs it played {played}, without the smallest.")
     if needs.method == "analytic" and not needs.jobs:
         lines.append("At this size the steps are timed in closed form, which knows no contention.")
-    if first["caveat"]:
-        lines.append(first["caveat"])
+    if first["notes"]:
+        lines.append(first["notes"])
     return "\n".join([*lines, *_price_flips(rows), *_other_flips([first, *rivals], needs, retrial)])
 
 

@@ -72,6 +72,7 @@ class SharedUse:
             "efficiency": tenancy.efficiency,
             "wait": tenancy.jobs["wait"].mean(),
             "stranded": tenancy.stranded,
+            "notes": tenancy.notes,
             "never_placed": tenancy.jobs["start"].null_count(),
         }
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from railsim._base.later import later
 from railsim.fabric.topologies.clos import Clos
 from railsim.hardware import Domain
 
@@ -24,11 +23,11 @@ class Design:
     planes: int
     relay: str
     sharp: bool
-    pxn: bool = later(True)
-    pod: int | tuple[int, ...] | None = later(None)
-    rails: int | None = later(None)
-    uplink_bandwidth: float | tuple[float, ...] | None = later(None)
-    leaves_per_nic: int = later(1)
+    pxn: bool = True
+    pod: int | tuple[int, ...] | None = None
+    rails: int | None = None
+    uplink_bandwidth: float | tuple[float, ...] | None = None
+    leaves_per_nic: int = 1
 
     @property
     def n_domains(self) -> int:

@@ -13,7 +13,6 @@ from railsim import hardware
 from railsim._base.checks import flag, instance, one_of
 from railsim._base.errors import InputError
 from railsim._base.files import FilePath, located, write_whole
-from railsim._base.later import stored_fields
 from railsim._base.toml_files import VERSION, keyed, listed, parse_toml
 from railsim.fabric import Cluster, dragonfly, from_links, mixed, torus, zcube
 from railsim.fabric.border import Border
@@ -91,12 +90,17 @@ def table_of(cluster: Cluster) -> dict[str, Any]:
 
 
 def _design_table(design: Design) -> dict[str, Any]:
-    # With the later options' defaults left out, an older railsim can read the file too.
-    return stored_fields(design) | {"domain": _domain_table(design.domain)}
+    options = {key: getattr(design, key) for key in _DESIGN_KEYS}
+    return _without_unset(options) | {"domain": _domain_table(design.domain)}
+
+
+def _without_unset(options: dict[str, Any]) -> dict[str, Any]:
+    """TOML has no value for None."""
+    return {key: value for key, value in options.items() if value is not None}
 
 
 def _graph_table(cluster: Cluster, graph: Graph) -> dict[str, Any]:
-    options = {key: value for key, value in graph.options.items() if value is not None}
+    options = _without_unset(graph.options)
     table = {"network": graph.network, **options, "domain": _domain_table(cluster.domain)}
     fabric = cluster.fabric
     if graph.network == "links":
@@ -220,7 +224,6 @@ def _domain_table(domain: Domain) -> dict[str, Any]:
     Every field, so that the file means the same whatever the catalogue later says.
     """
     table = asdict(domain)
-    del table["gpu"]
-    gpu = stored_fields(domain.gpu)
+    gpu: dict[str, Any] = table.pop("gpu")
     base = domain.name if domain.name in hardware.domain_names() else hardware.domain_names()[0]
     return {"base": base, "gpu": gpu.pop("name")} | gpu | table
