@@ -97,7 +97,7 @@ def flat_clusters(draw, faults=False):
 
 
 @st.composite
-def damage(draw, cluster, parts=("nics", "links", "switches", "rails", "gpus")):
+def damage(draw, cluster, parts=("nics", "links", "switches", "rails", "gpus"), fewest=0):
     counts = {"links": len(cluster.links), "switches": len(cluster.switches)}
     counts |= {
         "rails": int(cluster.fabric.rails.max()),
@@ -105,7 +105,7 @@ def damage(draw, cluster, parts=("nics", "links", "switches", "rails", "gpus")):
         "gpus": cluster.n_gpus,
     }
     recover = draw(st.sampled_from([True, True, False]))
-    for part in draw(st.lists(st.sampled_from(parts), max_size=3)):
+    for part in draw(st.lists(st.sampled_from(parts), min_size=fewest, max_size=3)):
         which = draw(st.integers(0, counts[part] - 1))
         if draw(st.booleans()):
             cluster = cluster.degrade(**{part: {which: 0.5}}, recover=recover)

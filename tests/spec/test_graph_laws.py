@@ -1,12 +1,14 @@
 """A network is the same whether it was built or given as links, and any graph plays soundly."""
 
+import numpy as np
 import polars as pl
 import pytest
 import railsim as rs
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from railsim.papers.synthesis_graphs import random_graph
 from railsim.schedules.goals import OPERATIONS
-from strategies import calls, clusters, flat_clusters, run
+from strategies import BUILDERS, calls, clusters, damage, flat_clusters, run
 
 TREE_OPS = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"]
 
@@ -58,3 +60,60 @@ def test_on_a_flat_network_auto_is_as_fast_as_spanning_trees(call):
 def test_a_flat_network_is_saved_whole(cluster, tmp_path_factory):
     again = rs.read_cluster(cluster.to_toml(tmp_path_factory.mktemp("saved") / "cluster.toml"))
     assert again.links.equals(cluster.links) and again.domain == cluster.domain
+
+
+SPEEDS = st.sampled_from([12.5e9, 50e9, 55e9, 100e9])
+
+
+@st.composite
+def networks_by_speed(draw):
+    """A function from the speeds of its sorts of link to a network, which may be a Clos."""
+    size, base = draw(st.sampled_from([1, 2, 4, 8])), draw(st.sampled_from(["dgx-h100", "mi300x"]))
+    shape = draw(st.sampled_from(["torus", "dragonfly", "zcube", "clos"]))
+    first, second = draw(st.integers(2, 4)), draw(st.integers(2, 4))
+    clos, is_ideal = draw(st.sampled_from(BUILDERS)), draw(st.sampled_from([False, False, True]))
+
+    def build(inside, nic, other):
+        domain = rs.domain(base, size=size, hb_bandwidth=9 * inside, nic_bandwidth=nic)
+        if shape == "torus":
+            cluster = rs.torus((first, second), bandwidth=(nic, other), domain=domain)
+        elif shape == "dragonfly":
+            options = {"global_links": 2, "global_bandwidth": other, "domain": domain}
+            cluster = rs.dragonfly(first, 2, max(size // 2, 2), **options)
+        elif shape == "zcube":
+            cluster = rs.zcube(4, domain=domain)
+        else:
+            cluster = clos(domain, gpus=first * second * size, radix=8, oversubscription=first - 1)
+        return cluster.ideal() if is_ideal else cluster
+
+    return build
+
+
+any_size = st.sampled_from([1000, 2**20, 2**23, 2**26, 2**30])
+graphs = st.one_of(
+    flat_clusters(),
+    st.builds(lambda build, *speeds: build(*speeds), networks_by_speed(), SPEEDS, SPEEDS, SPEEDS),
+    st.builds(random_graph, st.just(12), st.integers(4, 20), seed=st.integers(0, 99)),
+)
+
+
+@settings(max_examples=150)
+@given(call=calls(graphs), size=any_size, data=st.data())
+def test_on_any_graph_a_fault_gains_at_most_one_percent(call, size, data):
+    call |= {"algorithm": "auto", "size": size}
+    damaged = data.draw(damage(call["cluster"], parts=["links"], fewest=1))
+    assert run(call, cluster=damaged).time >= 0.99 * run(call).time
+
+
+@settings(max_examples=150)
+@given(
+    build=networks_by_speed(),
+    speeds=st.tuples(SPEEDS, SPEEDS, SPEEDS),
+    factors=st.tuples(*[st.sampled_from([1, 1.1, 2, 4])] * 3),
+    size=any_size,
+    data=st.data(),
+)
+def test_on_any_graph_more_bandwidth_loses_at_most_one_percent(build, speeds, factors, size, data):
+    call = data.draw(calls(st.just(build(*speeds)))) | {"algorithm": "auto", "size": size}
+    faster = build(*np.multiply(speeds, factors))
+    assert run(call, cluster=faster).time <= 1.01 * run(call).time

@@ -44,8 +44,9 @@ class ReplayedLog:
         return self._each(self.cluster, sizes)
 
     def _each(self, cluster: Cluster, sizes: Floats) -> dict[tuple[str, str], Floats]:
-        return {
-            (one.schedule.algorithm, protocols[0].name): one.times(protocols, sizes)
-            for one in self._candidates
-            for protocols in protocol_choices(cluster, one.schedule, self._call.groups[0])
-        }
+        found: dict[tuple[str, str], Floats] = {}
+        for one in self._candidates:
+            for protocols in protocol_choices(cluster, one.schedule, self._call.groups[0]):
+                key = one.schedule.algorithm, protocols[0].name
+                found[key] = np.minimum(found.get(key, np.inf), one.times(protocols, sizes))
+        return found

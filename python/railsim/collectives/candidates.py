@@ -54,7 +54,7 @@ def schedules_for(cluster: Cluster, call: Call, job: Ints | None) -> list[Schedu
     schedules, refusals = [], []
     for name in names:
         try:
-            schedules.append(ALGORITHMS[name].write(call.operation, grid))
+            schedules += ALGORITHMS[name].schedules(call.operation, grid)
         except DoesNotApplyError as refusal:
             refusals.append(refusal)
     if not schedules:

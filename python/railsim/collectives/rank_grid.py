@@ -1,14 +1,13 @@
 """What an algorithm knows of where its ranks sit."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from railsim._base.columns import Bools, Floats, Ints, Ragged, floats, ints, sums
 from railsim._base.errors import InputError
-from railsim.collectives.hop_table import HopTable, hop_table
+from railsim.collectives.hop_table import HopTables
 from railsim.fabric import Cluster
 from railsim.fabric.reach import ranks_forward, reaches_every_rail
 from railsim.schedules.sends import regions
@@ -34,7 +33,7 @@ class RankGrid:
     needs_common_rails: bool
     """Whether a rank cannot count on reaching another rail."""
     spans_domains: bool
-    hop_table: Callable[[], HopTable]
+    hop_tables: HopTables
     """Routes hops between the ranks, for an algorithm that suits itself to the graph."""
     partitions: tuple["PartitionRanks", ...] = ()
     """The ranks of each partition, if there are several."""
@@ -67,7 +66,7 @@ class RankGrid:
             forwards=ranks_forward(cluster, own),
             needs_common_rails=keeps_rails,
             spans_domains=len(first) > 1,
-            hop_table=partial(hop_table, cluster, own, keeps_rails=keeps_rails),
+            hop_tables=HopTables(cluster, own, keeps_rails=keeps_rails),
         )
 
     @property

@@ -54,7 +54,8 @@ def _pairs(job: Job, call: Call) -> Iterator[tuple[Ints, Ints, Floats]]:
             algorithm = job.backend.name
         elif op in PAIRWISE:
             algorithm = job.dispatch.algorithm if op == "all_to_all" else "direct"
-        for pattern, _, _ in ALGORITHMS[algorithm].write(call.operation, grid).traffic:
+        [schedule] = ALGORITHMS[algorithm].schedules(call.operation, grid)
+        for pattern, _, _ in schedule.traffic:
             src, dst, share = pattern.onto(call.groups[shape == number]).pairs()
             kept = src != dst
             if isinstance(pattern, Exchange) and pattern.border_only:

@@ -8,7 +8,7 @@ use pyo3::types::PyDict;
 use railsim_core::bounds::cuts;
 use railsim_core::bounds::lengths::{PairBytes, good_lengths, proven_by};
 use railsim_core::graph::{Arc, Network};
-use railsim_core::synthesis::packing::{HopTable, Tree, pack};
+use railsim_core::synthesis::packing::{Depth, HopTable, Tree, least_depth, pack};
 use railsim_core::synthesis::{
     Chunks, Failure, GreedyParams, Hops, Plan, RoutedSend, Strategy, synthesize,
 };
@@ -68,16 +68,46 @@ fn tightest_cut<'py>(problem: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>
     Ok(out)
 }
 
-type Packed<'py> = (Bound<'py, PyArray1<i64>>, Bound<'py, PyArray1<f64>>);
-
-/// The parents and the busiest link's times for a `spanning_trees.Trees`, if its hops join all ranks.
+/// The hops, and those of them across domains, that the trees of a `packing.Problem` need at least.
 #[pyfunction]
-fn pack_trees<'py>(problem: &Bound<'py, PyAny>) -> PyResult<Option<Packed<'py>>> {
-    let (py, table) = (problem.py(), problem.getattr("hops")?);
+fn least_tree_depth(problem: &Bound<'_, PyAny>) -> PyResult<Option<(u32, u32)>> {
+    let (hops, trees) = read_trees(problem)?;
+    let depth = problem.py().detach(|| least_depth(&hops, &trees));
+    Ok(depth.map(|depth| (depth.hops, depth.across)))
+}
+
+/// The trees of a `packing.Problem`, if its hops join all ranks.
+#[pyfunction]
+#[pyo3(signature = (problem, limit))]
+fn pack_trees<'py>(
+    problem: &Bound<'py, PyAny>,
+    limit: Option<(u32, u32)>,
+) -> PyResult<Option<Bound<'py, PyDict>>> {
+    let (py, (hops, trees)) = (problem.py(), read_trees(problem)?);
+    let roots_move = problem.getattr("roots_move")?.extract()?;
+    let limit = limit.map(|(hops, across)| Depth { hops, across });
+    let Some(packing) = py.detach(|| pack(&hops, &trees, limit, roots_move)) else {
+        return Ok(None);
+    };
+    let whole = |values: Vec<u32>| PyArray1::from_iter(py, values.into_iter().map(i64::from));
+    let out = PyDict::new(py);
+    out.set_item("parents", whole(packing.parents))?;
+    out.set_item("levels", whole(packing.levels))?;
+    out.set_item("busiest", PyArray1::from_vec(py, packing.busiest))?;
+    out.set_item(
+        "depths",
+        packing.depths.iter().map(|one| (one.hops, one.across)).collect::<Vec<_>>(),
+    )?;
+    Ok(Some(out))
+}
+
+fn read_trees(problem: &Bound<'_, PyAny>) -> PyResult<(HopTable, Vec<Tree>)> {
+    let table = problem.getattr("hops")?;
     let hops = HopTable {
         ranks: table.getattr("ranks")?.extract()?,
         src: indices(&table, "src")?,
         dst: indices(&table, "dst")?,
+        leaves_a_domain: column(&table, "leaves_a_domain")?,
         links: ragged(&table, "links")?,
         seconds: column(&table, "seconds")?,
     };
@@ -85,11 +115,7 @@ fn pack_trees<'py>(problem: &Bound<'py, PyAny>) -> PyResult<Option<Packed<'py>>>
     let trees: Vec<Tree> = (indices(problem, "root")?.into_iter().zip(figures))
         .map(|(root, (bytes, inward))| Tree { root, bytes, inward })
         .collect();
-    let roots_move = problem.getattr("roots_move")?.extract()?;
-    Ok(py.detach(|| pack(&hops, &trees, roots_move)).map(|packing| {
-        let parents = packing.parents.into_iter().map(i64::from);
-        (PyArray1::from_iter(py, parents), PyArray1::from_vec(py, packing.busiest))
-    }))
+    Ok((hops, trees))
 }
 
 fn read_network(network: &Bound<'_, PyAny>) -> PyResult<Network> {
@@ -163,6 +189,7 @@ fn write_plan(out: &Bound<'_, PyDict>, plan: &Plan) -> PyResult<()> {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(greedy_sends, module)?)?;
+    module.add_function(wrap_pyfunction!(least_tree_depth, module)?)?;
     module.add_function(wrap_pyfunction!(pack_trees, module)?)?;
     module.add_function(wrap_pyfunction!(tightest_cut, module)?)
 }

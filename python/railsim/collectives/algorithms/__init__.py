@@ -25,11 +25,16 @@ _ROOTED = ("broadcast", "reduce")
 
 
 class Algorithm(NamedTuple):
-    write: Callable[[Operation, RankGrid], Schedule]
+    write: Callable[[Operation, RankGrid], Schedule | list[Schedule]]
     """Raises `DoesNotApplyError` where it cannot run on these ranks."""
     ops: tuple[str, ...]
     crosses_vendors: bool = False
     """If not, it belongs to a vendor's own library, and runs within one partition."""
+
+    def schedules(self, operation: Operation, grid: RankGrid) -> list[Schedule]:
+        """Most algorithms have one. Among several, the tuner takes the fastest for each size."""
+        written = self.write(operation, grid)
+        return written if isinstance(written, list) else [written]
 
 
 # `auto` tries them in this order, and a later one must be faster to win.

@@ -63,10 +63,11 @@ def _with_routing(
     """Each stage of the library's own schedule costs what its busiest link does."""
     group = rank_map.groups("ep")[0, 0]
     grid, routed = RankGrid.of(cluster, group.ravel()), dict(costs.collectives)
-    write = ALGORITHMS["direct" if grid.partitions else dispatch.algorithm].write
+    algorithm = ALGORITHMS["direct" if grid.partitions else dispatch.algorithm]
     for op, operation in dispatch.operations(grid, plans.model.top_k).items():
         cost, size = FREE, layer_size(plans, "ep", op)
-        for traffic in write(operation, grid).traffic:
+        [schedule] = algorithm.schedules(operation, grid)
+        for traffic in schedule.traffic:
             (src, dst, share), shares = traffic.pattern.pairs(), np.zeros((group.size, group.size))
             shares[src, dst] = share
             cost = cost.plus(network.exchange_of(shares, group.shape[1], size, dispatch.algorithm))

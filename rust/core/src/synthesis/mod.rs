@@ -21,6 +21,7 @@
 //! ```
 
 mod clock;
+mod depths;
 mod flood;
 mod hops;
 mod listing;
