@@ -24,13 +24,13 @@ def route_exists(cluster, src, dst, ranks, *, one_border_nic=False):
         return found
 
     @cache
-    def inside(gpu):
-        """What a GPU reaches in its domain. It passes only switches and GPUs that may relay."""
+    def inside(start, gpu):
+        """What a GPU's traffic reaches in a domain, past switches and GPUs that may relay."""
 
         def may_leave(node, _):
-            return node >= cluster.n_gpus or may_relay(gpu, node)
+            return node == start or node >= cluster.n_gpus or may_relay(gpu, node)
 
-        return reached([gpu], [Zone.INSIDE], may_leave)
+        return reached([start], [Zone.INSIDE], may_leave)
 
     @cache
     def network(gpu, zones):
@@ -65,9 +65,9 @@ def route_exists(cluster, src, dst, ranks, *, one_border_nic=False):
             if wanted not in exits and steps[Zone.NETWORK, wanted]:
                 return False
         return any(
-            entry in network(nic, zones) and entry in inside(other)
+            entry in network(nic, zones) and other in inside(entry, other)
             for nic in exits
-            if nic in inside(one)
+            if nic in inside(one, one)
             for entry in entries
         )
 
@@ -79,7 +79,7 @@ def route_exists(cluster, src, dst, ranks, *, one_border_nic=False):
         and fabric.partition_of[gpu] in fabric.partition_of[[src, dst]]
     ]
     return (
-        dst in inside(src)
+        dst in inside(src, src)
         or joins(src, dst)
         or any(joins(src, g) and joins(g, dst) for g in thirds)
     )

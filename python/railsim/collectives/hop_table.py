@@ -49,6 +49,11 @@ class HopTables:
     def as_they_are(self) -> HopTable:
         return self._routed_on(self._cluster.fabric)
 
+    def before_faults(self) -> HopTable | None:
+        """None if there is no fault."""
+        fabric = self._cluster.fabric
+        return self._routed_on(fabric.as_built) if fabric.is_damaged else None
+
     def at_standard_speeds(self) -> HopTable:
         """On the same wiring, with no faults, and with speeds that depend on the wiring alone."""
         fabric, speeds = self._cluster.fabric, self._standard_speeds

@@ -140,7 +140,8 @@ def lower(cluster: Cluster, patterns: Sequence[Pattern], settings: Settings) -> 
     if fabric.is_damaged:
         # The loss of a relay's GPU can open a route, and then there is no pace to keep.
         with suppress(NoRouteError):
-            lowered = _paced_by(lowered, _routed(cluster, fabric.as_built, patterns, settings))
+            twins = [pattern.as_built() for pattern in patterns]
+            lowered = _paced_by(lowered, _routed(cluster, fabric.as_built, twins, settings))
     return _merged(lowered, patterns)
 
 

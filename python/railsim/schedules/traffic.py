@@ -4,6 +4,7 @@ A pattern is routed and folded once, however many tasks play it. Its ends are ra
 makes them GPUs.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -82,6 +83,8 @@ class Flows(_Routed):
     pins: Pins = NO_PINS
     apart: bool = False
     """Whether each flow takes a pattern number of its own, for tasks to play one by one."""
+    hops_as_built: Hops | None = None
+    """If its hops were planned around faults: those that it would have taken with no fault."""
 
     @property
     def volume(self) -> float:
@@ -110,8 +113,8 @@ class Flows(_Routed):
         rows = np.atleast_2d(gpus)
         stride = len(self.size) if len(self.size) > 1 and not self.apart else 0
         size = np.tile(self.size, len(rows)) if stride else self.size
-        hops = self._copies(rows, np.arange(len(rows)) * stride)
-        return replace(self, size=size, hops=hops, communicators=Ragged.of_matrix(rows))
+        copied = self._with_hops(lambda hops: _copies(hops, rows, np.arange(len(rows)) * stride))
+        return replace(copied, size=size, communicators=Ragged.of_matrix(rows))
 
     def onto_each(self, rows: Ints, owner: Ints) -> "Flows":
         """Copies of a lone flow, with a pattern number for each `owner` of rows, counted from 0.
@@ -119,12 +122,16 @@ class Flows(_Routed):
         Rows may share GPUs, so they form no communicators.
         """
         size = np.repeat(self.size, owner.max() + 1)
-        return replace(self, size=size, hops=self._copies(rows, owner), apart=True)
+        return replace(self, size=size, hops=_copies(self.hops, rows, owner), apart=True)
 
     def moved(self, to: Ints) -> "Flows":
         """The same traffic, with GPU g now `to[g]`. The last of `to` is `SWITCH`."""
-        hops = self.hops._replace(src=to[self.hops.src], dst=to[self.hops.dst])
-        return replace(self, hops=hops, **self._groups_moved(to))
+        moved = self._with_hops(lambda hops: hops._replace(src=to[hops.src], dst=to[hops.dst]))
+        return replace(moved, **self._groups_moved(to))
+
+    def as_built(self) -> "Flows":
+        """The traffic that there would have been on the fabric with no fault."""
+        return self if self.hops_as_built is None else replace(self, hops=self.hops_as_built)
 
     def in_lock_step(self) -> "Flows":
         """The same bytes as one transfer."""
@@ -134,16 +141,21 @@ class Flows(_Routed):
         hops = Hops(np.zeros_like(src), src, dst, share)
         return replace(self, size=np.ones(1), hops=hops, paced=True)
 
-    def _copies(self, rows: Ints, first_flow: Ints) -> Hops:
-        if len(rows) == 1 and not first_flow[0] and np.array_equal(rows[0], np.arange(rows.size)):
-            return self.hops
-        with_switches = np.column_stack([rows, np.full(len(rows), SWITCH)])
-        return Hops(
-            flow=(first_flow[:, None] + self.hops.flow).ravel(),
-            src=with_switches[:, self.hops.src].ravel(),
-            dst=with_switches[:, self.hops.dst].ravel(),
-            weight=np.tile(self.hops.weight, len(rows)),
-        )
+    def _with_hops(self, changed: Callable[[Hops], Hops]) -> "Flows":
+        as_built = None if self.hops_as_built is None else changed(self.hops_as_built)
+        return replace(self, hops=changed(self.hops), hops_as_built=as_built)
+
+
+def _copies(hops: Hops, rows: Ints, first_flow: Ints) -> Hops:
+    if len(rows) == 1 and not first_flow[0] and np.array_equal(rows[0], np.arange(rows.size)):
+        return hops
+    with_switches = np.column_stack([rows, np.full(len(rows), SWITCH)])
+    return Hops(
+        flow=(first_flow[:, None] + hops.flow).ravel(),
+        src=with_switches[:, hops.src].ravel(),
+        dst=with_switches[:, hops.dst].ravel(),
+        weight=np.tile(hops.weight, len(rows)),
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,6 +222,9 @@ class Exchange(_Routed):
     def moved(self, to: Ints) -> "Exchange":
         groups = replace(self.groups, values=to[self.groups.values])
         return replace(self, groups=groups, **self._groups_moved(to))
+
+    def as_built(self) -> "Exchange":
+        return self
 
     def in_lock_step(self) -> "Exchange":
         return replace(self, paced=True)

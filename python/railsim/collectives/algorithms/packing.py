@@ -84,6 +84,15 @@ class Forest:
         roots = np.full((rounds, runs), operation.root if operation.has_root else middles)
         return Forest(edges, roots, inward)
 
+    @property
+    def ranks(self) -> int:
+        return int(self.run_edges[-1])
+
+    @property
+    def has_shared_trees(self) -> bool:
+        """Whether ranks must hand their shards to the root of their run."""
+        return 1 < len(self.run_edges) - 1 < self.ranks
+
     def least_depth(self, hops: HopTable) -> Depth:
         """That of its trees if all took shortest paths."""
         if (depth := core.least_tree_depth(self._problem(hops))) is None:

@@ -11,9 +11,12 @@ collective faster by luck. So the tuner chooses among schedules whose latency no
 - Trees packed for the real speeds and faults, within a limit on depth that the wiring sets. They
   pay for the whole limit, and each hop counts as the slowest that they could have taken.
 - Where that limit was in the way, the same with no limit but the count of ranks.
+
+As any detour does, trees that go around a fault also keep the pace that the undamaged fabric had.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -21,11 +24,11 @@ from railsim._base.columns import Ints, Ragged, ints, sums
 from railsim._base.errors import NoRouteError
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.algorithms.packing import Depth, Forest, Packing, UnjoinedError
-from railsim.collectives.hop_table import HopTable
+from railsim.collectives.hop_table import HopTable, HopTables
 from railsim.collectives.rank_grid import DoesNotApplyError, RankGrid
 from railsim.schedules import Schedule
 from railsim.schedules.sends import Sends, regions
-from railsim.schedules.stages import Listed, LockStep, Pipelined
+from railsim.schedules.stages import Listed, LockStep, Pipelined, Stage, Traffic
 from railsim.schedules.traffic import Flows, Hops, Steps
 
 MAX_RANKS = 32_768
@@ -39,33 +42,34 @@ def spanning_trees(operation: Operation, grid: RankGrid) -> list[Schedule]:
         raise DoesNotApplyError(
             f"algorithm='spanning_trees' takes up to {MAX_RANKS:,} ranks. Use auto or ring."
         )
-    tables = grid.hop_tables
     try:
-        hops = tables.as_they_are()
-        is_standard = tables.are_at_standard_speeds
-        standard = hops if is_standard else tables.at_standard_speeds()
+        return _schedules(operation, grid.hop_tables)
     except NoRouteError as error:
         raise UnjoinedError(*error.args) from None
+
+
+def _schedules(operation: Operation, tables: HopTables) -> list[Schedule]:
+    hops, is_standard = tables.as_they_are(), tables.are_at_standard_speeds
+    standard = hops if is_standard else tables.at_standard_speeds()
     forest = Forest.of(operation, standard)
-    unlimited = forest.packed(hops)
+    real = _Packings(forest, hops)
+    before = tables.before_faults()
+    undamaged = None if before is None else _Packings(forest, before)
+
+    def within(limit: Depth) -> _Trees:
+        twin = None if undamaged is None else undamaged.within(limit)
+        return replace(real.within(limit), undamaged=twin)
+
+    deepest = _deepest_possible(hops)
     if not tables.have_latency:
-        return [_schedule(operation, forest, unlimited)]
-
-    def paying_for(limit: Depth, packing: Packing) -> Schedule:
-        slowest = np.array([hops.src, hops.dst])[:, hops.slowest]
-        packing = packing._replace(depths=[limit] * len(packing.depths))
-        return _schedule(operation, forest, packing, idle=slowest)
-
-    schedules = [
-        _schedule(operation, forest, unlimited if is_standard else forest.packed(standard))
-    ]
+        return [within(deepest).schedule(operation)]
+    found = [_Trees(forest, real.unlimited if is_standard else forest.packed(standard))]
     limit = _depth_limit(operation, hops, forest.least_depth(hops))
-    fits = all(depth.is_within(limit) for depth in unlimited.depths)
-    if not fits:
-        schedules.append(paying_for(limit, forest.packed(hops, limit)))
-    if not is_standard:
-        schedules.append(paying_for(limit if fits else _deepest_possible(hops), unlimited))
-    return schedules
+    if not (is_standard and real.fits(limit)):
+        found.append(within(limit))
+    if not (is_standard or real.fits(limit)):
+        found.append(within(deepest))
+    return [trees.schedule(operation) for trees in found]
 
 
 def _depth_limit(operation: Operation, hops: HopTable, least: Depth) -> Depth:
@@ -85,42 +89,75 @@ def _deepest_possible(hops: HopTable) -> Depth:
     return Depth(hops.ranks - 1, hops.ranks - 1 if hops.leaves_a_domain.any() else 0)
 
 
+class _Packings:
+    """A forest on one table of hops, within any limit on its depth."""
+
+    def __init__(self, forest: Forest, hops: HopTable) -> None:
+        self._forest, self._hops = forest, hops
+        self.unlimited = forest.packed(hops)
+
+    def fits(self, limit: Depth) -> bool:
+        return all(depth.is_within(limit) for depth in self.unlimited.depths)
+
+    def within(self, limit: Depth) -> "_Trees":
+        """Trees that pay for the whole limit, and for the slowest hops."""
+        forest, hops = self._forest, self._hops
+        packing = self.unlimited if self.fits(limit) else forest.packed(hops, limit)
+        slowest = np.array([hops.src, hops.dst])[:, hops.slowest]
+        return _Trees(forest, packing._replace(depths=[limit] * len(packing.depths)), slowest)
+
+
 @dataclass(frozen=True, eq=False)
-class _Trees(Listed):
-    """The sends along many trees, which take the same few hops again and again."""
+class _Trees(Stage):
+    """Each round sums or spreads its share of the data along its own trees."""
 
-    idle: Ints
+    forest: Forest
+    packing: Packing
+    idle: Ints = field(default_factory=lambda: ints([[], []]))
     """Senders above receivers: hops that carry nothing, and whose latency counts all the same."""
+    undamaged: "_Trees | None" = None
+    """The trees that there would have been with no fault."""
 
-    def pattern(self) -> Flows:
-        _, src, dst, weight = super().pattern().hops
+    def schedule(self, operation: Operation) -> Schedule:
+        schedule = operation.schedule("spanning_trees", self.forest.ranks, [self])
+        # A shard that was handed over comes back down the tree to its own rank.
+        return replace(schedule, frugal=not self.forest.has_shared_trees)
+
+    @property
+    def n_sends(self) -> int:
+        return self._stages.n_sends
+
+    def to_sends(self) -> Sends:
+        return self._stages.to_sends()
+
+    def traffic(self) -> list[Traffic]:
+        return [Traffic(self._pattern)]
+
+    @cached_property
+    def _pattern(self) -> Flows:
+        """The trees take the same few hops again and again, so each hop is listed once."""
+        flows, ranks = self._stages.pattern(), self.forest.ranks
+        _, src, dst, weight = flows.hops
         src, dst = np.append(src, self.idle[0]), np.append(dst, self.idle[1])
-        ranks = max(src.max(), dst.max()) + 1
         pairs, pair = np.unique(src * ranks + dst, return_inverse=True)
         weights = sums(pair[: len(weight)], weight, len(pairs))
         hops = Hops(np.zeros_like(pairs), pairs // ranks, pairs % ranks, weights)
-        return Flows(np.ones(1), hops, steps=self.steps)
+        as_built = None if self.undamaged is None else self.undamaged._pattern.hops
+        return replace(flows, hops=hops, hops_as_built=as_built)
 
-
-def _schedule(
-    operation: Operation, forest: Forest, packing: Packing, idle: Ints | None = None
-) -> Schedule:
-    """Each round sums or spreads its share of the data along its own trees."""
-    edges, ranks = forest.run_edges, int(forest.run_edges[-1])
-    idle = ints([[], []]) if idle is None else idle
-    stages: list[LockStep] = []
-    for phase, (is_inward, depth) in enumerate(zip(forest.inward, packing.depths, strict=True)):
-        sends = _down(packing.parents[:, :, phase], packing.levels[:, :, phase], edges)
-        spread = _Trees(sends, Steps(depth.hops - depth.across, depth.across), idle)
-        stages.append(spread.mirrored() if is_inward else spread)
-    shares_trees = 1 < len(edges) - 1 < ranks
-    if shares_trees:
-        [is_inward] = forest.inward
-        handover = _handover(forest.roots[0], edges, to_roots=not is_inward)
-        stages = [*stages, handover] if is_inward else [handover, *stages]
-    schedule = operation.schedule("spanning_trees", ranks, [Pipelined(tuple(stages))])
-    # A shard that was handed over comes back down the tree to its own rank.
-    return replace(schedule, frugal=not shares_trees)
+    @cached_property
+    def _stages(self) -> Pipelined:
+        forest, (parents, levels, depths) = self.forest, self.packing
+        stages: list[LockStep] = []
+        for phase, (is_inward, depth) in enumerate(zip(forest.inward, depths, strict=True)):
+            sends = _down(parents[:, :, phase], levels[:, :, phase], forest.run_edges)
+            spread = Listed(sends, Steps(depth.hops - depth.across, depth.across))
+            stages.append(spread.mirrored() if is_inward else spread)
+        if forest.has_shared_trees:
+            [is_inward] = forest.inward
+            handover = _handover(forest.roots[0], forest.run_edges, to_roots=not is_inward)
+            stages = [*stages, handover] if is_inward else [handover, *stages]
+        return Pipelined(tuple(stages))
 
 
 def _down(parents: Ints, levels: Ints, run_edges: Ints) -> Sends:
