@@ -4,9 +4,12 @@ import numpy as np
 import polars as pl
 import pytest
 import railsim as rs
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from railsim._base.divisors import divisors
+from railsim._base.errors import NoRouteError
 from railsim.traces.order import in_order
+from strategies import clusters, flat_clusters, routings
 
 ORDERS = st.permutations(["tp", "cp", "dp", "pp"])
 
@@ -178,3 +181,67 @@ def test_a_user_can_write_every_op_of_a_step(job, dispatch):
     step = rs.train_step(cluster, model, replace(plan, dispatch=dispatch))
     again = rs.simulate(cluster, written_by_hand(step.workload.columns()))
     assert again.time == pytest.approx(step.time, rel=1e-9)
+
+
+@st.composite
+def steps_on_any_clos(draw):
+    """`train_step`'s arguments, on thin, damaged, hashed and oddly wired networks too."""
+    cluster = draw(clusters(max_gpus=64) | clusters(max_gpus=64, faults=True))
+    # On an ideal cluster the closed form is the paper's, which has one algorithm for all gathers.
+    assume(not cluster.is_ideal and cluster.fabric.gpu_speed.all())
+    tp = draw(st.sampled_from([n for n in (1, 2, 4, 8) if cluster.domain.size % n == 0]))
+    pp = draw(st.sampled_from([n for n in (1, 2, 3, 4) if cluster.n_gpus // tp % n == 0]))
+    dp, experts = cluster.n_gpus // (tp * pp), 48 * draw(st.booleans())
+    hidden = draw(st.sampled_from([2048, 8192]))
+    model = rs.Model(
+        layers=12,
+        hidden=hidden,
+        heads=16,
+        seq_len=2048,
+        vocab=1000,
+        experts=experts,
+        top_k=min(experts, 2),
+    )
+    plan = rs.Plan(
+        tp=tp,
+        pp=pp,
+        dp=dp,
+        ep=draw(st.sampled_from(divisors(np.gcd(dp * tp, experts or 1)))),
+        global_batch=dp * pp * draw(st.integers(1, 3)),
+        zero=draw(st.integers(0, 3)),
+        overlap=draw(st.sampled_from([(), ("dp",), ("dp", "tp", "pp")])),
+    )
+    scattered = st.permutations(range(cluster.n_gpus))
+    options = {"routing": draw(routings), "gpus": draw(st.none() | st.none() | scattered)}
+    return {"cluster": cluster, "model": model, "plan": plan} | options
+
+
+def closed_form_over_engine(step):
+    try:
+        played = rs.train_step(**step)
+    except NoRouteError:
+        assume(False)
+    return rs.train_step(**step, method="analytic").time / played.time
+
+
+@given(step=steps_on_any_clos())
+def test_where_no_two_calls_run_at_once_the_closed_form_is_the_engines_time(step):
+    plan = step["plan"]
+    changes = {"pp": 1, "dp": plan.dp * plan.pp, "zero": min(plan.zero, 1), "overlap": ()}
+    ratio = closed_form_over_engine(step | {"plan": replace(plan, **changes)})
+    assert ratio == pytest.approx(1, rel=0.01)
+
+
+@given(step=steps_on_any_clos())
+def test_on_any_clos_the_closed_form_is_near_the_engine(step):
+    assert 0.65 <= closed_form_over_engine(step) <= 1.6
+
+
+@settings(max_examples=15)
+@given(cluster=flat_clusters())
+def test_the_closed_form_gives_no_answer_on_a_graph(cluster):
+    plan = rs.Plan(dp=cluster.n_gpus, global_batch=cluster.n_gpus)
+    with pytest.raises(rs.InputError, match="Use method='simulate'"):
+        rs.train_step(cluster, "llama3-8b", plan, method="analytic")
+    with pytest.raises(rs.InputError, match="Use method='simulate'"):
+        rs.best_plans(cluster, "llama3-8b", global_batch=64, method="analytic")

@@ -29,7 +29,7 @@ def balanced(job: Job) -> Job:
 def merit(job: Job) -> tuple[float, float]:
     """A key that sorts the better job first: by the memory that it lacks, then by its time."""
     return max(job.missing_memory, 0.0), max(
-        replica_group.analytic_time for replica_group in job.replica_groups
+        replica_group.estimated_time for replica_group in job.replica_groups
     )
 
 

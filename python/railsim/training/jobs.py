@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from railsim._base.columns import Floats, ints
-from railsim._base.errors import NoRouteError
 from railsim.collectives.backends import BACKENDS, Backend
 from railsim.fabric import Cluster
 from railsim.llm.kernels import Kernels, kernels_of
@@ -16,7 +15,6 @@ from railsim.llm.model import Model
 from railsim.llm.passes import Work, work_of
 from railsim.llm.plan import Plan
 from railsim.llm.plan_table import Plans, Stages, stages_of
-from railsim.training.analytic.alpha_beta import UNREACHABLE
 from railsim.training.analytic.costs import Costs
 from railsim.training.analytic.placed_costs import placed_costs
 from railsim.training.analytic.step_time import analytic_parts
@@ -130,21 +128,18 @@ class Job:
     def costs(self) -> Costs:
         return placed_costs(self.cluster, self.plans, self.rank_map, self.dispatch, self.backend)
 
-    @cached_property
-    def _analytic(self) -> dict[str, float]:
+    def parts_at(self, costs: Costs) -> dict[str, float]:
+        """The seconds of each part of the step in closed form, if its collectives cost so much."""
         pp_inside = ints(self.rank_map.inside[3:])
-        parts = analytic_parts(self.plans, self.stages, self.work, self.costs, pp_inside)
+        parts = analytic_parts(self.plans, self.stages, self.work, costs, pp_inside)
         return {part: float(seconds[0]) for part, seconds in parts.items()}
 
-    @property
-    def analytic_time(self) -> float:
-        """The step in closed form. It is above `UNREACHABLE` where traffic has no route."""
-        return sum(self._analytic.values())
+    @cached_property
+    def estimated_parts(self) -> dict[str, float]:
+        """The parts by formulas alone. They rank plans on any network, and are no answer there."""
+        return self.parts_at(self.costs)
 
-    def analytic_parts(self) -> dict[str, float]:
-        if self.analytic_time > UNREACHABLE:
-            raise NoRouteError(
-                f"ep={self.plan.ep} spans rails and domains, and relay={self.cluster.relay!r} "
-                "cannot forward between those rails. Use relay='domain', or keep ep in a domain."
-            )
-        return dict(self._analytic)
+    @property
+    def estimated_time(self) -> float:
+        """It is above `UNREACHABLE` where traffic has no route."""
+        return sum(self.estimated_parts.values())

@@ -1,6 +1,6 @@
 """One training step: its time, memory and traffic."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,9 @@ from railsim.llm.memory import memory_items
 from railsim.llm.model import Model, as_model
 from railsim.llm.plan import Plan, check_plan, refusals
 from railsim.training.accuracy import error_note, kind_of
+from railsim.training.analytic.alpha_beta import UNREACHABLE
+from railsim.training.analytic.coverage import formulas_hold, refuse_without_closed_form
+from railsim.training.analytic.routed_costs import routed_costs
 from railsim.training.balance import balanced
 from railsim.training.experts import ExpertOptions
 from railsim.training.jobs import Job
@@ -31,6 +34,8 @@ if TYPE_CHECKING:
     from altair import TopLevelMixin
 
 METHODS = ("simulate", "analytic")
+ESTIMATE = "estimate"
+"""A method for choosing a plan quickly, by formulas alone. Its time is never shown to a user."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,6 +46,8 @@ class Step(Summarized):
     _job: Job
     _simulation: Simulation | None
     """None if the method is analytic."""
+    _closed_form: dict[str, float] = field(default_factory=dict)
+    """The seconds of each part, if the method is analytic."""
 
     @property
     def model(self) -> Model:
@@ -134,8 +141,6 @@ class Step(Summarized):
         notes = [*(simulation.played.run.notes if simulation else job.cluster.notes_on(self.gpus))]
         if simulation and simulation.shorter:
             notes.append("The step is long, so its time is extended from two shorter runs.")
-        if not simulation and job.cluster.fabric.is_damaged:
-            notes.append("The closed form takes the worst damage to hold everywhere.")
         notes += [*self.model.notes, *refusals(self.plan, self.model)]
         if (speed := job.cluster.domain.gpu.kernel_speed) != 1 and not job.cluster.is_ideal:
             notes.append(
@@ -156,9 +161,7 @@ class Step(Summarized):
 
     @cached_property
     def _parts(self) -> dict[str, float]:
-        if self._simulation:
-            return self._simulation.parts
-        return max(self._job.replica_groups, key=lambda one: one.analytic_time).analytic_parts()
+        return self._simulation.parts if self._simulation else self._closed_form
 
     @cached_property
     def _peak(self) -> float:
@@ -204,7 +207,8 @@ def train_step(
 
     Args:
         method: "simulate" plays the step on the engine. "analytic" is the closed form of
-            Rail-only, which knows nothing of contention.
+            Rail-only, in which no two calls contend. It is only for clusters from `rail_only`,
+            `rail_optimized` and `fat_tree`.
         routing, seed, tolerance: as in `collective`.
         gpus: the GPU at each position [pp, dp, cp, tp], as a step's `gpus` gives it. By default
             the plan takes the first domains in which no GPU has failed.
@@ -241,6 +245,14 @@ def step_of(job: Job, method: str, simulator: Simulator) -> Step:
     job = balanced(job) if job.cluster.border else job
     if method == "simulate":
         return Step(method, job, simulate_step(job, simulator))
-    for replicas in job.replica_groups:
-        replicas.analytic_parts()  # It raises here, and not later, where traffic has no route.
-    return Step(method, job, None)
+    refuse_without_closed_form(job.cluster)
+    by_formulas = method == ESTIMATE or formulas_hold(job, simulator.settings)
+
+    def parts_of(replicas: Job) -> dict[str, float]:
+        # Where the formulas find no route, the router has the last word, and names the cause.
+        if by_formulas and replicas.estimated_time < UNREACHABLE:
+            return replicas.estimated_parts
+        return replicas.parts_at(routed_costs(job, replicas, simulator))
+
+    slowest = max(map(parts_of, job.replica_groups), key=lambda parts: sum(parts.values()))
+    return Step(method, job, None, slowest)

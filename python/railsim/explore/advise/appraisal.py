@@ -15,7 +15,9 @@ from railsim.fabric import Cluster
 from railsim.pricing import cost
 from railsim.reliability.long_runs import expected_goodput
 from railsim.training import Model, Step, train_step
+from railsim.training.analytic.coverage import has_closed_form
 from railsim.training.search.ranking import best_step
+from railsim.training.steps import ESTIMATE
 
 Bill = list[dict[str, Any]]
 
@@ -77,14 +79,17 @@ def _training(whole: Cluster, cluster: Cluster, needs: Requirements) -> dict[str
 
 def _best_step(whole: Cluster, cluster: Cluster, needs: Requirements, model: Model) -> Step:
     """The closed form picks a plan for the healthy cluster, and the engine times it."""
-    best = best_step(whole, model, global_batch=needs.global_batch, method="analytic")
+    batch, method = needs.global_batch, needs.method if has_closed_form(whole) else "simulate"
+    best = best_step(
+        whole, model, global_batch=batch, method=ESTIMATE if has_closed_form(whole) else method
+    )
     # The closed form flatters ZeRO 2 and 3, so the engine tries their rivals too.
-    if needs.method == "simulate" and best.plan.zero > 1:
-        best = best_step(whole, model, global_batch=needs.global_batch)
+    if best.method == ESTIMATE and method == "simulate" and best.plan.zero > 1:
+        best = best_step(whole, model, global_batch=batch)
     routing, seed = needs.settings.routing, needs.settings.seed
-    if (best.method, cluster, routing) == (needs.method, whole, "spray"):
+    if (best.method, cluster, routing) == (method, whole, "spray"):
         return best
-    return train_step(cluster, model, best.plan, method=needs.method, routing=routing, seed=seed)
+    return train_step(cluster, model, best.plan, method=method, routing=routing, seed=seed)
 
 
 def _largest_within_limits(

@@ -56,7 +56,9 @@ def _case_for_the_first(rows: list[Row], needs: Requirements, retrial: Retrial) 
     elif (played := len(needs.jobs.jobs.programs)) < needs.jobs.n_given:
         lines.append(f"Of {needs.jobs.n_given:,} jobs it played {played}, without the smallest.")
     if needs.method == "analytic" and not needs.jobs:
-        lines.append("At this size the steps are timed in closed form, which knows no contention.")
+        lines.append(
+            "At this size the steps are timed in closed form, in which no two calls contend."
+        )
     if first["notes"]:
         lines.append(first["notes"])
     return "\n".join([*lines, *_price_flips(rows), *_other_flips([first, *rivals], needs, retrial)])
@@ -161,7 +163,7 @@ def _changes(needs: Requirements) -> dict[str, Requirements]:
         changes[f"{shape.name} to train"] = replace(needs, mix=((shape, 1.0),))
     relay = "nccl" if needs.relay in ("domain", "job") else "domain"
     changes[f"relay={relay!r}"] = replace(needs, relay=relay)
-    # The closed form knows neither of these two.
+    # These two need every collective routed, which the largest clusters leave no time for.
     if needs.jobs or needs.method == "simulate":
         routing = "ecmp" if needs.settings.routing == "spray" else "spray"
         changes[f"routing={routing!r}"] = replace(

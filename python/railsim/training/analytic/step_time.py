@@ -38,8 +38,13 @@ def analytic_parts(
         Blocks(*(sum(one.deferred for one in block) for block in work.backward))
     )
     weights = deferred.max(axis=0) / on_stage.max(axis=0)
+    # A stage that waits for its turn fetches its first weights meanwhile, and it hands a
+    # microbatch on before its last gradients have left.
+    blocks_ahead = (1 + ("dp" in plans.common.overlap)) * plans.interleave
+    unawaited = np.minimum(blocks_ahead / stages.total(Blocks(1, 1, 1, 1)), 1)
+    in_the_way = on_stage - unawaited * (forward.get("dp", 0.0) + backward.get("dp", 0.0))
     parts["bubble"] = (
-        _bubble(plans, stages, on_stage) * plans.pipeline.bubble(plans.pp, weights) + filling
+        _bubble(plans, stages, in_the_way) * plans.pipeline.bubble(plans.pp, weights) + filling
     )
     for when, one_pass in (("start", one_forward), ("end", one_backward)):
         late, _ = _sync(plans, stages, costs, when, one_pass)  # type: ignore[arg-type]

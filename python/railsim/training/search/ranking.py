@@ -18,6 +18,7 @@ from railsim.fabric import Cluster, check_cluster
 from railsim.llm.model import Model, as_model
 from railsim.llm.plan import MAX_BATCH, Plan
 from railsim.training.analytic.alpha_beta import alpha_beta_of
+from railsim.training.analytic.coverage import has_closed_form, refuse_without_closed_form
 from railsim.training.experts import ExpertOptions
 from railsim.training.jobs import Job
 from railsim.training.rank_map import Pool, map_ranks
@@ -66,6 +67,7 @@ def best_plans(
     the closed form sees the border only for a shortlist: the best few plans of each depth.
     """
     top, model = whole("top", top, most=100_000), as_model(model)
+    method = one_of("method", method, METHODS)
     settings = Settings.checked(routing, seed, tolerance=tolerance)
     experts = ExpertOptions.checked(
         model,
@@ -101,7 +103,7 @@ def best_step(
     settings: Settings | None = None,
     **fixed: Any,
 ) -> Step:
-    """The step of the first row of `best_plans`."""
+    """The step of the first row of `best_plans`. `method` may also be `ESTIMATE`."""
     simulator, model = Simulator(check_cluster(cluster), settings), as_model(model)
     steps = _likely_best(
         simulator, model, global_batch, 1, method, transport, ExpertOptions(), fixed
@@ -120,9 +122,11 @@ def _likely_best(
     fixed: dict[str, Any],
 ) -> Iterator[Step]:
     """The `top` steps that the closed form ranks first, and any close runners-up."""
-    cluster, method = simulator.cluster, one_of("method", method, METHODS)
+    cluster = simulator.cluster
     batch = whole("global_batch", global_batch, most=MAX_BATCH)
     transport = one_of("transport", transport, BACKENDS)
+    if method != "simulate":
+        refuse_without_closed_form(cluster)
     if not len(Pool.of(cluster).gpus):
         raise InputError("Every domain has lost a GPU, so none is whole. Fail fewer GPUs.")
     questions = [*Question.each(cluster, model, batch, experts, fixed)]
@@ -132,8 +136,8 @@ def _likely_best(
 
     # The search's own estimate rounds off uneven stages, so it keeps a reserve too.
     count, is_played = 3 * top + 3 * _RUNNERS_UP, method == "simulate"
-    # The closed form knows nothing of a plain graph's shape, so each shape of plan gets a try.
-    explores = is_played and cluster.is_plain_graph
+    # The closed form knows nothing of a graph's shape, so there each shape of plan gets a try.
+    explores = not has_closed_form(cluster)
     kind: Kind = by_shape if explores else by_zero
     if cluster.border:
         plans = ranked_across(_for_mixed(cluster, questions[0], count), job_of)[:count]

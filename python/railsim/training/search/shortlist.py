@@ -57,4 +57,4 @@ def _without_twins(plans: Iterable[Plan]) -> list[Plan]:
 
 
 def _estimate(job: Job) -> float:
-    return max(replicas.analytic_time for replicas in job.replica_groups)
+    return max(replicas.estimated_time for replicas in job.replica_groups)
