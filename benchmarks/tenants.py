@@ -1,4 +1,4 @@
-"""What `tenants` costs, how that grows with the jobs, and what its two shortcuts lose.
+"""What `tenants` costs, how that grows with the jobs, and what its shortcuts lose.
 
 python benchmarks/tenants.py
 """
@@ -38,9 +38,9 @@ def retiming() -> None:
         )
 
 
-def loops() -> None:
-    """A step in brief against the whole step, by how much a thin spine slows each."""
-    full, thin = (rs.fat_tree("dgx-h100", gpus=256, radix=32, oversubscription=n) for n in (1, 7))
+def later_jobs() -> None:
+    """Jobs that run one after another on random servers, against each one's whole step."""
+    thin = rs.fat_tree("dgx-h100", gpus=1024, radix=32, oversubscription=7, relay="job")
     for model, plan in [
         ("llama3-70b", rs.Plan(tp=8, dp=32, global_batch=128, zero=1)),
         ("llama3-70b", rs.Plan(tp=4, pp=4, dp=16, global_batch=256, zero=1)),
@@ -48,15 +48,21 @@ def loops() -> None:
         ("qwen3-235b-a22b", rs.Plan(dp=256, ep=64, global_batch=1024, zero=1)),
         ("deepseek-v3", rs.Plan(pp=4, dp=64, ep=64, global_batch=1024, zero=1, dispatch="deepep")),
     ]:
-        whole = rs.train_step(thin, model, plan).time / rs.train_step(full, model, plan).time
-        job = {"arrival": 0, "duration": 1, "model": model, "plan": plan}
-        brief = rs.tenants(thin, [job]).jobs["slowdown"][0]
+        job = {"duration": 1, "model": model, "plan": plan}
+        jobs = rs.tenants(
+            thin, [job | {"arrival": 1000 * n} for n in range(6)], placement="random"
+        ).jobs
+        whole = [
+            rs.train_step(thin, model, plan, gpus=gpus).time for gpus in jobs["ranks"].to_list()
+        ]
+        ratios = jobs["slowdown"].to_numpy() / whole
+        gaps = ratios / ratios[0] - 1
         print(
-            f"{model}, zero {plan.zero}: slowed {whole:.3f} times whole, and {brief:.3f} in brief"
+            f"{model}, zero {plan.zero}: later jobs are {gaps.min():+.1%} to {gaps.max():+.1%} off"
         )
 
 
 if __name__ == "__main__":
-    loops()
+    later_jobs()
     retiming()
     speed()

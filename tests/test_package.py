@@ -33,13 +33,12 @@ def test_the_extension_carries_the_data_and_the_notebooks():
         assert {path.name for path in (TOP / folder).glob(pattern)} <= set(embedded)
 
 
-def test_the_import_check_names_each_exception():
-    [contract] = tomllib.loads((TOP / "pyproject.toml").read_text())["tool"]["importlinter"][
-        "contracts"
-    ]
-    assert contract["exhaustive"] and not [
-        line for line in contract["ignored_imports"] if "*" in line
-    ]
+def test_the_import_check_names_each_exception_and_guards_all_above_workloads():
+    settings = tomllib.loads((TOP / "pyproject.toml").read_text())["tool"]["importlinter"]
+    one_way_in, layers = settings["contracts"]
+    assert layers["exhaustive"] and not [line for line in layers["ignored_imports"] if "*" in line]
+    above = " | ".join(layers["layers"][: layers["layers"].index("workloads")]).split(" | ")
+    assert {*one_way_in["source_modules"]} == {f"railsim.{package}" for package in above}
 
 
 def test_the_version_is_that_of_the_source():

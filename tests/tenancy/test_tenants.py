@@ -36,7 +36,7 @@ def test_two_all_to_alls_that_share_a_thin_spine_slow_each_other_by_arithmetic(t
     A NIC carries 8 flows and each of two uplinks 9, or 18 once both jobs send.
     """
     jobs = [job(9, workload=exchange(9)), job(9, 1000, workload=exchange(9))]
-    short, long = rs.tenants(thin, jobs, placement="first_fit").jobs.to_dicts()
+    short, long = rs.tenants(thin, jobs, placement="first_fit", reference=LONE).jobs.to_dicts()
     assert short["slowdown"] == pytest.approx(18 / 8)
     assert long["finish"] == pytest.approx(short["finish"] + 900 * 9 / 8)
 
@@ -44,7 +44,7 @@ def test_two_all_to_alls_that_share_a_thin_spine_slow_each_other_by_arithmetic(t
 def test_jobs_that_also_compute_slow_each_other_less(thin):
     jobs = [job(9, workload=exchange(9, compute="18ms"))] * 2
     alone, together = (
-        rs.tenants(thin, some, placement="first_fit").jobs["slowdown"].min()
+        rs.tenants(thin, some, placement="first_fit", reference=LONE).jobs["slowdown"].min()
         for some in (jobs[:1], jobs)
     )
     sending = 8 / 9 / 50
@@ -61,12 +61,45 @@ def test_timing_now_and_then_is_within_two_percent_of_timing_at_every_event():
     assert usual.jobs["slowdown"].mean() == pytest.approx(every.jobs["slowdown"].mean(), rel=0.02)
 
 
-def test_a_step_in_brief_is_slowed_as_the_whole_step_is():
-    full, thin = (rs.fat_tree("dgx-h100", gpus=64, radix=16, oversubscription=n) for n in (1, 7))
-    model, plan = "qwen3-30b-a3b", rs.Plan(dp=64, ep=32, global_batch=128, zero=1)
-    whole = rs.train_step(thin, model, plan).time / rs.train_step(full, model, plan).time
-    brief = rs.tenants(thin, [job(None, model=model, plan=plan)]).jobs["slowdown"][0]
-    assert whole > 2 and brief == pytest.approx(whole, rel=0.05)
+def test_work_per_dollar_falls_with_the_speed_of_the_nics_and_names_its_gpu():
+    jobs = rs.job_mix(gpus=256, days=0.1, smallest=16, largest=64)
+    fast, slow, slower = (
+        rs.tenants(rs.rail_optimized(rs.domain("dgx-h100", nic_bandwidth=nics), gpus=256), jobs)
+        for nics in ("400Gb/s", "100Gb/s", "25Gb/s")
+    )
+    assert slower.work_per_dollar < slow.work_per_dollar < 0.8 * fast.work_per_dollar
+    assert slow.work_unit == "H100 hours" and "H100 hours" in repr(slow)
+
+
+def test_on_faster_gpus_than_the_references_even_a_job_of_one_gpu_ends_sooner():
+    tenancy = rs.tenants(rs.fat_tree("dgx-b200", gpus=16), [job(1), job(8)], reference="dgx-h100")
+    assert tenancy.jobs["slowdown"].max() < 0.7 and tenancy.work_unit == "H100 hours"
+    assert tenancy.timeline["slowed"].min() >= -1e-9
+
+
+@pytest.mark.parametrize(
+    "healthy", [rs.torus((4, 4), bandwidth="50GB/s"), rs.fat_tree("mi300x", gpus=8)]
+)
+def test_a_lone_tenant_drains_a_slow_link_as_simulate_does(healthy):
+    damaged, workload = healthy.degrade(links={0: 0.01}), exchange(healthy.n_gpus)
+    slowdown = rs.tenants(damaged, [job(None, workload=workload)], reference=healthy).jobs[
+        "slowdown"
+    ][0]
+    expected = rs.simulate(damaged, workload).time / rs.simulate(healthy, workload).time
+    assert 1 < slowdown == pytest.approx(expected) and slowdown < 1.5
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        (rs.fat_tree("dgx-h100", gpus=8), "has only 8 GPUs"),
+        ("dgx-h10", "dgx-h100"),
+        (3, "reference=3"),
+    ],
+)
+def test_a_reference_that_cannot_serve_is_named(reference, message):
+    with pytest.raises(rs.InputError, match=message):
+        rs.tenants(rs.fat_tree("dgx-h100", gpus=16), [job(16)], reference=reference)
 
 
 def test_rail_only_pays_in_waiting_where_the_free_gpus_share_no_rail():
@@ -74,7 +107,7 @@ def test_rail_only_pays_in_waiting_where_the_free_gpus_share_no_rail():
     racks = rs.domain("dgx-h100", size=16)
     jobs = [job(8, 1), job(8), job(8), job(16, arrival=2)]
     spined, apart = (
-        rs.tenants(build(racks, gpus=32), jobs, placement="first_fit")
+        rs.tenants(build(racks, gpus=32), jobs, placement="first_fit", reference=racks)
         for build in (rs.rail_optimized, rs.rail_only)
     )
     assert spined.jobs["wait"][3] == 0 and spined.stranded == 0
@@ -176,5 +209,7 @@ def test_a_job_that_cannot_relay_is_kept_off_a_gpu_with_a_dead_nic(placement):
 def test_a_job_takes_no_detour_through_a_strangers_gpu():
     mesh = rs.fat_tree("mi300x", gpus=8)
     broken = mesh.fail(links=mesh.links.filter(src="gpu0", dst="gpu1")["link"])
-    assert rs.tenants(broken, [job(3)]).jobs["start"].is_null().all()
-    assert rs.tenants(broken, [job(8, kind="moe")]).jobs["slowdown"][0] > 1
+    by_nics, by_a_third = (
+        rs.tenants(broken, [job(n, workload=exchange(n))]).jobs["slowdown"][0] for n in (2, 3)
+    )
+    assert by_nics > 1 and by_a_third == pytest.approx(2, rel=0.01)

@@ -8,13 +8,19 @@ import polars as pl
 import typer
 
 from railsim import tenancy
+from railsim._base.checks import one_of
 from railsim._base.errors import InputError
 from railsim._base.files import write_whole
 from railsim._base.sheets import csv_text
 from railsim._base.units import format_share, format_time
 from railsim.cli import options
 from railsim.cli.output import show
+from railsim.pricing import load_prices
+from railsim.tenancy.calls import played
 from railsim.tenancy.jobs import check_jobs
+from railsim.tenancy.placement import PLACEMENTS
+from railsim.tenancy.reference import Reference
+from railsim.workloads import Settings
 
 _DRAWN = "Jobs to draw, if there is no file"
 _FORMATS: dict[str, Callable[[Any], str]] = {
@@ -22,7 +28,6 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "wait": format_time,
     "slowdown": "{:.3f}".format,
     "stranded": "{:,.0f} GPUs".format,
-    "work_per_dollar": "{:.4f} GPU h".format,
 }
 
 
@@ -33,6 +38,10 @@ def tenants(
         Path | None, typer.Argument(help="A CSV file, or the output of sacct --parsable2.")
     ] = None,
     placement: options.Placement = "packed",
+    reference: Annotated[
+        str | None,
+        typer.Option(help="The catalogue's domain on which durations hold."),
+    ] = None,
     days: Annotated[float, typer.Option(rich_help_panel=_DRAWN)] = 7,
     load: Annotated[float, typer.Option(rich_help_panel=_DRAWN)] = 0.9,
     largest: Annotated[int | None, typer.Option(help="In GPUs.", rich_help_panel=_DRAWN)] = None,
@@ -50,8 +59,13 @@ def tenants(
         raise InputError("--days, --load and --largest draw jobs. Leave them out, or the file.")
     gpus = min(cluster.n_gpus for cluster in clusters)
     mix = jobs or tenancy.job_mix(gpus=gpus, days=days, load=load, seed=seed, largest=largest)
-    checked, how = check_jobs(mix, gpus), {"routing": routing, "seed": seed, "prices": prices}
-    runs = [tenancy.tenants(one, checked, placement=placement, **how) for one in clusters]  # type: ignore[arg-type]
+    checked = check_jobs(mix, gpus)
+    settings, priced = Settings.checked(routing, seed), load_prices(prices)
+    placement, common = (
+        one_of("placement", placement, PLACEMENTS),
+        Reference.of(reference, clusters[0]),
+    )
+    runs = [played(one, checked, common, settings, placement, prices=priced) for one in clusters]
 
     def stacked(table_of: Callable[[tenancy.Tenancy], pl.DataFrame]) -> pl.DataFrame:
         return pl.concat(
@@ -69,7 +83,7 @@ def tenants(
         as_json=as_json,
         as_csv=as_csv,
         title=f"{checked.table.height:,} jobs on {gpus:,} GPUs; {placement}; relay {relay}",
-        formats=_FORMATS,
+        formats=_FORMATS | {"work_per_dollar": f"{{:.4f}} {runs[0].work_unit}".format},
         sideways=not by_kind,
         notes=notes,
     )

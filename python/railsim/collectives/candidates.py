@@ -9,7 +9,7 @@ import numpy as np
 from railsim._base.columns import Floats, Ints, floats
 from railsim._base.errors import InputError, NoRouteError
 from railsim.collectives.algorithms import ALGORITHMS, algorithms_for
-from railsim.collectives.backends import BACKENDS, BORDER_BACKENDS
+from railsim.collectives.backends import BACKENDS, BORDER_BACKENDS, protocol_choices
 from railsim.collectives.nccl import nccl_has
 from railsim.collectives.rank_grid import DoesNotApplyError, RankGrid
 from railsim.collectives.request import Call
@@ -120,6 +120,10 @@ class Candidate:
     @cached_property
     def patterns(self) -> list[Pattern]:
         return patterns_of(self.cluster, self.schedule, self.call, self.job)
+
+    @cached_property
+    def protocol_choices(self) -> list[list[Protocol]]:
+        return protocol_choices(self.cluster, self.schedule, self.call.groups[0])
 
     @property
     def lowered(self) -> Lowered:

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from railsim._base.columns import Floats, Ints
-from railsim.collectives.backends import protocol_choices
+from railsim._base.columns import Floats, Ints, ints
 from railsim.collectives.candidates import Candidate, schedules_for
 from railsim.collectives.request import Call
 from railsim.engine.lowering import Settings
@@ -33,22 +32,58 @@ class Choice(NamedTuple):
     chunks: int
 
 
+class Winner(NamedTuple):
+    """A choice by its places among a call's candidates and protocols, so that it names no GPU."""
+
+    candidate: int
+    protocols: int
+    chunks: int
+
+
+Winners = dict[Hashable, list[Winner]]
+"""For calls that were tuned before, what won at each of their sizes."""
+
 _Trial = tuple[Choice, Floats]
 
 
 class Tuner:
-    """Remembers the candidates that it has routed and timed, for as long as it is kept."""
+    """Remembers the candidates that it has routed and timed, for as long as it is kept.
 
-    def __init__(self, cluster: Cluster, settings: Settings) -> None:
-        self.cluster, self.settings = cluster, settings
+    With `winners`, a call is not tried again on a group that spans as many domains as an earlier
+    one. The scattered jobs of a shared cluster have ever new shapes, and too many to try each.
+    """
+
+    def __init__(
+        self, cluster: Cluster, settings: Settings, winners: Winners | None = None
+    ) -> None:
+        self.cluster, self.settings, self._winners = cluster, settings, winners
         self._known: dict[Hashable, list[Candidate]] = {}
 
     def choose(self, call: Call, sizes: Floats, job: Ints | None) -> tuple[list[Choice], Ints]:
         """The options for the call's first group, and which of them is fastest for each size."""
-        options = {
-            candidate: protocol_choices(self.cluster, candidate.schedule, call.groups[0])
-            for candidate in self.candidates(call, job)
-        }
+        candidates = self.candidates(call, job)
+        if self._winners is None:
+            return self._tried(candidates, sizes)
+        domains = len(np.unique(self.cluster.fabric.domain_of[call.groups[0]]))
+        names = tuple(one.schedule.algorithm for one in candidates)
+        key = signature(call), sizes.tobytes(), domains, names
+        won = self._winners.get(key, [])
+        if won and all(candidates[one.candidate].route() for one in won):
+            distinct = [*dict.fromkeys(won)]
+            choices = [
+                Choice(candidates[place], candidates[place].protocol_choices[protocols], chunks)
+                for place, protocols, chunks in distinct
+            ]
+            return choices, ints([*map(distinct.index, won)])
+        choices, which = self._tried(candidates, sizes)
+        self._winners[key] = [
+            Winner(candidates.index(one), one.protocol_choices.index(protocols), chunks)
+            for one, protocols, chunks in (choices[number] for number in which)
+        ]
+        return choices, which
+
+    def _tried(self, candidates: list[Candidate], sizes: Floats) -> tuple[list[Choice], Ints]:
+        options = {candidate: candidate.protocol_choices for candidate in candidates}
         first, (protocols, *others) = next(iter(options.items()))
         if len(options) == 1 and not others and not first.schedule.pipelines:
             return [Choice(first, protocols, chunks=1)], np.zeros(len(sizes), np.int64)

@@ -116,6 +116,10 @@ def transfers_of(
         in_a_row = np.where(np.isnan(hop), 0.0, hops[lowered.pattern])
         latency[moving] += (np.nan_to_num(hop)[kind] + step[protocol]) * in_a_row[kind]
 
+    if tasks.repeats is not None:
+        size[: len(task)] *= tasks.repeats[task]
+        latency[: len(task)] *= tasks.repeats[task]
+
     uses = _uses(lowered, kind, every_link)
     lengths[moving], classes = uses.lengths, lowered.classes.values[uses.values]
     # A host's links are no concern of the library's, and carry all that their figures say.

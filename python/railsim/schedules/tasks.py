@@ -29,6 +29,8 @@ class Tasks:
     """The tasks whose last byte must have been sent before this one begins."""
     after_arrived: Ragged
     """Those whose last byte must have arrived."""
+    repeats: Floats | None = None
+    """A factor on each task's bytes and latency. It is set last, once the DAG is whole."""
 
     @staticmethod
     def of(

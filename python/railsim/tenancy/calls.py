@@ -1,16 +1,16 @@
 """`tenants`."""
 
 from railsim._base.checks import number, one_of
-from railsim._base.errors import InputError
 from railsim.fabric import Cluster, check_cluster
 from railsim.pricing import PricesLike, load_prices
-from railsim.tenancy.contention import Contention
 from railsim.tenancy.jobs import Jobs, JobsLike, check_jobs
 from railsim.tenancy.placement import PLACEMENTS, FreeGpus
+from railsim.tenancy.reference import Reference, ReferenceLike
 from railsim.tenancy.result import Tenancy
 from railsim.tenancy.scheduler import Scheduler
 from railsim.tenancy.sites import Sites
 from railsim.workloads import Settings
+from railsim.workloads.sharing import SharedLinks
 
 RETIME = 0.05
 
@@ -19,6 +19,7 @@ def tenants(
     cluster: Cluster,
     jobs: JobsLike,
     *,
+    reference: ReferenceLike = None,
     placement: str = "packed",
     seed: int = 0,
     routing: str = "spray",
@@ -29,8 +30,11 @@ def tenants(
 
     Args:
         jobs: a table as from `job_mix`, a list of its rows, a CSV file, or the output of Slurm's
-            `sacct --parsable2`. A `duration` is that of the job alone, packed, on a network that
-            does not block. A row may bring a `model`, a `plan` for it, or a `workload` to repeat.
+            `sacct --parsable2`. A `duration` is that of the job alone and packed on the
+            `reference`. A row may bring a `model`, a `plan` for it, or a `workload` to repeat.
+        reference: a cluster, or a domain to put on a network that does not block. By default it is
+            the catalogue's entry for the cluster's domain. Give the same one to all the clusters
+            that you compare.
         placement: "packed" under the fewest switches and on the same rails, "first_fit" on the
             lowest free GPUs, or on "random" hosts.
         retime: the jobs are timed together again once this share of the busy GPUs has changed
@@ -38,25 +42,23 @@ def tenants(
         prices: of the network, as in `cost`.
     """
     cluster, settings = check_cluster(cluster), Settings.checked(routing, seed)
-    if cluster.border:
-        raise InputError(f"{cluster.name} has several vendors. Give tenants one part at a time.")
     placement, retime = one_of("placement", placement, PLACEMENTS), number("retime", retime, most=1)
     priced, checked = load_prices(prices), check_jobs(jobs, cluster.n_gpus)
-    sites = Sites(cluster, settings)
-    return played(cluster, checked, sites, placement, settings.seed, retime, priced)
+    return played(
+        cluster, checked, Reference.of(reference, cluster), settings, placement, retime, priced
+    )
 
 
 def played(
     cluster: Cluster,
     jobs: Jobs,
-    sites: Sites,
+    reference: Reference,
+    settings: Settings,
     placement: str,
-    seed: int,
     retime: float = RETIME,
     prices: PricesLike = None,
 ) -> Tenancy:
     """`tenants`, for checked arguments."""
-    scheduler = Scheduler(
-        jobs, sites, FreeGpus(cluster, placement, seed), Contention(cluster), retime
-    )
-    return Tenancy(cluster, jobs, scheduler.run(), prices)
+    sites, free = Sites(cluster, settings, reference), FreeGpus(cluster, placement, settings.seed)
+    history = Scheduler(jobs, sites, free, SharedLinks(cluster), retime).run()
+    return Tenancy(cluster, reference.cluster, jobs, history, prices)

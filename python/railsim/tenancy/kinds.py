@@ -12,7 +12,8 @@ from railsim.llm.model import Model, model
 from railsim.llm.plan import Plan
 from railsim.llm.volumes import FP8_WITH_SCALES
 from railsim.schedules.goals import SEND
-from railsim.tenancy.loops import Loop, Phase, computing, training_loop
+from railsim.workloads.loops import Repeated, in_phases
+from railsim.workloads.ops import COMPUTE, Ops
 
 KINDS = ("dense", "moe", "serving")
 # The model of a small job, and that of one with so many GPUs or more.
@@ -30,15 +31,12 @@ _REQUESTS = 128
 _CONTEXT, _READ_A_WRITTEN = 4989, 608 / 168
 
 
-def usual_loop(cluster: Cluster, kind: str, gpus: int, own: Model | None) -> Loop:
+def usual_model(kind: str, gpus: int) -> Model:
     small, from_gpus, large = _MODELS[kind]
-    shape = own or model(small if gpus < from_gpus else large)
-    if kind == "serving":
-        return _serving_loop(cluster, shape, gpus)
-    return training_loop(cluster, shape, _usual_plan(shape, gpus, cluster.domain.size))
+    return model(small if gpus < from_gpus else large)
 
 
-def _usual_plan(shape: Model, gpus: int, domain_size: int) -> Plan:
+def usual_plan(shape: Model, gpus: int, domain_size: int) -> Plan:
     is_split = not shape.experts and shape.parameters > _LARGE_DENSE
     tp = math.gcd(_MOST_TP, gpus, domain_size, shape.kv_heads) if is_split else 1
     ep = math.gcd(_MOST_EP, gpus, shape.experts or 1)
@@ -46,7 +44,7 @@ def _usual_plan(shape: Model, gpus: int, domain_size: int) -> Plan:
     return Plan(tp=tp, dp=gpus // tp, ep=ep, global_batch=batch, zero=1)
 
 
-def _serving_loop(cluster: Cluster, shape: Model, gpus: int) -> Loop:
+def serving_loop(cluster: Cluster, shape: Model, gpus: int) -> Ops:
     """One token for every request. Half of the GPUs decode, and the rest send them KV caches.
 
     Decoding is bound by memory: a GPU reads its weights, in FP8, and its requests' caches.
@@ -56,15 +54,15 @@ def _serving_loop(cluster: Cluster, shape: Model, gpus: int) -> Loop:
     cache = 2 * shape.layers * (shape.kv_rank + shape.rope_dim if shape.kv_rank else shape.kv_width)
     experts = shape.moe_layers * shape.experts * shape.expert_parameters
     read = shape.parameters - experts + experts / ep + _REQUESTS * _CONTEXT * cache
-    decode = [computing(gpus, read / cluster.domain.gpu.memory_bandwidth)]
+    decode = [Repeated(Call(COMPUTE, rank[None]), read / cluster.domain.gpu.memory_bandwidth)]
     if ep > 1:
         groups = rank[:decoding].reshape(-1, ep)
         exchange = Call(Operation("all_to_all"), groups, MODES["latency"], lockstep=True)
         numbers = _REQUESTS * shape.top_k * shape.hidden
         decode += [
-            Phase(exchange, numbers * width, shape.moe_layers) for width in (FP8_WITH_SCALES, 2)
+            Repeated(exchange, numbers * width, shape.moe_layers) for width in (FP8_WITH_SCALES, 2)
         ]
     # A request goes to whichever GPU has room, so a cache seldom stays on its rail.
     pairs = np.column_stack([rank[decoding:], (rank[decoding:] + 1) % decoding])
-    caches = Phase(Call(Operation(SEND), pairs), _REQUESTS * _READ_A_WRITTEN * cache)
-    return Loop.of_stages(shape.name, gpus, [[decode, [caches] * (gpus > 1)]])
+    caches = Repeated(Call(Operation(SEND), pairs), _REQUESTS * _READ_A_WRITTEN * cache)
+    return in_phases(shape.name, [[decode, [caches] * (gpus > 1)]])

@@ -30,6 +30,8 @@ class Tenancy(Summarized):
     """Many jobs on one cluster. A job's work is its GPUs times its duration."""
 
     cluster: Cluster
+    reference: Cluster
+    """That on which the durations hold."""
     _jobs: Jobs
     _history: History
     _prices: PricesLike
@@ -84,8 +86,13 @@ class Tenancy(Summarized):
         return float(self._work / claimed) if claimed else 1.0
 
     @property
+    def work_unit(self) -> str:
+        """Such as "H100 hours": those of one GPU of the reference."""
+        return f"{self.reference.domain.gpu.name} hours"
+
+    @property
     def work_per_dollar(self) -> float:
-        """GPU hours of work for a dollar, if the cluster is kept busy at this `efficiency`.
+        """Work for a dollar, in `work_unit`, if the cluster is kept busy at this `efficiency`.
 
         The dollars are for the servers, the network and their power, at `advise`'s defaults.
         """
@@ -126,7 +133,8 @@ class Tenancy(Summarized):
     def timeline(self) -> pl.DataFrame:
         """The mean GPUs that were `working`, `slowed`, `stranded` or `idle`, in 200 intervals.
 
-        A job on 100 GPUs with a slowdown of 1.25 counts as 80 working and 20 slowed.
+        A job on 100 GPUs with a slowdown of 1.25 counts as 80 working and 20 slowed. One that
+        runs faster than on the reference counts as 100 working.
         """
         moments = self._states[0]
         edges = np.linspace(moments[0], moments[-1], _INTERVALS + 1)
@@ -142,6 +150,11 @@ class Tenancy(Summarized):
         """What its times rest on."""
         cluster, programs = self.cluster, set(self._jobs.programs)
         notes = [*self._jobs.notes, *cluster.notes]
+        servers = self.reference.domain
+        notes.append(
+            f"Durations hold on a {self.reference.name} network of {servers.name} with NICs of "
+            f"{servers.nic_bandwidth * 8 / 1e9:g} Gb/s, and work is in its {self.work_unit}."
+        )
         if refused := len(self._history.refusals):
             notes.append(f"{refused:,} jobs can never be placed. The notes in `jobs` say why.")
         if any(one.gpus > 1 and not (one.plan or one.workload) for one in programs):
@@ -191,6 +204,6 @@ class Tenancy(Summarized):
             "efficiency": format_share(self.efficiency),
             "mean wait": format_time(float(np.nansum(wait)) / max(len(self._history.gpus), 1)),
             "stranded": f"{self.stranded:,.1f} GPUs on average",
-            "work per dollar": f"{self.work_per_dollar:.4f} GPU hours",
+            "work per dollar": f"{self.work_per_dollar:.4f} {self.work_unit}",
             "timed together": f"{self._history.timings:,} times",
         }

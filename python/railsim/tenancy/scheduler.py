@@ -13,10 +13,10 @@ from itertools import islice
 import numpy as np
 
 from railsim._base.columns import Floats, Ints, floats
-from railsim.tenancy.contention import Contention
 from railsim.tenancy.jobs import Jobs, Program
 from railsim.tenancy.placement import FreeGpus
 from railsim.tenancy.sites import Site, Sites
+from railsim.workloads.sharing import SharedLinks
 
 # How far down the queue backfilling looks, as in Slurm's default.
 _QUEUE_DEPTH = 100
@@ -45,9 +45,9 @@ class History:
 
 class Scheduler:
     def __init__(
-        self, jobs: Jobs, sites: Sites, free: FreeGpus, contention: Contention, retime: float
+        self, jobs: Jobs, sites: Sites, free: FreeGpus, links: SharedLinks, retime: float
     ) -> None:
-        self._jobs, self._sites, self._free, self._contention = jobs, sites, free, contention
+        self._jobs, self._sites, self._free, self._links = jobs, sites, free, links
         self._durations, self._retime = jobs.duration.tolist(), retime
         self._history = History(*np.full((2, len(jobs.programs)), np.nan))
         self._now = 0.0
@@ -59,6 +59,8 @@ class Scheduler:
         # The jobs that others slowed at the last timing, and the GPUs that came or went since.
         self._slowed: dict[int, float] = {}
         self._changed = 0
+        # What backfilling expects of each program, from its best site so far.
+        self._least_slowdown: dict[Program, float] = {}
         # Programs that found no site since a job last ended.
         self._unplaced: set[Program] = set()
         # The first job in the queue, when it should start, and how many GPUs it then leaves over.
@@ -106,7 +108,8 @@ class Scheduler:
         first, start, spare = self._reserved(queue[0])
         wanted = programs[first].gpus
         for job in [*islice(queue, 1, _QUEUE_DEPTH)]:
-            gpus, ends_in_time = programs[job].gpus, self._now + self._durations[job] <= start
+            expected = self._durations[job] * self._least_slowdown.get(programs[job], 1.0)
+            gpus, ends_in_time = programs[job].gpus, self._now + expected <= start
             if (ends_in_time or gpus <= spare) and self._start(job):
                 queue.remove(job)
                 spare -= gpus * (not ends_in_time)
@@ -141,8 +144,10 @@ class Scheduler:
         self._held += program.gpus
         self._working += program.gpus
         self._running[job] = _Running(site, 1.0, self._now + self._durations[job])
-        is_crowded = site.footprint is not None and self._contention.add(job, site.footprint)
-        if is_crowded:
+        self._least_slowdown[program] = min(
+            site.slowdown, self._least_slowdown.get(program, math.inf)
+        )
+        if site.round_alone is not None and self._links.add(job, site.round_alone):
             self._changed += program.gpus
             self._slowed[job] = self._usual_slowdown(program)
         self._slow(job, self._slowed.get(job, 1.0))
@@ -156,19 +161,19 @@ class Scheduler:
 
     def _end(self, job: int) -> None:
         running = self._running.pop(job)
-        gpus, footprint = running.site.gpus, running.site.footprint
+        gpus = running.site.gpus
         self._free.release(gpus)
         self._free.is_shared = bool(self._running)
         self._history.finish[job] = self._now
         self._held -= len(gpus)
-        self._working -= len(gpus) / running.slowdown
+        self._working -= len(gpus) / max(running.slowdown, 1)
         self._slowed.pop(job, None)
-        if footprint and self._contention.remove(job):
+        if self._links.remove(job):
             self._changed += len(gpus)
         self._unplaced.clear()
 
     def _time_together(self) -> None:
-        before, self._slowed = self._slowed, self._contention.slowdowns()
+        before, self._slowed = self._slowed, self._links.slowdowns()
         for job in before | self._slowed:
             self._slow(job, self._slowed.get(job, 1.0))
         self._changed = 0
@@ -178,6 +183,8 @@ class Scheduler:
         running = self._running[job]
         slowdown = running.site.slowdown * by_others
         running.finish = self._now + (running.finish - self._now) * slowdown / running.slowdown
-        self._working += len(running.site.gpus) * (1 / slowdown - 1 / running.slowdown)
+        self._working += len(running.site.gpus) * (
+            1 / max(slowdown, 1) - 1 / max(running.slowdown, 1)
+        )
         running.slowdown = slowdown
         heapq.heappush(self._finishes, (running.finish, job))

@@ -4,7 +4,7 @@ import hashlib
 import pickle
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -44,14 +44,6 @@ class Assembled(NamedTuple):
     uses: list[Use]
     pattern_ends: list[int]
     """Per workload: the pattern number after its last. Workloads share no pattern."""
-    pieces: Ints
-    """Ops in one row, and in two more the first and the last of a run of each one's tasks."""
-
-    @property
-    def op_of_task(self) -> Ints:
-        """A task that only joins the pieces of an op counts for the last op before it."""
-        op, first, _ = self.pieces[:, np.argsort(self.pieces[1])]
-        return ints(op[np.searchsorted(first, np.arange(len(self.tasks)), side="right") - 1])
 
 
 def assemble(tuner: Tuner, workloads: Sequence[Ops], by_itself: Bools) -> Assembled:
@@ -65,6 +57,9 @@ def assemble(tuner: Tuner, workloads: Sequence[Ops], by_itself: Bools) -> Assemb
     tasks.start[first] = np.hstack([ops.start for ops in workloads])
     later, earlier = np.hstack([*assembly.waits, [first[after.rows], last[after.values]]])
     tasks = tasks.waiting(later, earlier)
+    if any(ops.repeats is not None for ops in workloads):
+        repeats = [np.ones(len(ops)) if ops.repeats is None else ops.repeats for ops in workloads]
+        tasks = replace(tasks, repeats=np.hstack(repeats)[assembly.op_of_task()])
     lowered = assembly.lowered()
     return Assembled(
         assembly.patterns,
@@ -75,7 +70,6 @@ def assemble(tuner: Tuner, workloads: Sequence[Ops], by_itself: Bools) -> Assemb
         last,
         assembly.uses,
         pattern_ends,
-        np.hstack(assembly.pieces),
     )
 
 
@@ -133,6 +127,12 @@ class _Assembly:
         self.waits.append(np.array([starts, first[op]])[:, is_split[op]])
         self.waits.append(np.array([last[op], stops])[:, is_split[op]])
         return first, last
+
+    def op_of_task(self) -> Ints:
+        """A task that only joins the pieces of an op counts for the last op before it."""
+        pieces = np.hstack(self.pieces)
+        op, first, _ = pieces[:, np.argsort(pieces[1])]
+        return ints(op[np.searchsorted(first, np.arange(self.n_tasks), side="right") - 1])
 
     def lowered(self) -> Lowered:
         """All the patterns, routed together. A lone collective's were routed when it was tuned."""

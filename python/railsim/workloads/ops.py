@@ -1,7 +1,7 @@
 """A workload as columns: the form in which the package builds and reads it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -32,6 +32,8 @@ class Ops:
     after: Ragged
     notes: tuple[str, ...] = ()
     """What the ops rest on, where they were read from a file."""
+    repeats: Floats | None = None
+    """How many times in a row each op runs, if not once. The engine plays that in one stretch."""
 
     @staticmethod
     def lone(call: Call, size: float, *, start: float = 0.0, name: str = "collective") -> "Ops":
@@ -40,6 +42,16 @@ class Ops:
 
     def __len__(self) -> int:
         return len(self.call)
+
+    def on(self, gpus: Ints) -> "Ops":
+        """The same ops, where GPU g is now `gpus[g]`."""
+        return replace(self, calls=[call._replace(groups=gpus[call.groups]) for call in self.calls])
+
+    def on_ranks(self, gpus: Ints) -> "Ops":
+        """The same ops, where `gpus[r]` is now r."""
+        rank = np.zeros(gpus.max() + 1, np.int64)
+        rank[gpus] = np.arange(len(gpus))
+        return self.on(rank)
 
     @cached_property
     def computes(self) -> Bools:

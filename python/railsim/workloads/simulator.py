@@ -5,16 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from railsim._base.columns import Ints
 from railsim._base.errors import NoRouteError
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.candidates import Candidate
 from railsim.collectives.request import Call, Request, check_algorithm
-from railsim.collectives.tuner import Tuner
+from railsim.collectives.tuner import Tuner, Winners
 from railsim.engine.lowering import Settings, lower
 from railsim.engine.playback import play_tasks
 from railsim.fabric import Cluster
 from railsim.fabric.reach import neighbours, with_best_drain
 from railsim.schedules import Schedule
+from railsim.schedules.traffic import SWITCH
 from railsim.workloads.assembly import Assembled, assemble
 from railsim.workloads.ops import Ops
 from railsim.workloads.result import Result
@@ -25,20 +27,21 @@ class Simulator:
     """Plays checked workloads on one cluster.
 
     It keeps the tuner's trials, so a call that comes again on the same GPUs is not tuned again.
+    Simulators that share `winners` also share what the tuner chose, for any GPUs.
     """
 
-    def __init__(self, cluster: Cluster, settings: Settings | None = None) -> None:
+    def __init__(
+        self, cluster: Cluster, settings: Settings | None = None, winners: Winners | None = None
+    ) -> None:
         self.cluster, self.settings = cluster, settings or Settings()
-        self._tuner = Tuner(cluster, self.settings)
+        self._tuner = Tuner(cluster, self.settings, winners)
 
     def play(self, *workloads: Ops) -> Run:
         """Plays workloads that share the network."""
 
         def play_on(cluster: Cluster) -> Run:
             tuner = self._tuner if cluster is self.cluster else Tuner(cluster, self.settings)
-            assembled = _assembled_around_gaps(tuner, workloads)
-            playback = play_tasks(assembled.lowered, assembled.tasks, assembled.protocols)
-            return Run(self.cluster, workloads, assembled, playback)
+            return self._run(workloads, _assembled_around_gaps(tuner, workloads))
 
         return with_best_drain(self.cluster, play_on, lambda run: run.time)
 
@@ -49,6 +52,18 @@ class Simulator:
             operation = Operation(request.op, algorithm.root, algorithm.shares)
             request = replace(request, operation=operation)
         return Result(request, self.play(Ops.lone(request.call(algorithm), request.size)))
+
+    def play_as(self, run: Run, ops: Ops, old_gpus: Ints, new_gpus: Ints) -> Run:
+        """Plays a run's workload on other GPUs, with its schedules. `ops` names the new GPUs."""
+        new_of = np.full(self.cluster.n_gpus + 1, SWITCH)
+        new_of[old_gpus] = new_gpus
+        patterns = [pattern.moved(new_of) for pattern in run.assembled.patterns]
+
+        def play_on(cluster: Cluster) -> Run:
+            lowered = lower(cluster, patterns, self.settings)
+            return self._run([ops], run.assembled._replace(patterns=patterns, lowered=lowered))
+
+        return with_best_drain(self.cluster, play_on, lambda run: run.time)
 
     def time_to_finish(self, run: Run, moment: float) -> float:
         """How long this cluster takes for what is left of another cluster's run at a moment."""
@@ -63,6 +78,10 @@ class Simulator:
     def candidates(self, call: Call) -> list[Candidate]:
         """The schedules that the tuner tries for a call. Each can be timed at any size."""
         return self._tuner.candidates(call)
+
+    def _run(self, workloads: Sequence[Ops], assembled: Assembled) -> Run:
+        playback = play_tasks(assembled.lowered, assembled.tasks, assembled.protocols)
+        return Run(self.cluster, tuple(workloads), assembled, playback)
 
 
 def _assembled_around_gaps(tuner: Tuner, workloads: Sequence[Ops]) -> Assembled:

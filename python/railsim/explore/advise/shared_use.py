@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from railsim._base.columns import Floats, floats
+from railsim._base.columns import floats
 from railsim._base.errors import InputError
 from railsim.collectives.deepep import MODES, deepep_of
-from railsim.fabric import Cluster, fat_tree
+from railsim.fabric import Cluster
 from railsim.hardware import Domain
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.reliability.long_runs import expected_goodput
 from railsim.tenancy.calls import played
 from railsim.tenancy.jobs import Jobs, JobsLike, check_jobs
-from railsim.tenancy.sites import Sites
+from railsim.tenancy.reference import Reference, non_blocking
 from railsim.training.accuracy import left_out_error
 from railsim.workloads import Settings
 
@@ -28,11 +28,11 @@ class SharedUse:
     jobs: Jobs
     n_given: int
     placement: str
-    yardstick: Domain
-    """The jobs' durations hold on these servers. On others they go by the times of their steps."""
+    reference: Reference
+    """The jobs' durations hold on it, whichever design they run on."""
 
     @staticmethod
-    def of(given: JobsLike, placement: str, yardstick: Domain) -> "SharedUse":
+    def of(given: JobsLike, placement: str, servers: Domain) -> "SharedUse":
         """Of a long table it keeps the first jobs to arrive, less those that do the least work."""
         jobs = check_jobs(given, MAX_GPUS)
         if not jobs.work.any():
@@ -41,7 +41,8 @@ class SharedUse:
         negligible = np.searchsorted(np.cumsum(jobs.work[rows]), _NEGLIGIBLE_WORK * jobs.work.sum())
         rows = np.sort(rows[min(int(negligible), max(len(rows) - MAX_PLAYED, 0)) :])
         rows = rows[np.argsort(jobs.arrival[rows], kind="stable")[:MAX_PLAYED]]
-        return SharedUse(jobs.only(rows), len(jobs.programs), placement, yardstick)
+        reference = Reference(non_blocking(servers, max(one.gpus for one in jobs.programs)))
+        return SharedUse(jobs.only(rows), len(jobs.programs), placement, reference)
 
     @property
     def error(self) -> float:
@@ -56,18 +57,15 @@ class SharedUse:
         """The design's figures. `pace` is its seconds of work a second, when kept busy."""
         if (most := self._most_gpus) > cluster.n_gpus:
             raise InputError(f"A job needs {most:,} GPUs, of {cluster.n_gpus:,}. Ask for more.")
-        sites, work = Sites(cluster, settings), self.jobs.work
-        tenancy = played(cluster, self.jobs, sites, self.placement, settings.seed)
+        work = self.jobs.work
+        tenancy = played(cluster, self.jobs, self.reference, settings, self.placement)
         if not tenancy.efficiency:
             raise InputError(f"No job runs. {tenancy.jobs['notes'].drop_nulls()[0]}")
-        has_steps = self._usual_steps > 0
-        longer = self._steps_on(sites)[has_steps] / self._usual_steps[has_steps]
-        speed = 1 / np.average(longer, weights=work[has_steps]) if work[has_steps].any() else 1.0
         sizes, place = np.unique(self.jobs.table["gpus"], return_inverse=True)
         kept = floats([expected_goodput(cluster, int(gpus)) for gpus in sizes])
         goodput = float(np.average(kept[place], weights=work))
         return {
-            "pace": cluster.n_gpus * tenancy.efficiency * float(speed) * goodput,
+            "pace": cluster.n_gpus * tenancy.efficiency * goodput,
             "goodput": goodput,
             "efficiency": tenancy.efficiency,
             "wait": tenancy.jobs["wait"].mean(),
@@ -79,12 +77,3 @@ class SharedUse:
     @cached_property
     def _most_gpus(self) -> int:
         return max(one.gpus for one in self.jobs.programs)
-
-    @cached_property
-    def _usual_steps(self) -> Floats:
-        size = self.yardstick.size
-        roomy = fat_tree(self.yardstick, gpus=-(-2 * self._most_gpus // size) * size)
-        return self._steps_on(Sites(roomy, Settings()))
-
-    def _steps_on(self, sites: Sites) -> Floats:
-        return floats([sites.needs(one).best_time for one in self.jobs.programs])

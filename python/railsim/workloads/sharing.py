@@ -14,32 +14,42 @@ import numpy as np
 from railsim._base.columns import Floats, Ints, Ragged, floats
 from railsim.engine.transfers import Transfers, run
 from railsim.fabric import Cluster
-from railsim.tenancy.footprints import Footprint
+from railsim.workloads.footprints import Footprint
+from railsim.workloads.run import Run
 
 _MOST_ROUNDS, _FEWEST_ROUNDS = 24, 3
-_TRANSFERS_TO_PLAY = 200_000
+# In all rounds together, a transfer and each use of a link count as one piece of work.
+_WORK = 1_200_000
 _FULL = 1 + 1e-6
 # Multiples of these, modulo 1, spread evenly. They keep any two jobs from running in step.
 _FOR_LENGTHS, _FOR_PHASES = (5**0.5 - 1) / 2, 2**0.5 - 1
 
 
-class Contention:
+class SharedLinks:
     """The running jobs that use links which others may use too."""
 
     def __init__(self, cluster: Cluster) -> None:
+        fabric = cluster.fabric
+        # A GPU's links to switches are its own job's, unless others forward through it.
+        is_port = (np.minimum(fabric.src, fabric.dst) < fabric.n_gpus) & cluster.is_clos
+        self._may_be_shared = ~is_port | (cluster.domain.nics < cluster.domain.size)
         self._footprints: dict[int, Footprint] = {}
         self._asked = np.zeros(len(cluster.fabric.src))
         # Per link: a sum that is equal where each job has two links in the same class.
         self._fingerprint = np.zeros(len(cluster.fabric.src), np.int64)
 
-    def add(self, job: int, footprint: Footprint) -> bool:
-        """Says whether the job is now on a link that may be overfilled."""
+    def add(self, job: int, round_alone: Run) -> bool:
+        """Adds a job that repeats this run. Says whether it is on a link that may be overfilled."""
+        if (footprint := Footprint.of(round_alone, self._may_be_shared)) is None:
+            return False
         self._footprints[job] = footprint
         self._count(job, 1)
         return self._is_crowded(footprint)
 
     def remove(self, job: int) -> bool:
         """Says whether it was on such a link."""
+        if job not in self._footprints:
+            return False
         was_crowded = self._is_crowded(self._footprints[job])
         self._count(job, -1)
         del self._footprints[job]
@@ -77,17 +87,18 @@ def _on_crowded_links(footprint: Footprint, links: Ints) -> Transfers | None:
         return None
     own = footprint.transfers
     members = Ragged.grouped(footprint.class_of[place[used]], used, len(own.capacity))
-    shared, busy = members.take(own.links.values), own.coefficient / own.capacity[own.links.values]
-    owner = own.links.rows
-    order = np.argsort(owners := np.append(owner[shared.rows], owner), kind="stable")
-    on = np.append(shared.values, len(links) + own.links.values)[order]
+    shared, busy, owner = members.take(own.links.values), footprint.busy, own.links.rows
+    kept = footprint.can_fill[own.links.values]
+    order = np.argsort(owners := np.append(owner[shared.rows], owner[kept]), kind="stable")
+    renumbered = np.cumsum(footprint.can_fill) - 1
+    on = np.append(shared.values, len(links) + renumbered[own.links.values[kept]])[order]
     return Transfers(
-        capacity=np.ones(len(own.capacity)),
+        capacity=np.ones(np.count_nonzero(footprint.can_fill)),
         size=own.size,
         latency=own.latency,
         start=own.start,
         links=Ragged.sized(on, np.bincount(owners, minlength=len(own.size))),
-        coefficient=np.append(busy[shared.rows], busy)[order],
+        coefficient=np.append(busy[shared.rows], busy[kept])[order],
         after_sent=own.after_sent,
         after_arrived=own.after_arrived,
     )
@@ -95,8 +106,8 @@ def _on_crowded_links(footprint: Footprint, links: Ints) -> Transfers | None:
 
 def _played(parts: list[Transfers], alone: Floats, jobs: Ints, n_shared: int) -> Floats:
     """The slowdown of each loop, when all are played together."""
-    counts = np.array([len(part.size) for part in parts])
-    rounds = int(np.clip(_TRANSFERS_TO_PLAY // counts.sum(), _FEWEST_ROUNDS, _MOST_ROUNDS))
+    work = sum(len(part.size) + len(part.coefficient) for part in parts)
+    rounds = int(np.clip(_WORK // work, _FEWEST_ROUNDS, _MOST_ROUNDS))
     length = 1 + jobs * _FOR_LENGTHS % 1
     transfers = _in_rounds(parts, length / alone, floats(jobs * _FOR_PHASES % 1), n_shared, rounds)
     ends = run(transfers).arrived.reshape(rounds, -1)[:, -len(parts) :]
