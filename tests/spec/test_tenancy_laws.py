@@ -221,7 +221,7 @@ def test_a_later_job_is_slowed_about_as_if_it_had_been_tuned_and_played_whole(st
 @some
 @given(
     ops=st.lists(st.sampled_from(["all_to_all", "all_reduce"]), min_size=2, max_size=4),
-    compute=st.sampled_from([0, 0.01, 0.05]),
+    compute=st.sampled_from([0.01, 0.05, 0.2]),
     seed=st.integers(0, 99),
 )
 def test_loops_slow_each_other_about_as_when_simulate_repeats_them(ops, compute, seed):

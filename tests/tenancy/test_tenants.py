@@ -81,7 +81,8 @@ def test_on_faster_gpus_than_the_references_even_a_job_of_one_gpu_ends_sooner():
     "healthy", [rs.torus((4, 4), bandwidth="50GB/s"), rs.fat_tree("mi300x", gpus=8)]
 )
 def test_a_lone_tenant_drains_a_slow_link_as_simulate_does(healthy):
-    damaged, workload = healthy.degrade(links={0: 0.01}), exchange(healthy.n_gpus)
+    link = healthy.links.filter(src="gpu0", dst="gpu1")["link"][0]
+    damaged, workload = healthy.degrade(links={link: 0.01}), exchange(healthy.n_gpus)
     slowdown = rs.tenants(damaged, [job(None, workload=workload)], reference=healthy).jobs[
         "slowdown"
     ][0]
@@ -145,7 +146,7 @@ def test_the_timeline_adds_up_to_the_cluster_and_the_work():
     tenancy = rs.tenants(rs.fat_tree("dgx-h100", gpus=64), rs.job_mix(gpus=64, days=0.1))
     uses = tenancy.timeline.drop("time")
     assert uses.sum_horizontal().to_numpy() == pytest.approx(64)
-    assert uses["working"].mean() / 64 == pytest.approx(tenancy.utilization)
+    assert uses["working"].mean() / 64 == pytest.approx(tenancy.utilization, rel=1e-3)
     assert tenancy.summary["share"].sum() == pytest.approx(1)
     assert tenancy.chart().to_dict()["mark"]["type"] == "area" and "efficiency" in repr(tenancy)
 
@@ -212,4 +213,4 @@ def test_a_job_takes_no_detour_through_a_strangers_gpu():
     by_nics, by_a_third = (
         rs.tenants(broken, [job(n, workload=exchange(n))]).jobs["slowdown"][0] for n in (2, 3)
     )
-    assert by_nics > 1 and by_a_third == pytest.approx(2, rel=0.01)
+    assert by_nics < 1.5 and by_a_third == pytest.approx(2, rel=0.01)

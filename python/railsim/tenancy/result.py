@@ -88,7 +88,7 @@ class Tenancy(Summarized):
     @property
     def work_unit(self) -> str:
         """Such as "H100 hours": those of one GPU of the reference."""
-        return f"{self.reference.domain.gpu.name} hours"
+        return f"{self.reference.domain.gpu.name.upper()} hours"
 
     @property
     def work_per_dollar(self) -> float:

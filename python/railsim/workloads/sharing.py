@@ -109,11 +109,16 @@ def _played(parts: list[Transfers], alone: Floats, jobs: Ints, n_shared: int) ->
     work = sum(len(part.size) + len(part.coefficient) for part in parts)
     rounds = int(np.clip(_WORK // work, _FEWEST_ROUNDS, _MOST_ROUNDS))
     length = 1 + jobs * _FOR_LENGTHS % 1
-    transfers = _in_rounds(parts, length / alone, floats(jobs * _FOR_PHASES % 1), n_shared, rounds)
+    phase = floats(jobs * _FOR_PHASES % 1)
+    transfers = _in_rounds(parts, length / alone, phase, n_shared, rounds)
     ends = run(transfers).arrived.reshape(rounds, -1)[:, -len(parts) :]
     # The first round starts among fewer jobs, and once one has ended the rest are fewer again.
-    last = np.maximum((ends <= ends[-1].min()).sum(axis=0) - 1, 1)
-    return floats(np.maximum((ends[last, np.arange(len(parts))] - ends[0]) / last / length, 1.0))
+    done = (ends <= ends[-1].min()).sum(axis=0)
+    last = np.maximum(done - 1, 1)
+    mean = (ends[last, np.arange(len(parts))] - ends[0]) / last
+    # A job that the others starve may not end two rounds while they all run.
+    starved = (ends[-1].min() - phase) / (done + 1)
+    return floats(np.maximum(np.where(done < 2, np.maximum(mean, starved), mean) / length, 1.0))
 
 
 def _in_rounds(

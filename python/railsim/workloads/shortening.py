@@ -120,9 +120,13 @@ def _kinds(ops: Ops, amount: Floats) -> list[_Kind]:
         alike.setdefault(key, []).append(number)
     totals, kinds = sums(ops.call, amount, len(ops.calls)), []
     for (tag, _), numbers in alike.items():
-        groups = [ops.calls[number].groups for number in numbers]
-        together = ops.gpus[None] if ops.computes[by_call[numbers[0]][0]] else np.vstack(groups)
+        # Calls on the very same GPUs take turns, so their amounts add up.
+        by_gpus: dict[bytes, list[int]] = {}
+        for number in numbers:
+            by_gpus.setdefault(ops.calls[number].groups.tobytes(), []).append(number)
         own, call = by_call.take(ints(numbers)).values, ops.calls[numbers[0]]
-        mean = float(ops.amount[own].mean())
-        kinds.append(_Kind(call._replace(groups=together), tag, own, totals[numbers].max(), mean))
+        groups = [ops.calls[same[0]].groups for same in by_gpus.values()]
+        call = call._replace(groups=ops.gpus[None] if ops.computes[own[0]] else np.vstack(groups))
+        total = max(totals[same].sum() for same in by_gpus.values())
+        kinds.append(_Kind(call, tag, own, total, float(ops.amount[own].mean())))
     return kinds
