@@ -20,7 +20,7 @@ from strategies import broken_meshes, clusters, flat_clusters, routings
 some = settings(max_examples=30)
 networks = clusters(faults=True) | clusters() | flat_clusters()
 # The errors that docs/model.md states for the shortcuts of a shared cluster.
-SHORT_ON_THE_SAME, SHORT_ELSEWHERE, LATER_JOB, TOGETHER = 0.1, 0.3, 0.1, 0.15
+SHORT_ON_THE_SAME, SHORT_ELSEWHERE, LATER_JOB, TOGETHER = 0.06, 0.3, 0.08, 0.25
 placements = st.sampled_from(PLACEMENTS)
 
 

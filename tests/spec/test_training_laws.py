@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import polars as pl
@@ -245,3 +246,15 @@ def test_the_closed_form_gives_no_answer_on_a_graph(cluster):
         rs.train_step(cluster, "llama3-8b", plan, method="analytic")
     with pytest.raises(rs.InputError, match="Use method='simulate'"):
         rs.best_plans(cluster, "llama3-8b", global_batch=64, method="analytic")
+
+
+@settings(max_examples=20)
+@given(job=jobs(), microbatches=st.integers(20, 40))
+def test_a_step_extended_from_two_shorter_ones_is_near_the_whole_step(job, microbatches):
+    cluster, model, plan = job
+    plan = replace(plan, global_batch=plan.dp * plan.microbatch * microbatches)
+    whole = rs.train_step(cluster, model, plan)
+    with mock.patch("railsim.training.playback.LONG_STEP", 1):
+        extended = rs.train_step(cluster, model, plan)
+    assert extended.timeline.height < whole.timeline.height
+    assert extended.time == pytest.approx(whole.time, rel=0.02)

@@ -12,6 +12,8 @@ from railsim.schedules.goals import OPERATIONS
 from reachability import is_cut_off
 from strategies import RESTRICTIVE, broken_meshes, calls, clusters, routings, run
 
+SHARED_CHOICE = 2
+
 
 @st.composite
 def jobs(draw):
@@ -117,3 +119,22 @@ def test_a_send_passes_a_third_gpu_only_if_the_relay_rule_allows_it(cluster, dat
         return
     senders = fabric.src[links["bytes"].to_numpy() > 0]
     assert {*senders[senders < fabric.n_gpus]} <= {*ranks, *fabric.gateway[ranks]}
+
+
+@given(cluster=clusters(relays=["domain"]), op=st.sampled_from(OPERATIONS), data=st.data())
+def test_a_group_loses_little_by_taking_the_choice_of_another_of_its_shape(cluster, op, data):
+    """Equal slices of whole domains, in any order, run one after another."""
+    domains = np.arange(cluster.n_gpus).reshape(-1, cluster.domain.size)
+    assume(len(domains) > 2)
+    count = data.draw(st.integers(2, len(domains) - 1))
+    size = data.draw(st.sampled_from([1e3, 1e6, 1e9]))
+    groups = [
+        domains[data.draw(st.permutations(range(len(domains))))[:count]].ravel() for _ in range(2)
+    ]
+    workload = rs.Workload()
+    workload.collective(
+        op, size, ranks=groups[1], after=workload.collective(op, size, ranks=groups[0])
+    )
+    _, second = rs.simulate(cluster, workload).ops.to_dicts()
+    alone = rs.collective(cluster, op, size, ranks=groups[1]).time
+    assert 1 - 1e-6 <= (second["finish"] - second["start"]) / alone <= SHARED_CHOICE

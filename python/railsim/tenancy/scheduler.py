@@ -108,8 +108,12 @@ class Scheduler:
         first, start, spare = self._reserved(queue[0])
         wanted = programs[first].gpus
         for job in [*islice(queue, 1, _QUEUE_DEPTH)]:
-            expected = self._durations[job] * self._least_slowdown.get(programs[job], 1.0)
-            gpus, ends_in_time = programs[job].gpus, self._now + expected <= start
+            program = programs[job]
+            if (gpus := program.gpus) > free.count:
+                wanted += gpus
+                continue
+            expected = self._durations[job] * self._least_slowdown.get(program, 1.0)
+            ends_in_time = self._now + expected <= start
             if (ends_in_time or gpus <= spare) and self._start(job):
                 queue.remove(job)
                 spare -= gpus * (not ends_in_time)

@@ -1,11 +1,11 @@
 """What one round of a job asks of each link that other jobs may use too."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from railsim._base.columns import Bools, Floats, Ints, floats, sums
+from railsim.engine.lowering import Lowered
 from railsim.engine.playback import transfers_of
 from railsim.engine.transfers import Timeline, Transfers
 from railsim.workloads.run import Run
@@ -18,6 +18,7 @@ _FEW_TRANSFERS = 200
 class Footprint:
     """One round as the engine plays it, on classes of links that are the job's own."""
 
+    lowered: Lowered
     transfers: Transfers
     time: float
     """Of a round, with no other job on the cluster."""
@@ -38,28 +39,12 @@ class Footprint:
         shared, transfers = shared[np.argsort(lowered.link[shared])], playback.transfers
         if not np.bincount(transfers.links.values, minlength=len(lowered.capacity)).all():
             # A long run is played without the links that it cannot fill by itself.
-            _, transfers = transfers_of(lowered, playback.tasks, playback.protocols, True)
+            _, transfers = transfers_of(
+                lowered, playback.tasks, playback.protocols, every_link=True
+            )
         peak = _peaks(transfers, playback.timeline)
-        return Footprint(transfers, run.time, lowered.link[shared], lowered.class_of[shared], peak)
-
-    @cached_property
-    def busy(self) -> Floats:
-        """For each use of a class by a transfer: the seconds that a byte takes of it."""
-        return self.transfers.coefficient / self.transfers.capacity[self.transfers.links.values]
-
-    @cached_property
-    def can_fill(self) -> Bools:
-        """Per class: false if another class is at least as busy whichever transfers are running."""
-        uses, classes = self.transfers.links, len(self.transfers.capacity)
-        if len(uses) > _FEW_TRANSFERS:
-            return np.ones(classes, np.bool_)
-        busy = np.zeros((classes, len(uses)))
-        busy[uses.values, uses.rows] = self.busy
-        can_fill, left = np.zeros(classes, np.bool_), np.argsort(-busy.sum(axis=1))
-        while len(left):
-            can_fill[left[0]] = True
-            left = left[(busy[left] > busy[left[0]]).any(axis=1)]
-        return can_fill
+        links, class_of = lowered.link[shared], lowered.class_of[shared]
+        return Footprint(lowered, transfers, run.time, links, class_of, peak)
 
 
 def _peaks(transfers: Transfers, timeline: Timeline) -> Floats:

@@ -87,13 +87,14 @@ def _on_crowded_links(footprint: Footprint, links: Ints) -> Transfers | None:
         return None
     own = footprint.transfers
     members = Ragged.grouped(footprint.class_of[place[used]], used, len(own.capacity))
-    shared, busy, owner = members.take(own.links.values), footprint.busy, own.links.rows
-    kept = footprint.can_fill[own.links.values]
+    shared, busy = members.take(own.links.values), own.coefficient / own.capacity[own.links.values]
+    owner, can_fill = own.links.rows, footprint.lowered.can_fill
+    kept = can_fill[own.links.values]
     order = np.argsort(owners := np.append(owner[shared.rows], owner[kept]), kind="stable")
-    renumbered = np.cumsum(footprint.can_fill) - 1
+    renumbered = np.cumsum(can_fill) - 1
     on = np.append(shared.values, len(links) + renumbered[own.links.values[kept]])[order]
     return Transfers(
-        capacity=np.ones(np.count_nonzero(footprint.can_fill)),
+        capacity=np.ones(np.count_nonzero(can_fill)),
         size=own.size,
         latency=own.latency,
         start=own.start,
