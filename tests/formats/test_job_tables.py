@@ -65,3 +65,12 @@ def test_a_wrong_line_is_named(played, row, message):
 def test_sacct_without_gpus_says_how_to_ask_for_them(played):
     with pytest.raises(rs.InputError, match="AllocTRES"):
         played("JobID|Submit|Elapsed\n1|2026-03-01T10:00:00|00:01:00\n")
+
+
+@pytest.mark.parametrize("error", ["#N/A", "#DIV/0!", "#NAME?"])
+def test_a_spreadsheets_error_is_no_comment(tmp_path, error):
+    (path := tmp_path / "jobs.csv").write_text(
+        f"arrival,gpus,duration\n# fine\n{error},8,9\n0,8,9\n"
+    )
+    with pytest.raises(rs.InputError, match="line 3"):
+        rs.tenants(rs.fat_tree("dgx-h100", gpus=8), path)

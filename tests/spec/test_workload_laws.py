@@ -1,18 +1,20 @@
 """What holds for every workload."""
 
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 import pytest
 import railsim as rs
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from railsim._base.columns import Ragged
 from railsim._base.errors import NoRouteError
 from railsim.collectives.nccl import nccl_has
 from railsim.collectives.rank_grid import RankGrid
 from railsim.schedules.goals import OPERATIONS
 from reachability import is_cut_off
 from strategies import RESTRICTIVE, broken_meshes, calls, clusters, routings, run
-
-SHARED_CHOICE = 2
 
 
 @st.composite
@@ -137,4 +139,17 @@ def test_a_group_loses_little_by_taking_the_choice_of_another_of_its_shape(clust
     )
     _, second = rs.simulate(cluster, workload).ops.to_dicts()
     alone = rs.collective(cluster, op, size, ranks=groups[1]).time
-    assert 1 - 1e-6 <= (second["finish"] - second["start"]) / alone <= SHARED_CHOICE
+    assert 1 - 1e-6 <= (second["finish"] - second["start"]) / alone <= 1.5
+
+
+@given(job=jobs())
+def test_leaving_out_links_that_cannot_fill_changes_no_time(job):
+    cluster, workload, _ = job
+    # Only a run that plays each kind of flow several times is pruned.
+    once = workload.columns()
+    columns = {name: np.tile(getattr(once, name), 5) for name in ("call", "tag", "amount", "start")}
+    workload = rs.Workload.of(replace(once, **columns, after=Ragged.stacked([once.after] * 5)))
+    usual = rs.simulate(cluster, workload)
+    with mock.patch("railsim.engine.playback._USES_WORTH_PRUNING", 0):
+        pruned = rs.simulate(cluster, workload)
+    np.testing.assert_allclose(pruned.ops["finish"], usual.ops["finish"], rtol=1e-9)

@@ -11,6 +11,8 @@ from railsim._base.errors import InputError
 from railsim._base.text import printable
 
 _LINES_ABOVE_A_HEADER = 50
+# A cell such as #N/A or #DIV/0! is a spreadsheet's error, and its row must not be passed over.
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}\.\d{3}\D*")
 _WITH_A_UNIT = re.compile(r"\W*([a-z]+)(?:[\W_]+(?:in[\W_]+)?(.*?))?[\s)\]]*", re.IGNORECASE)
 
@@ -45,7 +47,7 @@ class Sheet:
         try:
             for raw in reader:
                 line, cells = self._above + reader.line_num, [cell.strip() for cell in raw]
-                if any(cells) and not cells[0].startswith("#") and cells != self.headers:
+                if any(cells) and not _COMMENT.match(cells[0]) and cells != self.headers:
                     yield line, self._row(line, cells)
         except csv.Error as error:
             line = self._above + reader.line_num
