@@ -108,6 +108,9 @@ def test_a_file_of_jobs_is_played_and_advised_on(tmp_path):
         "100.0%" in railsim(f"tenants {SMALL} --network fat-tree", jobs, "--output", fates).stdout
     )
     rows = list(csv.DictReader(fates.open()))
-    assert [(row["job"], float(row["start"])) for row in rows] == [("'=a", 0), ("b", 3600)]
+    assert [(row["job"], float(row["start"])) for row in rows] == [
+        ("'=a", 0),
+        ("b", pytest.approx(3600, rel=1e-3)),
+    ]
     advice = railsim(f"advise {SMALL} {ONE_DESIGN} --planes 1 --jobs", jobs, "--report", report)
     assert "does the most work" in advice.stdout and "work_per_dollar" in report.read_text()

@@ -8,6 +8,7 @@ its trees, and so their latency, jumps with any small change. If that counted, a
 collective faster by luck. So the tuner chooses among schedules whose latency no speed decides:
 
 - Trees packed for the wiring alone, at standard speeds. They pay for the depth that they have.
+  On few ranks there is a second, shallower set.
 - Trees packed for the real speeds and faults, within a limit on depth that the wiring sets. They
   pay for the whole limit, and each hop counts as the slowest that they could have taken.
 - Where that limit was in the way, the same with no limit but the count of ranks.
@@ -34,6 +35,8 @@ from railsim.schedules.traffic import Flows, Hops, Steps
 MAX_RANKS = 32_768
 # The least by which a tree may be deeper than shortest paths, both inside domains and across them.
 _SPARE_HOPS = 4
+# So few are quick to pack, and so also get shallow trees, which suit small sizes.
+_FEW_RANKS = 32
 
 
 def spanning_trees(operation: Operation, grid: RankGrid) -> list[Schedule]:
@@ -64,7 +67,11 @@ def _schedules(operation: Operation, tables: HopTables) -> list[Schedule]:
     if not tables.have_latency:
         return [within(deepest).schedule(operation)]
     found = [_Trees(forest, real.unlimited if is_standard else forest.packed(standard))]
-    limit = _depth_limit(operation, hops, forest.least_depth(hops))
+    least = forest.least_depth(hops)
+    if hops.ranks <= _FEW_RANKS:
+        shallow = Depth(least.hops + 3, least.across + 1)
+        found.append(_Trees(forest, forest.packed(standard, shallow)))
+    limit = _depth_limit(operation, hops, least)
     if not (is_standard and real.fits(limit)):
         found.append(within(limit))
     if not (is_standard or real.fits(limit)):

@@ -79,13 +79,14 @@ def _training(whole: Cluster, cluster: Cluster, needs: Requirements) -> dict[str
 
 def _best_step(whole: Cluster, cluster: Cluster, needs: Requirements, model: Model) -> Step:
     """The closed form picks a plan for the healthy cluster, and the engine times it."""
-    batch, method = needs.global_batch, needs.method if has_closed_form(whole) else "simulate"
-    best = best_step(
-        whole, model, global_batch=batch, method=ESTIMATE if has_closed_form(whole) else method
-    )
-    # The closed form flatters ZeRO 2 and 3, so the engine tries their rivals too.
-    if best.method == ESTIMATE and method == "simulate" and best.plan.zero > 1:
-        best = best_step(whole, model, global_batch=batch)
+    batch, method = needs.global_batch, needs.method
+    if has_closed_form(whole):
+        best = best_step(whole, model, global_batch=batch, method=ESTIMATE)
+        # The closed form flatters ZeRO 2 and 3, so the engine tries their rivals too.
+        if method == "simulate" and best.plan.zero > 1:
+            best = best_step(whole, model, global_batch=batch)
+    else:
+        best, method = best_step(whole, model, global_batch=batch), "simulate"
     routing, seed = needs.settings.routing, needs.settings.seed
     if (best.method, cluster, routing) == (method, whole, "spray"):
         return best
