@@ -102,8 +102,11 @@ class Workload(Summarized):
         algorithm = check_algorithm(algorithm, op, count)
         if isinstance(algorithm, Schedule):
             operation = Operation(op, algorithm.root, algorithm.shares)
-        operation = operation._replace(without=check_mechanisms(without))
-        call = Call(operation, groups, algorithm, flag("lockstep", lockstep))
+        if not isinstance(without, tuple) or without:
+            operation = operation._replace(without=check_mechanisms(without))
+        call = Call(
+            operation, groups, algorithm, lockstep is not False and flag("lockstep", lockstep)
+        )
         return self._add(call, amount, after, start, tag)
 
     def send(
@@ -123,7 +126,9 @@ class Workload(Summarized):
         together, as between two stages of a pipeline. Between the parts of a mixed cluster,
         `algorithm` may name the transport.
         """
-        pairs = self._pairs(src, dst) if is_list(src) or is_list(dst) else self._pair(src, dst)
+        # A loop may add millions of sends, and this first test is by far the quicker one.
+        are_numbers = type(src) is type(dst) is int or not (is_list(src) or is_list(dst))
+        pairs = self._pair(src, dst) if are_numbers else self._pairs(src, dst)
         call = Call(
             _SEND, pairs, "auto" if algorithm == "auto" else check_algorithm(algorithm, SEND, 2)
         )
