@@ -7,15 +7,19 @@ Groups of one shape share it, so a step of thousands of groups is tuned only a f
 import os
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from railsim._base.columns import Floats, Ints, ints
+from railsim._base.errors import NoRouteError
 from railsim.collectives.candidates import Candidate, schedules_for
+from railsim.collectives.rank_grid import DoesNotApplyError
 from railsim.collectives.request import Call
 from railsim.engine.lowering import Settings
 from railsim.fabric import Cluster, Fabric
+from railsim.fabric.reach import rails_meet
 from railsim.schedules.protocol import Protocol
 
 MAX_CHUNKS = 64
@@ -33,10 +37,11 @@ class Choice(NamedTuple):
 
 
 class Winner(NamedTuple):
-    """A choice by its places among a call's candidates and protocols, so that it names no GPU."""
+    """A choice in a form that names no GPU."""
 
-    candidate: int
+    algorithm: str
     protocols: int
+    """A place among the algorithm's choices of protocols."""
     chunks: int
 
 
@@ -61,26 +66,29 @@ class Tuner:
 
     def choose(self, call: Call, sizes: Floats, job: Ints | None) -> tuple[list[Choice], Ints]:
         """The options for the call's first group, and which of them is fastest for each size."""
-        candidates = self.candidates(call, job)
-        if self._winners is None:
-            return self._tried(candidates, sizes)
+        if self._winners is None or not isinstance(call.algorithm, str):
+            return self._tried(self.candidates(call, job), sizes)
         domains = len(np.unique(self.cluster.fabric.domain_of[call.groups[0]]))
-        names = tuple(one.schedule.algorithm for one in candidates)
-        key = signature(call), sizes.tobytes(), domains, names
-        won = self._winners.get(key, [])
-        if won and all(candidates[one.candidate].route() for one in won):
+        key = signature(call), sizes.tobytes(), domains
+        if won := self._winners.get(key):
             distinct = [*dict.fromkeys(won)]
-            choices = [
-                Choice(candidates[place], candidates[place].protocol_choices[protocols], chunks)
-                for place, protocols, chunks in distinct
-            ]
-            return choices, ints([*map(distinct.index, won)])
-        choices, which = self._tried(candidates, sizes)
+            with suppress(DoesNotApplyError, NoRouteError):
+                again = [self._again(winner, call, job) for winner in distinct]
+                return again, ints([*map(distinct.index, won)])
+        choices, which = self._tried(self.candidates(call, job), sizes)
         self._winners[key] = [
-            Winner(candidates.index(one), one.protocol_choices.index(protocols), chunks)
+            Winner(one.schedule.algorithm, one.protocol_choices.index(protocols), chunks)
             for one, protocols, chunks in (choices[number] for number in which)
         ]
         return choices, which
+
+    def _again(self, winner: Winner, call: Call, job: Ints | None) -> Choice:
+        """Raises if the winner cannot run on the call's first group."""
+        candidate = self.candidates(call._replace(algorithm=winner.algorithm), job)[0]
+        is_sure = rails_meet(self.cluster, call.groups[0]) and not self.cluster.fabric.is_damaged
+        if not (is_sure or candidate.route()):
+            raise NoRouteError(f"{winner.algorithm} has no route here.")
+        return Choice(candidate, candidate.protocol_choices[winner.protocols], winner.chunks)
 
     def _tried(self, candidates: list[Candidate], sizes: Floats) -> tuple[list[Choice], Ints]:
         options = {candidate: candidate.protocol_choices for candidate in candidates}

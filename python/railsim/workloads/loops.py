@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from railsim._base.columns import Ints, Ragged, floats
+from railsim._base.columns import Ints, Ragged, floats, ints
 from railsim._base.errors import NoRouteError
 from railsim.collectives.request import Call
 from railsim.collectives.tuner import Winners
@@ -45,11 +45,12 @@ def in_phases(name: str, phases: Sequence[Phase]) -> Ops:
             ends.append(len(ops) - 1)
         ends = ends or before
     calls, amounts, repeats = zip(*ops, strict=True)
+    distinct = {id(call): call for call in calls}
     return Ops(
         name=name,
-        calls=calls,
+        calls=tuple(distinct.values()),
         tags=[""],
-        call=np.arange(len(ops)),
+        call=ints([[*distinct].index(id(call)) for call in calls]),
         tag=np.zeros(len(ops), np.int64),
         amount=floats(amounts),
         start=np.zeros(len(ops)),

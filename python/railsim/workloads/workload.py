@@ -214,7 +214,7 @@ class Workload(Summarized):
         refuse_too_many(number + 1, "Merge ops that follow one another.")
         awaited, moment = _earlier_ops(after, number), parse_time("start", start)
         tag = instance("tag", tag, str, "quotes")
-        key = signature(call), id(call.groups)
+        key = (*signature(call), id(call.groups))
         is_new = key not in self._call_numbers
         if is_new and call.operation.op in OPERATIONS:
             check_groups(call.groups)
