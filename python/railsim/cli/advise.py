@@ -13,6 +13,7 @@ from railsim.explore import advise as advisor
 from railsim.explore.advise import search
 from railsim.fabric.topologies.design import NETWORKS
 from railsim.formats.clusters import read_cluster
+from railsim.hardware.technology import technology_of
 
 _TRIED, _PRICES = "Designs to try (each may repeat)", "Prices"
 _FORMATS: dict[str, Callable[[Any], str]] = {
@@ -52,8 +53,12 @@ def advise(
     cluster: Annotated[
         list[Path] | None, typer.Option(help="A file.", rich_help_panel=_TRIED)
     ] = None,
+    technology: Annotated[
+        list[str] | None, typer.Option(help=options.TECHNOLOGY, rich_help_panel=_TRIED)
+    ] = None,
+    queue_pairs: Annotated[int | None, typer.Option(help=options.QUEUE_PAIRS)] = None,
     relay: options.Relay = None,
-    routing: options.Routing = "spray",
+    routing: options.Routing = None,
     faults: Annotated[float, typer.Option(help="The share of parts that are dead.")] = 0.0,
     seed: options.Seed = 0,
     prices: options.PricesFile = None,
@@ -84,6 +89,8 @@ def advise(
         planes=planes or None,
         pods=pod or None,
         rails=rails or None,
+        technology=[technology_of(name).name for name in technology or ()] or None,
+        queue_pairs=queue_pairs,
         relay=relay,
         routing=routing,
         faults=faults,

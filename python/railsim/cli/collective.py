@@ -23,7 +23,7 @@ def collective(
     ranks: options.Ranks = None,
     root: options.Root = 0,
     algorithm: Annotated[str, typer.Option(help="ring, tree, direct and so on.")] = "auto",
-    routing: options.Routing = "spray",
+    routing: options.Routing = None,
     seed: options.Seed = 0,
     tolerance: options.Tolerance = None,
     trace: Annotated[Path | None, typer.Option(help="Write a Perfetto trace here.")] = None,

@@ -9,6 +9,7 @@ from railsim._base.units import format_size, parse_size
 from railsim.cli import options
 from railsim.cli.output import show
 from railsim.explore import compare as comparison
+from railsim.workloads import Settings
 
 
 @options.with_cluster_options
@@ -21,7 +22,7 @@ def compare(
     seq_len: options.SeqLen = None,
     size: Annotated[str, typer.Option(help="Of the collectives.")] = "1GiB",
     prices: options.PricesFile = None,
-    routing: options.Routing = "spray",
+    routing: options.Routing = None,
     seed: options.Seed = 0,
     draws: options.Draws = 3,
     tolerance: options.Tolerance = None,
@@ -35,7 +36,7 @@ def compare(
     built = given.built()
     clusters = given.drawn(built, seed)
     shape = None if model is None else options.model_from(model, seq_len)
-    is_hashed = routing.lower() == "ecmp"
+    is_hashed = any(map(Settings.checked(routing).is_hashed_on, built))
     seeds, drawn = options.seeds_shown(
         seed,
         draws,

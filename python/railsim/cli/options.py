@@ -16,6 +16,7 @@ from railsim.fabric.topologies.builders import build
 from railsim.fabric.topologies.design import NETWORKS
 from railsim.formats.clusters import read_cluster
 from railsim.formats.jobs.hugging_face import read_model
+from railsim.hardware.technology import technology_of
 from railsim.training import Model, model
 
 Op = Annotated[str, typer.Argument(help="all_reduce, all_gather, all_to_all and so on.")]
@@ -32,7 +33,10 @@ GlobalBatch = Annotated[int, typer.Option("--global-batch", "--batch", help="Seq
 SeqLen = Annotated[int | None, typer.Option(help="Tokens a sequence, if not the model's own.")]
 PricesFile = Annotated[Path | None, typer.Option("--prices", help="paper, shop or a TOML file.")]
 Placement = Annotated[str, typer.Option(help="Of jobs: packed, first_fit or random.")]
-Routing = Annotated[str, typer.Option(help="spray or ecmp.")]
+_ROUTING = "spray, ecmp or nonminimal, if not the technology's own."
+Routing = Annotated[Any, typer.Option(help=_ROUTING, parser=str, metavar="TEXT")]
+TECHNOLOGY = "infiniband (the default), roce or ultra_ethernet."
+QUEUE_PAIRS = "Hashed flows between two NICs, if not as many as the software opens."
 Seed = Annotated[int, typer.Option(help="For everything random.")]
 Tolerance = Annotated[
     float | None,
@@ -63,6 +67,8 @@ class ClusterOptions:
     pod: Annotated[int | None, _option("GPUs under one set of spines.")] = None
     rails: Annotated[int | None, _option("Rails a domain, if not one a NIC.")] = None
     relay: Annotated[str | None, _option(_RELAY)] = None
+    technology: Annotated[str | None, _option(TECHNOLOGY)] = None
+    queue_pairs: Annotated[int | None, _option(QUEUE_PAIRS)] = None
     faults: Annotated[float, _option("The share of the network's parts that are dead.")] = 0.0
     ideal: Annotated[bool, _option("No latency and no overheads.", "--ideal")] = False
     files: Annotated[list[Path] | None, _option(_FILES, "--cluster")] = None
@@ -72,6 +78,11 @@ class ClusterOptions:
 
     def built(self, networks: Sequence[str] = NETWORKS) -> list[Cluster]:
         """The clusters in the files, or the network named, or else one of each of `networks`."""
+        name = None if self.technology is None else technology_of(self.technology).name
+        wired = self._wired(networks)
+        return [one.with_technology(name, queue_pairs=self.queue_pairs) for one in wired]
+
+    def _wired(self, networks: Sequence[str]) -> list[Cluster]:
         unit = hardware.domain(self.domain, size=self.domain_size)
         if self.files:
             self._refuse_what_a_file_says()

@@ -59,7 +59,7 @@ def plan(
     domains_per_token: Annotated[
         int | None, typer.Option(help="The most domains that a token visits.")
     ] = None,
-    routing: options.Routing = "spray",
+    routing: options.Routing = None,
     as_json: options.Json = False,
     as_csv: options.Csv = False,
 ) -> None:

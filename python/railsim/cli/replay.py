@@ -20,7 +20,7 @@ def replay(
         Path, typer.Argument(help="PyTorch profiler, Chakra or SimAI: a file, folder or archive.")
     ],
     dp: Annotated[int | None, typer.Option(help="Replicas, if not those recorded.")] = None,
-    routing: options.Routing = "spray",
+    routing: options.Routing = None,
     seed: options.Seed = 0,
     tolerance: options.Tolerance = None,
     report: Annotated[Path | None, typer.Option(help="Also write an HTML report here.")] = None,

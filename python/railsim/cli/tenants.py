@@ -49,7 +49,7 @@ def tenants(
     by_kind: Annotated[bool, typer.Option("--by-kind", help="A row a kind and size.")] = False,
     output: Annotated[Path | None, typer.Option(help="Write each job's fate here, as CSV.")] = None,
     prices: options.PricesFile = None,
-    routing: options.Routing = "spray",
+    routing: options.Routing = None,
     seed: options.Seed = 0,
     draws: options.Draws = 3,
     as_json: options.Json = False,
@@ -71,10 +71,12 @@ def tenants(
         checked = check_jobs(mix, gpus).with_deepep(deepep)
         common = Reference.of(reference, clusters[0])
         return [
-            played(one, checked, common, settings, placement, prices=priced) for one in clusters
+            played(one, checked, common, settings.fair_to(one), placement, prices=priced)
+            for one in clusters
         ]
 
-    is_random = placement == "random" or routing.lower() == "ecmp" or bool(given.faults)
+    is_hashed = any(map(Settings.checked(routing).is_hashed_on, built))
+    is_random = placement == "random" or is_hashed or bool(given.faults)
     seeds, drawn = options.seeds_shown(
         seed,
         draws,

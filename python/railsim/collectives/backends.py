@@ -15,7 +15,7 @@ from railsim._base.columns import Ints
 from railsim._base.errors import InputError
 from railsim.collectives.deepep import MODES, deepep_of
 from railsim.collectives.messages import NO_MESSAGES, Messages, messages_of
-from railsim.collectives.nccl import nccl_protocols
+from railsim.collectives.nccl import PAIR_BY_PAIR, nccl_protocols
 from railsim.fabric import Cluster
 from railsim.fabric.graph import HostLink
 from railsim.hardware import Domain, hosts
@@ -25,7 +25,6 @@ from railsim.schedules.stages import NO_COPIES, Copies, LibraryCall, Traffic
 from railsim.schedules.traffic import Pattern
 
 MECHANISMS = ("device_to_device", "border_communicator", "spreading", "pipelining")
-_PAIR_BY_PAIR = ("direct", "two_phase")
 _STAGED = HostLink.PCIE | HostLink.COPY
 
 
@@ -152,7 +151,7 @@ def protocol_choices(cluster: Cluster, schedule: Schedule, gpus: Ints) -> list[l
             return [BACKENDS[traffic.carrier].protocol(cluster, traffic.copies)]
         if schedule.send_graph is None:
             call = traffic.carrier or whole
-            if cluster.has_overheads and call.algorithm in _PAIR_BY_PAIR:
+            if cluster.has_overheads and call.algorithm in PAIR_BY_PAIR:
                 return library_protocols(cluster, call, messages_of(traffic.pattern, cluster, gpus))
             return library_protocols(cluster, call)
         protocols = send_protocols(cluster, schedule.op, gpus)

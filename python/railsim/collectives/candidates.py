@@ -15,8 +15,9 @@ from railsim.collectives.backends import BACKENDS, BORDER_BACKENDS, protocol_cho
 from railsim.collectives.nccl import nccl_has
 from railsim.collectives.rank_grid import DoesNotApplyError, RankGrid
 from railsim.collectives.request import Call
-from railsim.engine.lowering import Lowered, Settings, lower
+from railsim.engine.lowering import Lowered, lower
 from railsim.engine.playback import play_tasks, transfers_of
+from railsim.engine.settings import Settings
 from railsim.fabric import Cluster
 from railsim.fabric.reach import may_need_framework, neighbours
 from railsim.schedules import Schedule

@@ -16,6 +16,8 @@ from railsim.schedules.protocol import Protocol
 
 MODES = {"throughput": "deepep", "latency": "deepep_latency"}
 """The name that each mode has as an algorithm."""
+QUEUE_PAIRS = 24
+"""V1's `num_qps_per_rank`, in deep_ep/buffers/legacy.py. V2 opens 65 or 129."""
 MEASURED = {"throughput": ("dgx-h100", "dgx-h200"), "latency": ("dgx-h100", "dgx-h200", "h800")}
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from railsim._base.columns import Bools, Floats, Ints, Ragged, ints
-from railsim.engine.lowering import Settings, lower
+from railsim.engine.lowering import lower
+from railsim.engine.settings import Settings
 from railsim.fabric import Cluster, Fabric
 from railsim.schedules.traffic import Flows, Hops
 
@@ -89,7 +90,8 @@ class HopTables:
             src, dst = src[kept], dst[kept]
         ones = np.ones(len(src))
         flows = Flows(ones, Hops(np.arange(len(src)), src, dst, ones), apart=True).onto(gpus)
-        routes = lower(replace(self._cluster, fabric=fabric), [flows], Settings(fold=False))
+        settings = Settings(routing="spray", fold=False)
+        routes = lower(replace(self._cluster, fabric=fabric), [flows], settings)
         src, dst = src[routes.pattern], dst[routes.pattern]
         latencies = (routes.latency_inside, routes.latency_across)
         return HopTable(

@@ -13,6 +13,8 @@ from railsim.hardware import Domain
 from railsim.hardware.library import Library
 from railsim.schedules.protocol import Protocol
 
+PAIR_BY_PAIR = ("direct", "two_phase")
+"""The algorithms that are made of sends."""
 # Each has a figure for Simple, LL128 and LL. The first two are the latency of a hop over the
 # network, over Simple's. The third is the proxy's work for a step of a ring, in messages.
 _RING_HOPS, _TREE_HOPS = (1, 4.0 / 14, 2.7 / 14), (1, 8.5 / 14, 5.0 / 14)
@@ -22,6 +24,9 @@ _CHAIN_STEPS = (4.0 / 0.6, 1.25 / 0.6, 1)
 _PAT_HOP, _PAT_RATE = 1 / 3.5, 0.75
 _LL128_PAYLOAD = 120 / 128
 _PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
+# A channel has 8 slots, of 512 KiB in a ring or a tree and of 128 KiB for a send (DEFAULT_BUFFSIZE
+# and P2P_NET_CHUNKSIZE in src/init.cc). Two channels join two NICs.
+_IN_FLIGHT, _IN_FLIGHT_OF_SENDS = 2 * 8 * 2**19, 2 * 8 * 2**17
 
 
 def nccl_has(algorithm: str, op: str, n_domains: Any, *, meshed: bool, sharp: bool) -> Any:
@@ -48,6 +53,14 @@ def nccl_protocols(
 
     The counts may be columns, as in a search over plans. Then the figures are too.
     """
+    limit = _IN_FLIGHT_OF_SENDS if algorithm in PAIR_BY_PAIR else _IN_FLIGHT
+    protocols = _protocols(domain, op, algorithm, n_ranks, n_domains)
+    return [protocol._replace(in_flight=limit) for protocol in protocols]
+
+
+def _protocols(
+    domain: Domain, op: str, algorithm: str, n_ranks: Any, n_domains: Any
+) -> list[Protocol]:
     if algorithm == "in_switch":
         return [_in_switch(domain, n_ranks / n_domains, n_domains)]
     if algorithm == "pat":

@@ -23,7 +23,7 @@ from railsim.collectives.candidates import (
 )
 from railsim.collectives.rank_grid import DoesNotApplyError
 from railsim.collectives.request import Call
-from railsim.engine.lowering import Settings
+from railsim.engine.settings import Settings
 from railsim.fabric import Cluster, Fabric
 from railsim.fabric.reach import rails_meet
 from railsim.schedules import Schedule

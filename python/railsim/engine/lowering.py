@@ -4,20 +4,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from railsim._base.checks import flag, one_of, whole
 from railsim._base.columns import Bools, Floats, Ints, Ragged, bools, floats, ints, sums
 from railsim._base.errors import NoRouteError, TooLargeError
 from railsim._base.extension import core
-from railsim.engine.transfers import check_tolerance
+from railsim.engine.packets import Streams
+from railsim.engine.settings import Settings
 from railsim.fabric import Cluster, Fabric
 from railsim.fabric.graph import Zone
 from railsim.fabric.reach import no_route
+from railsim.schedules.tasks import Tasks
 from railsim.schedules.traffic import Flows, Pattern, count_patterns
 
 MAX_FLOWS = core.MAX_FLOWS
@@ -25,34 +26,19 @@ MAX_FLOWS = core.MAX_FLOWS
 MAX_LISTED = 20_000
 # About a second's work, counted in links that routes use. Past it, exchanges are summed.
 EXACT_WORK = 12_000_000
-# A caller who asks for a smaller error than this gets every flow played.
-_SUMMING_TOLERANCE = 0.01
 
 
-@dataclass(frozen=True)
-class Settings:
-    """How traffic is routed and played."""
-
-    routing: str = "spray"
-    seed: int = 0
-    fold: bool = True
-    tolerance: float | None = None
-
-    @staticmethod
-    def checked(
-        routing: object = "spray", seed: object = 0, fold: object = True, tolerance: object = None
-    ) -> "Settings":
-        return Settings(
-            routing=one_of("routing", routing, ("spray", "ecmp")),
-            seed=whole("seed", seed, least=0, most=2**64 - 1),
-            fold=flag("fold", fold),
-            tolerance=None if tolerance is None else check_tolerance(tolerance),
-        )
-
-    @property
-    def may_sum(self) -> bool:
-        """Whether an exchange that is slow to play may be summed link by link."""
-        return self.fold and (self.tolerance is None or self.tolerance >= _SUMMING_TOLERANCE)
+class RouterOptions(NamedTuple):
+    ecmp_seed: int | None
+    """None unless flows are hashed."""
+    queue_pairs: Ints
+    """By pattern."""
+    detours_for: Floats | None
+    """Under nonminimal routing: the bytes that each pattern number carries in all."""
+    lists_streams: bool
+    fold: bool
+    most_listed: int
+    budget: int | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +54,10 @@ class Lowered:
     domains, and on its busiest link across them. Zero for other patterns."""
     is_estimate: bool
     """Whether flows that go at their own rates were summed link by link."""
+    lacks_detours: bool
+    """Whether a pattern was too large for the detours that were asked for."""
+    streams: Streams
+    """They are listed only where pauses can spread: on a lossless network, under hashing."""
 
     # Per kind.
     pattern: Ints
@@ -83,6 +73,8 @@ class Lowered:
     capacity: Floats
     example: Ints
     """One of its links."""
+    sprayed_links: Ints
+    """How many parallel links a member bundles, or 0 if packets have no others to choose from."""
 
     # Per link that carries anything.
     link: Ints
@@ -130,40 +122,70 @@ class Lowered:
         return sums(self.link, per_class[self.class_of] * self.share, len(self.cluster.fabric.src))
 
 
-def lower(cluster: Cluster, patterns: Sequence[Pattern], settings: Settings) -> Lowered:
+def lower(
+    cluster: Cluster, patterns: Sequence[Pattern], settings: Settings, tasks: Tasks | None = None
+) -> Lowered:
     """Routes and folds. On a damaged fabric, no pattern goes faster than it did on the whole one.
 
     A detour spreads a flow over many links, which could make it faster than its own route was.
     But a library sizes a connection for the route that it was set up on. So a pattern also waits
     for its twin on a copy of the fabric as built.
+
+    Nonminimal routing weighs sends against each other by the sizes of the `tasks` that play them.
     """
-    fabric = cluster.fabric
+    fabric, options = cluster.fabric, _options(cluster, patterns, settings, tasks)
     if any(pattern.one_border_nic for pattern in patterns):
         fabric = fabric.with_one_border_nic
-    lowered = _routed(cluster, fabric, patterns, settings)
+    lowered = _routed(cluster, fabric, patterns, settings, options)
     if fabric.is_damaged:
         # The loss of a relay's GPU can open a route, and then there is no pace to keep.
         with suppress(NoRouteError):
             twins = [pattern.as_built() for pattern in patterns]
-            lowered = _paced_by(lowered, _routed(cluster, fabric.as_built, twins, settings))
+            options = options._replace(lists_streams=False)
+            twin = _routed(cluster, fabric.as_built, twins, settings, options)
+            lowered = _paced_by(lowered, twin)
     return _merged(lowered, patterns)
 
 
+def _options(
+    cluster: Cluster, patterns: Sequence[Pattern], settings: Settings, tasks: Tasks | None
+) -> RouterOptions:
+    fabric, is_hashed, played = cluster.fabric, settings.is_hashed_on(cluster), None
+    if settings.routing == "nonminimal":
+        played = np.ones(sum(map(count_patterns, patterns)))
+        if tasks is not None:
+            played = sums(tasks.pattern + 1, tasks.size, len(played) + 1)[1:]
+    return RouterOptions(
+        ecmp_seed=settings.seed if is_hashed else None,
+        queue_pairs=ints([fabric.queue_pairs_of(one.queue_pairs) for one in patterns]),
+        detours_for=played,
+        lists_streams=is_hashed and bool(fabric.packets and fabric.packets.pause_buffer),
+        fold=settings.fold,
+        most_listed=MAX_LISTED,
+        budget=EXACT_WORK if settings.may_sum else None,
+    )
+
+
 def _routed(
-    cluster: Cluster, fabric: Fabric, patterns: Sequence[Pattern], settings: Settings
+    cluster: Cluster,
+    fabric: Fabric,
+    patterns: Sequence[Pattern],
+    settings: Settings,
+    options: RouterOptions,
 ) -> Lowered:
-    seed = settings.seed if settings.routing == "ecmp" else None
-    budget = EXACT_WORK if settings.may_sum else None
     try:
-        out = fabric.router.lower(patterns, seed, settings.fold, MAX_LISTED, budget)
+        out = fabric.router.lower(patterns, options)
     except core.NoRoute as error:
         raise no_route(cluster, *error.args) from None
     except core.TooLarge as error:
-        raise too_large(error.args[0], settings) from None
+        raise too_large(error.args[0], cluster, settings) from None
     steps = _by_number(patterns, floats([pattern.steps for pattern in patterns]).reshape(-1, 2))
     classes = Ragged(out.pop("classes"), out.pop("offsets"))
     forwarded, phases = out.pop("forwarded"), np.zeros_like(steps)
-    lowered = Lowered(cluster, settings, steps, phases, classes=classes, **out)
+    kind, weight, part = (out.pop(f"stream_{name}") for name in ("kind", "weight", "part"))
+    paths = Ragged(out.pop("path_links"), out.pop("path_offsets"))
+    streams = Streams(kind, weight, part, paths).of_kinds(kind, weight)
+    lowered = Lowered(cluster, settings, steps, phases, streams=streams, classes=classes, **out)
     return _with_phases(lowered, np.unique(forwarded)) if len(forwarded) else lowered
 
 
@@ -183,7 +205,7 @@ def _paced_by(real: Lowered, twin: Lowered) -> Lowered:
     names = ("pattern", "size", "latency_inside", "latency_across", "coefficient")
     both = {
         name: np.append(getattr(real, name), getattr(twin, name))
-        for name in (*names, "capacity", "example")
+        for name in (*names, "capacity", "example", "sprayed_links")
     }
     classes = Ragged.sized(
         np.append(real.classes.values, twin.classes.values + len(real.capacity)),
@@ -210,8 +232,10 @@ def _merged(lowered: Lowered, patterns: Sequence[Pattern]) -> Lowered:
     np.fmax.at(across, new, lowered.latency_across)
     # A paced pattern's hops run side by side, so one that leaves the domain is the last to end.
     inside[is_paced[lowered.pattern[kept]] & ~np.isnan(across)] = np.nan
+    streams = lowered.streams
     return replace(
         lowered,
+        streams=streams.of_kinds(new[streams.kind], streams.weight * scale[streams.kind]),
         pattern=lowered.pattern[kept],
         size=lowered.size[kept],
         latency_inside=inside,
@@ -226,9 +250,9 @@ def _by_number(patterns: Sequence[Pattern], values: NDArray[Any]) -> NDArray[Any
     return np.repeat(values, ints([count_patterns(pattern) for pattern in patterns]), axis=0)
 
 
-def too_large(flows: int, settings: Settings) -> TooLargeError:
+def too_large(flows: int, cluster: Cluster, settings: Settings) -> TooLargeError:
     """The error for traffic with too little symmetry to play."""
-    cures = ["routing='spray'"] if settings.routing == "ecmp" else []
+    cures = ["routing='spray'"] if settings.is_hashed_on(cluster) else []
     cures += [] if settings.fold else ["fold=True"]
     cures += [] if replace(settings, fold=True).may_sum else ["tolerance=None"]
     advice = f"Use {' and '.join(cures)}, or" if cures else "Use"

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from railsim._base.columns import Bools, Floats, Ints, Ragged, floats, ints, sums
 from railsim._base.errors import TooLargeError
 from railsim.engine.lowering import Lowered
+from railsim.engine.packets import Lossless, Spraying
 from railsim.engine.transfers import Timeline, Transfers, bytes_left, run
 from railsim.schedules.protocol import Protocol
 from railsim.schedules.tasks import DELAY, Tasks
@@ -115,7 +117,7 @@ def transfers_of(
     moving = np.flatnonzero(kinds.values >= 0)
     kind, protocol = kinds.values[moving], tasks.protocol[task[moving]]
     table = floats([one[1:] for one in protocols]).reshape(-1, len(Protocol._fields) - 1).T
-    launch, step_inside, step_across, *efficiency, posting, copying = table
+    launch, step_inside, step_across, *efficiency, posting, copying, in_flight = table
 
     size = np.zeros(count)
     latency = _padded(tasks.delay[task], extra)
@@ -149,7 +151,7 @@ def transfers_of(
     # A host's links are no concern of the library's, and carry all that their figures say.
     by_zone = np.array([efficiency[0], efficiency[1], efficiency[1], np.ones(len(protocols))])
     zone = lowered.cluster.fabric.zone[lowered.example][classes]
-    return kinds, Transfers(
+    transfers = Transfers(
         capacity=lowered.capacity,
         size=size,
         latency=latency,
@@ -160,6 +162,41 @@ def transfers_of(
         after_arrived=after_arrived,
         least_time=least_time,
     )
+    if lowered.cluster.fabric.packets is None:
+        return kinds, transfers
+    senders = _Senders(np.full(count, -1), np.ones(count), np.full(count, np.inf))
+    senders.kind[moving], senders.in_flight[moving] = kind, in_flight[protocol]
+    senders.efficiency[moving] = efficiency[1][protocol]
+    return kinds, _in_packets(transfers, lowered, senders)
+
+
+class _Senders(NamedTuple):
+    """By transfer: its kind, and what its library does on the network."""
+
+    kind: Ints
+    efficiency: Floats
+    in_flight: Floats
+
+
+def _in_packets(transfers: Transfers, lowered: Lowered, senders: _Senders) -> Transfers:
+    """The transfers with the headers, the uneven spraying and the pauses of their technology."""
+    cluster, efficiency = lowered.cluster, senders.efficiency
+    fabric, technology = cluster.fabric, cluster.fabric.packets
+    assert technology is not None
+    is_network = fabric.is_network[lowered.example]
+    # A library's measured efficiency has the headers in it already.
+    if not cluster.has_overheads:
+        on_wire = np.where(is_network, 1 / technology.efficiency, 1.0)[transfers.links.values]
+        transfers = replace(transfers, coefficient=transfers.coefficient * on_wire)
+        efficiency = efficiency * technology.efficiency
+    if len(lowered.streams.kind) and technology.pause_buffer:
+        network = technology.pause_buffer, fabric.bandwidth, lowered.streams
+        lossless = Lossless(*network, senders.kind, efficiency, senders.in_flight)
+        return replace(transfers, lossless=lossless)
+    parallel = lowered.sprayed_links * is_network
+    if parallel.any() and not lowered.settings.is_hashed_on(cluster):
+        return replace(transfers, spraying=Spraying.of(technology, parallel, efficiency))
+    return transfers
 
 
 def _uses(lowered: Lowered, kinds: Ints, every_link: bool) -> Ragged:

@@ -8,6 +8,7 @@ from railsim._base.checks import number
 from railsim._base.columns import Floats, Ragged, floats, sums
 from railsim._base.errors import InputError
 from railsim._base.extension import core
+from railsim.engine.packets import Lossless, Spraying
 from railsim.engine.progress import Progress
 
 MAX_TOLERANCE = 0.5
@@ -36,6 +37,9 @@ class Transfers:
     """Those whose last byte must have arrived."""
     least_time: Floats = field(default_factory=lambda: floats([]))
     """The least time from the beginning to the last byte sent. It may be left empty."""
+    spraying: Spraying | None = None
+    """Without this and `lossless`, the flows are pure fluid."""
+    lossless: Lossless | None = None
 
     def busy(self) -> Floats:
         """The seconds that each link needs for all its bytes, so that no run can be shorter."""

@@ -12,15 +12,16 @@ from railsim._base.display import in_one_cell
 from railsim._base.errors import InputError, NoRouteError, TooLargeError
 from railsim._base.units import format_time
 from railsim.fabric import Cluster, check_cluster
+from railsim.hardware.technology import TechnologyName
 from railsim.pricing import PricesLike, cost, load_prices
 from railsim.reliability.long_runs import expected_goodput
 from railsim.training import Model, Plan
 from railsim.training.search.ranking import best_step
-from railsim.workloads import Result, Settings, collective
+from railsim.workloads import Result, RoutingName, Settings, collective
 
 _OPS = ("all_reduce", "all_to_all")
 _TYPES: dict[str, Any] = dict.fromkeys([*_OPS, "step_time", "mfu", "goodput"], pl.Float64)
-_TYPES |= dict.fromkeys(["plan", "notes"], pl.String) | {"headroom": pl.Int64}
+_TYPES |= dict.fromkeys(["technology", "plan", "notes"], pl.String) | {"headroom": pl.Int64}
 
 
 def compare(
@@ -30,7 +31,9 @@ def compare(
     global_batch: int = 4096,
     size: float | str = "1GiB",
     prices: PricesLike = None,
-    routing: str = "spray",
+    technology: TechnologyName | None = None,
+    queue_pairs: int | None = None,
+    routing: RoutingName | None = None,
     seed: int = 0,
     tolerance: float | None = None,
 ) -> pl.DataFrame:
@@ -38,26 +41,30 @@ def compare(
 
     With a model, also the best plan on each, its step time and MFU, and its goodput as `advise`
     has it. A figure is null where its traffic has no route or is too large to play, and `notes`
-    says which. The other options are `collective`'s.
+    says which.
+
+    `technology` and `queue_pairs` replace those of all the clusters. A network that is no Clos and
+    does not hash is routed off its shortest paths too, unless you name a `routing`. The other
+    options are `collective`'s.
     """
     given = [clusters] if isinstance(clusters, Cluster) else clusters
     listed = [check_cluster(one, "clusters") for one in given] if is_list(given) else []
     if not listed:
         raise InputError(f"{shown('clusters', clusters)} lists no cluster. Give one or more.")
-    priced, settings, rows = (
-        load_prices(prices),
-        Settings.checked(routing, seed, tolerance=tolerance),
-        [],
-    )
-    for cluster in listed:
-        bill = cost(cluster, prices=priced)
+    priced, asked = load_prices(prices), Settings.checked(routing, seed, tolerance=tolerance)
+    rows = []
+    for cluster in (one.with_technology(technology, queue_pairs=queue_pairs) for one in listed):
+        bill, settings = cost(cluster, prices=priced), asked.fair_to(cluster)
         row: dict[str, Any] = {"name": cluster.name, "gpus": cluster.n_gpus}
+        row["technology"] = cluster.technology
         row |= {"switches": bill.n_switches, "transceivers": bill.n_transceivers}
         row |= {"dollars": bill.dollars, "watts": bill.watts, "headroom": bill.headroom}
         notes = [*cluster.notes, *bill.notes]
+        if settings != asked:
+            notes.append(f"{cluster.name} is no Clos, so it is timed with routing='nonminimal'.")
         for op in _OPS:
             with _or_null(row, notes, op):
-                result = _played(cluster, op, size, routing=routing, seed=seed, tolerance=tolerance)
+                result = _played(cluster, op, size, **vars(settings))
                 row[op] = result.time
                 notes += result.notes
         if model is not None:

@@ -89,6 +89,8 @@ def join(border: Border, partitions: Sequence[Partition], parts: list[Fabric]) -
         **every._asdict(),
         kind_names=(*map(link_kind, range(top + 1)), "edge", "border", *host_kinds),
         chosen_relay=next(filter(None, (part.chosen_relay for part in parts)), None),
+        technology=parts[0].technology,
+        queue_pairs=parts[0].queue_pairs,
         border_nic=np.hstack([node[nics] for nics, node in zip(border_nics, nodes, strict=True)]),
     )
 

@@ -20,6 +20,7 @@ from railsim.fabric.graph import Fabric, tier_name
 from railsim.fabric.partition import Partition
 from railsim.fabric.topologies.design import Design
 from railsim.hardware import Domain
+from railsim.hardware.technology import TechnologyName, check_queue_pairs, technology_of
 
 if TYPE_CHECKING:
     from altair import TopLevelMixin
@@ -61,6 +62,16 @@ class Cluster(Summarized):
     @property
     def relay(self) -> str:
         return self.fabric.relay
+
+    @property
+    def technology(self) -> TechnologyName | None:
+        """None for a file's links, which are pure fluid unless one was given."""
+        return self.fabric.technology.name if self.fabric.technology else None
+
+    @property
+    def queue_pairs(self) -> int | None:
+        """None if they are left to the software: NCCL has 2 between two NICs, and DeepEP 24."""
+        return self.fabric.queue_pairs
 
     @property
     def is_plain_graph(self) -> bool:
@@ -136,14 +147,38 @@ class Cluster(Summarized):
         )
 
     def ideal(self) -> "Cluster":
-        """The papers' setting: data-sheet bandwidths, with no latency, overheads or PXN.
+        """The papers' setting: data-sheet bandwidths, with no latency, packets, overheads or PXN.
 
         Any GPU of a domain forwards for another, unless the cluster was built with a `relay`.
         """
         latency, pxn = np.zeros_like(self.fabric.latency), np.zeros_like(self.fabric.pxn)
         relay = self.fabric.chosen_relay or "domain"
-        fabric = replace(self.fabric, latency=latency, pxn=pxn, chosen_relay=relay)
+        fabric = replace(self.fabric, latency=latency, pxn=pxn, chosen_relay=relay, is_fluid=True)
         return replace(self, fabric=fabric, is_ideal=True)
+
+    def with_technology(
+        self, technology: TechnologyName | None = None, *, queue_pairs: int | None = None
+    ) -> "Cluster":
+        """The same links under another technology, or with other queue pairs. None changes nothing.
+
+        Example:
+            >>> rs.fat_tree("dgx-h100", gpus=64).with_technology("roce", queue_pairs=4).technology
+            'roce'
+        """
+        if technology is None and queue_pairs is None:
+            return self
+        row = self.fabric.technology if technology is None else technology_of(technology)
+        count = check_queue_pairs(queue_pairs) or self.queue_pairs
+        fabric = replace(
+            self.fabric, technology=row, queue_pairs=count, times_last_switch=self.as_written
+        )
+        partitions = tuple(
+            replace(one, design=replace(one.design, technology=row.name, queue_pairs=count))
+            if one.design and row
+            else one
+            for one in self.partitions
+        )
+        return replace(self, fabric=fabric, partitions=partitions)
 
     def fail(
         self,
@@ -223,6 +258,9 @@ class Cluster(Summarized):
                     f"{one.design.n_domains:,} × {one.domain.name}, {one.design.network}, "
                     f"{format_bandwidth(one.border_capacity)} to the border"
                 )
+        if self.technology:
+            pairs = f", {self.queue_pairs} queue pairs" if self.queue_pairs else ""
+            facts["technology"] = self.technology + pairs
         if self.faults:
             facts["faults"] = "; ".join(map(str, self.faults))
         return facts

@@ -11,6 +11,7 @@ import polars as pl
 from railsim._base.checks import one_of
 from railsim._base.columns import Bools, Floats, Ints, Ragged, bools, floats, ints, sums
 from railsim._base.extension import core
+from railsim.hardware.technology import Technology
 
 RELAY_RULES = ("domain", "job", "nccl", "none")
 MAX_LINKS = 50_000_000
@@ -93,6 +94,14 @@ class Fabric:
     """Per GPU of a mixed cluster: the GPU whose NIC it uses to reach another partition."""
     copper: Bools | None = None
     """Per link, where a table said so: whether it is cabled in copper."""
+    technology: Technology | None = None
+    """None for a file's links, unless one was given."""
+    queue_pairs: int | None = None
+    """Between two NICs' ports, if not as many as the sending software opens by itself."""
+    is_fluid: bool = False
+    """Whether its technology shows in nothing but its bill and its queue pairs."""
+    times_last_switch: bool = False
+    """A library's measured latency covers one switch. Without one, that switch is timed too."""
 
     def __post_init__(self) -> None:
         for column in vars(self).values():
@@ -117,6 +126,29 @@ class Fabric:
     @property
     def border_gateway(self) -> Ints:
         return self.gateway if self.border_nic is None else self.border_nic
+
+    @property
+    def packets(self) -> Technology | None:
+        """The technology whose packets are simulated."""
+        return None if self.is_fluid else self.technology
+
+    @property
+    def adapts_locally(self) -> bool:
+        return self.packets is not None and self.packets.adapts_locally
+
+    def queue_pairs_of(self, own: int | None) -> int:
+        """For a library that opens so many by itself, or for NCCL if that is None."""
+        return self.queue_pairs or ((own or self.technology.queue_pairs) if self.technology else 1)
+
+    @property
+    def hop_latency(self) -> Floats:
+        """Per link: its latency, and the time for which the switch before it holds a packet."""
+        if self.packets is None:
+            return self.latency
+        is_timed = self.is_network & (self.src >= self.n_gpus)
+        if not self.times_last_switch:
+            is_timed &= self.dst >= self.n_gpus
+        return floats(self.latency + is_timed * (self.packets.packet / self.nominal))
 
     @cached_property
     def is_damaged(self) -> bool:
@@ -176,6 +208,11 @@ class Fabric:
     def is_outside(self) -> Bools:
         """Whether each link belongs to a network between domains."""
         return bools((self.zone == Zone.NETWORK) | (self.zone == Zone.BORDER))
+
+    @cached_property
+    def is_network(self) -> Bools:
+        """Whether each link carries the technology's packets. In a plain graph, all do."""
+        return self.is_outside if self.is_outside.any() else np.ones(len(self.src), np.bool_)
 
     @cached_property
     def is_clos(self) -> bool:

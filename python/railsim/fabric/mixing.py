@@ -78,6 +78,11 @@ def _check_parts(parts: object) -> list[Cluster]:
             f"The parts have different relay rules ({', '.join(sorted(relays))}), and a cluster "
             "has one. Build them with the same relay."
         )
+    if len({(one.technology, one.queue_pairs) for one in clusters if one.design}) > 1:
+        raise InputError(
+            "The parts differ in technology or in queue pairs, and a cluster has one of each. "
+            "Build them alike."
+        )
     if len({one.fabric.recover for one in clusters if one.faults or not one.fabric.recover}) > 1:
         raise InputError(
             "Some of the parts recover from their faults and some do not, and a cluster does one "

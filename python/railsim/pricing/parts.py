@@ -13,6 +13,7 @@ from railsim.fabric.partition import Partition
 from railsim.fabric.topologies.clos import Clos
 from railsim.fabric.topologies.design import by_tier
 from railsim.fabric.topologies.servers import server_size, within_servers
+from railsim.hardware.technology import Technology, technology_of
 from railsim.pricing.prices import Prices
 
 # A transceiver has eight lanes, so no more links than that can share it.
@@ -48,7 +49,8 @@ def items_of(fabric: Fabric, prices: Prices, optical: bool = False) -> list[Item
 
 def border_items(partitions: Sequence[Partition], prices: Prices) -> Iterator[Item]:
     """The border's parts: each partition's cables, from ports of its own, and one more Clos."""
-    radix = max(by_tier(one.design.radix)[-1] for one in partitions if one.design)
+    designs = [one.design for one in partitions if one.design]
+    radix = max(by_tier(design.radix)[-1] for design in designs)
     clos = Clos(sum(one.border_cables for one in partitions), (radix,))
 
     def cable(speed: float, count: int) -> Item:
@@ -62,7 +64,8 @@ def border_items(partitions: Sequence[Partition], prices: Prices) -> Iterator[It
         yield Item("port", "edge", port.speed, count, *unit, f"{_short(port.speed)} switch port")
         yield cable(port.speed, count)
     speed = max(one.domain.nic_bandwidth for one in partitions)
-    yield _switch("border", speed, radix, sum(tier.switches for tier in clos.tiers), prices)
+    count, technology = sum(tier.switches for tier in clos.tiers), designs[0].technology
+    yield _switch("border", speed, radix, count, prices, technology_of(technology))
     for level in range(len(clos.tiers) - 1):
         yield cable(speed, len(clos.cables(level)[0]))
 
@@ -92,12 +95,14 @@ def _switches(fabric: Fabric, links: Ints, prices: Prices) -> Iterator[Item]:
         is_billed[fabric.switch_of[ends[links]]] = 1
     switches = pl.DataFrame({"tier": tier[:-1], "speed": fabric.port_speed, "radix": fabric.radix})
     for level, speed, radix, count in _counted(switches.filter(is_billed[:-1] > 0)):
-        yield _switch(tier_name(level), speed, radix, count, prices)
+        yield _switch(tier_name(level), speed, radix, count, prices, fabric.technology)
 
 
-def _switch(where: str, speed: float, radix: int, count: int, prices: Prices) -> Item:
+def _switch(
+    where: str, speed: float, radix: int, count: int, prices: Prices, technology: Technology | None
+) -> Item:
     """A model from the list, or else one that is paid for by its ports."""
-    if model := prices.model_for(radix, speed):
+    if model := prices.model_for(radix, speed, technology.switches if technology else None):
         name = f"{model.name} switch, {model.ports} × {_short(model.speed)}"
         return Item("switch", where, speed, count, model.dollars, model.watts, model.source, name)
     port = prices.at(speed)

@@ -13,6 +13,7 @@ from railsim._base.resources import data_toml
 from railsim._base.toml_files import keyed, listed, read_toml
 from railsim._base.units import parse_bandwidth
 from railsim.fabric.graph import link_kind
+from railsim.hardware.technology import technologies
 from railsim.pricing.floor import Floor
 
 _FIGURES = tuple(
@@ -49,6 +50,8 @@ class SwitchModel:
     dollars: float
     watts: float
     source: str
+    family: str | None = None
+    """The technologies' name for their switches. None suits any technology."""
 
 
 @dataclass(frozen=True)
@@ -75,12 +78,14 @@ class Prices:
     """For a metre."""
     fibre_source: str = "assumed: fibre by the metre, on a floor plan that is assumed too"
 
-    def model_for(self, radix: int, speed: float) -> SwitchModel | None:
-        """The cheapest model that these ports fit, and fill more than half of."""
+    def model_for(self, radix: int, speed: float, family: str | None) -> SwitchModel | None:
+        """The cheapest model of a family that these ports fit, and fill more than half of."""
         fits = (
             one
             for one in self.models
-            if speed <= one.speed and 0.5 < radix * speed / (one.ports * one.speed) <= 1 + 1e-9
+            if (family is None or one.family in (None, family))
+            and speed <= one.speed
+            and 0.5 < radix * speed / (one.ports * one.speed) <= 1 + 1e-9
         )
         return min(fits, key=lambda one: one.dollars, default=None)
 
@@ -159,9 +164,10 @@ def _model(entry: object, prices: Prices) -> SwitchModel:
     count, port = whole("ports", row["ports"]), prices.at(parse_bandwidth("speed", row["speed"]))
     dollars = number("dollars", row.get("dollars", count * port.switch_dollars), most=1e18)
     watts = number("watts", row.get("watts", count * port.switch_watts), most=1e18)
-    return SwitchModel(
-        str(row["name"]), count, port.speed, dollars, watts, str(row.get("source", _USERS_OWN))
-    )
+    families = dict.fromkeys(one.switches for one in technologies().values())
+    family = one_of("family", row["family"], families) if "family" in row else None
+    source = str(row.get("source", _USERS_OWN))
+    return SwitchModel(str(row["name"]), count, port.speed, dollars, watts, source, family)
 
 
 def _repriced(model: SwitchModel, old: Prices, new: Prices) -> SwitchModel:

@@ -1,5 +1,6 @@
 """The overheads under which a task is played."""
 
+import math
 from typing import NamedTuple
 
 
@@ -19,3 +20,5 @@ class Protocol(NamedTuple):
     """The seconds that the busiest proxy thread posts messages for. Its NIC sends meanwhile."""
     copying: float = 0.0
     """The seconds a byte of the size for copies to and from the host, while nothing is sent."""
+    in_flight: float = math.inf
+    """The most bytes that one rank has under way to another. No more can queue in the switches."""

@@ -69,6 +69,8 @@ class _Routed:
     """Whether all that leaves a domain for another partition takes that domain's first NIC."""
     by_nccl: bool = True
     """If not, its ranks form no communicators."""
+    queue_pairs: int | None = None
+    """How many its library opens between two NICs, if that is not NCCL."""
     paced: bool = False
     """Whether flows that could each go at their own rate advance together, as one transfer."""
 

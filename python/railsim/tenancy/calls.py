@@ -9,7 +9,7 @@ from railsim.tenancy.reference import Reference, ReferenceLike
 from railsim.tenancy.result import Tenancy
 from railsim.tenancy.scheduler import Scheduler
 from railsim.tenancy.sites import Sites
-from railsim.workloads import Settings
+from railsim.workloads import RoutingName, Settings
 from railsim.workloads.sharing import SharedLinks
 
 RETIME = 0.05
@@ -22,7 +22,7 @@ def tenants(
     reference: ReferenceLike = None,
     placement: str = "packed",
     seed: int = 0,
-    routing: str = "spray",
+    routing: RoutingName | None = None,
     retime: float = RETIME,
     prices: PricesLike = None,
     deepep: str = "v2",

@@ -38,6 +38,9 @@ class Reference:
             return Reference(check_cluster(given, "reference"))
         domain = _catalogue_entry(cluster.domain) if given is None else hardware.domain(given)
         built = replace(non_blocking(domain, cluster.n_gpus), as_written=cluster.as_written)
+        if cluster.as_written:
+            # A file's figures hold as they stand, and so must those that it is measured against.
+            built = replace(built, fabric=replace(built.fabric, is_fluid=True))
         return Reference(built.ideal() if cluster.is_ideal else built)
 
     def baseline(self, program: Program) -> Baseline:

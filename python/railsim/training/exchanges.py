@@ -15,7 +15,7 @@ from railsim.fabric.reach import rails_meet
 from railsim.llm.model import Model, as_model
 from railsim.llm.volumes import COMBINE, DISPATCH, FP8_WITH_SCALES
 from railsim.training.experts import dispatch_of, routing_of
-from railsim.workloads import Result, Settings, Simulator
+from railsim.workloads import Result, RoutingName, Settings, Simulator
 from railsim.workloads.ops import Ops
 
 
@@ -30,7 +30,7 @@ def expert_exchange(
     precision: str = "fp8",
     skew: float = 0.0,
     domains_per_token: int | None = None,
-    routing: str = "spray",
+    routing: RoutingName | None = None,
     seed: int = 0,
     tolerance: float | None = None,
 ) -> Result:

@@ -28,7 +28,7 @@ from railsim.training.playback import Simulation, simulate_step
 from railsim.training.rank_map import map_ranks
 from railsim.training.traffic import traffic_table
 from railsim.training.workload import StepWriter
-from railsim.workloads import Settings, Simulator, Workload
+from railsim.workloads import RoutingName, Settings, Simulator, Workload
 
 if TYPE_CHECKING:
     from altair import TopLevelMixin
@@ -193,7 +193,7 @@ def train_step(
     plan: Plan,
     *,
     method: str = "simulate",
-    routing: str = "spray",
+    routing: RoutingName | None = None,
     seed: int = 0,
     tolerance: float | None = None,
     gpus: Any = None,

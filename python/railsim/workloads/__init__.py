@@ -1,6 +1,6 @@
 """Workloads, and the one way that they are played. Every time that railsim gives comes by it."""
 
-from railsim.engine.lowering import Settings
+from railsim.engine.settings import RoutingName, Settings
 from railsim.workloads.calls import all_to_all_v, collective, play
 from railsim.workloads.concurrent import concurrent
 from railsim.workloads.result import Result
@@ -11,6 +11,7 @@ from railsim.workloads.workload import Workload
 
 __all__ = [
     "Result",
+    "RoutingName",
     "Run",
     "Settings",
     "Simulator",

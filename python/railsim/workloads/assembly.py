@@ -60,7 +60,7 @@ def assemble(tuner: Tuner, workloads: Sequence[Ops], by_itself: Bools) -> Assemb
     if any(ops.repeats is not None for ops in workloads):
         repeats = [np.ones(len(ops)) if ops.repeats is None else ops.repeats for ops in workloads]
         tasks = replace(tasks, repeats=np.hstack(repeats)[assembly.op_of_task()])
-    lowered = assembly.lowered()
+    lowered = assembly.lowered(tasks)
     return Assembled(
         assembly.patterns,
         lowered,
@@ -134,12 +134,12 @@ class _Assembly:
         op, first, _ = pieces[:, np.argsort(pieces[1])]
         return ints(op[np.searchsorted(first, np.arange(self.n_tasks), side="right") - 1])
 
-    def lowered(self) -> Lowered:
+    def lowered(self, tasks: Tasks) -> Lowered:
         """All the patterns, routed together. A lone collective's were routed when it was tuned."""
         for candidate in self.candidates[:1]:
             if self.patterns == candidate.patterns:
                 return candidate.lowered
-        return lower(self.tuner.cluster, self.patterns, self.tuner.settings)
+        return lower(self.tuner.cluster, self.patterns, self.tuner.settings, tasks)
 
     def _alike(self, calls: Sequence[Call], is_used: Bools) -> Iterator[_Groups]:
         batches: dict[Hashable, list[int]] = defaultdict(list)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from railsim._base.checks import instance
 from railsim.collectives.backends import check_mechanisms
 from railsim.collectives.request import Request
-from railsim.engine.lowering import Settings
+from railsim.engine.settings import RoutingName, Settings
 from railsim.fabric import Cluster
 from railsim.schedules import Schedule
 from railsim.workloads.result import Result
@@ -24,7 +24,7 @@ def collective(
     ranks: Iterable[int] | None = None,
     root: int = 0,
     algorithm: str | Schedule = "auto",
-    routing: str = "spray",
+    routing: RoutingName | None = None,
     seed: int = 0,
     fold: bool = True,
     tolerance: float | None = None,
@@ -33,11 +33,15 @@ def collective(
     """Simulates one collective. `size` means what it means in nccl-tests.
 
     `ranks` are GPU numbers, by default all that survive, and `root` is a place among them.
-    `routing` is `"spray"` or `"ecmp"`, which hashes each pair onto one path by `seed`. `fold=False`
-    plays every flow by itself, for the same answer. `tolerance` is the relative error allowed in
-    the time, for speed. Unset, the time is exact unless that would take over a second, and `notes`
-    then says so; 0 is always exact. Across the parts of a mixed cluster, `without` switches off
-    any of `"device_to_device"`, `"border_communicator"`, `"spreading"` and `"pipelining"`.
+    `routing` is by default that of the cluster's technology. `"spray"` uses all shortest paths,
+    `"ecmp"` hashes each queue pair onto one by `seed`, and `"nonminimal"` takes longer paths too,
+    on a network that is no Clos.
+
+    `fold=False` plays every flow by itself, for the same answer. `tolerance` is the relative error
+    allowed in the time, for speed. Unset, the time is exact unless that would take over a second,
+    and `notes` then says so; 0 is always exact. Across the parts of a mixed cluster, `without`
+    switches off any of
+    `"device_to_device"`, `"border_communicator"`, `"spreading"` and `"pipelining"`.
     """
     request = Request.checked(cluster, op, size, ranks, root)
     settings = Settings.checked(routing, seed, fold, tolerance)
@@ -51,7 +55,7 @@ def all_to_all_v(
     *,
     ranks: Iterable[int] | None = None,
     algorithm: str = "auto",
-    routing: str = "spray",
+    routing: RoutingName | None = None,
     seed: int = 0,
     fold: bool = True,
     tolerance: float | None = None,
@@ -71,7 +75,7 @@ def play(
     size: float | str,
     *,
     ranks: Iterable[int] | None = None,
-    routing: str = "spray",
+    routing: RoutingName | None = None,
     seed: int = 0,
     fold: bool = True,
     tolerance: float | None = None,

@@ -11,7 +11,7 @@ from railsim._base.errors import InputError
 from railsim._base.files import located
 from railsim._base.units import parse_time
 from railsim.collectives.request import Request
-from railsim.engine.lowering import Settings
+from railsim.engine.settings import RoutingName, Settings
 from railsim.fabric import Cluster, check_cluster
 from railsim.workloads.ops import Ops
 from railsim.workloads.result import Result
@@ -25,7 +25,7 @@ def concurrent(
     cluster: Cluster,
     jobs: Iterable[Mapping[str, Any]],
     *,
-    routing: str = "spray",
+    routing: RoutingName | None = None,
     seed: int = 0,
     fold: bool = True,
     tolerance: float | None = None,

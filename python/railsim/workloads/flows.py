@@ -1,6 +1,7 @@
 """The engine, bare: a table of links and a table of flows in, finish times out."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -10,14 +11,20 @@ from railsim._base.columns import Floats, Ragged, floats, ints, sums
 from railsim._base.errors import InputError
 from railsim._base.files import located
 from railsim._base.units import parse_bandwidth, parse_size, parse_time
+from railsim.engine.packets import Lossless, Streams
 from railsim.engine.transfers import Transfers, run
+from railsim.hardware.technology import Technology, TechnologyName, technology_of
 
 MAX_HOPS = 200_000_000
 _LARGEST = 1e50
 
 
 def simulate_flows(
-    links: pl.DataFrame, flows: pl.DataFrame, *, tolerance: float = 0.0
+    links: pl.DataFrame,
+    flows: pl.DataFrame,
+    *,
+    tolerance: float = 0.0,
+    technology: TechnologyName | None = None,
 ) -> pl.DataFrame:
     """Plays flows that share links max-min fairly, and returns them with a `finish` column.
 
@@ -27,7 +34,12 @@ def simulate_flows(
     bytes per second, or strings with units.
 
     With a `tolerance` such as 0.01, large runs are faster and the last finish is about that close.
+
+    With a `technology`, the flows are streams of its packets, and a path must list its links in
+    order from the sender. Each packet has a header, and waits for its own time at each switch. On
+    `"roce"` and `"infiniband"`, which are lossless, a congested link also pauses those before it.
     """
+    packets = None if technology is None else technology_of(technology)
     links, flows = (
         table_with("links", links, "bandwidth"),
         table_with("flows", flows, "size", "path"),
@@ -44,7 +56,25 @@ def simulate_flows(
         after_sent=Ragged.empty(flows.height),
         after_arrived=Ragged.empty(flows.height),
     )
+    if packets:
+        transfers = _in_packets(transfers, packets)
     return flows.with_columns(pl.Series("finish", run(transfers, tolerance=tolerance).arrived))
+
+
+def _in_packets(transfers: Transfers, technology: Technology) -> Transfers:
+    paths, capacity, count = transfers.links, transfers.capacity, len(transfers.size)
+    size = transfers.size + technology.header * np.ceil(transfers.size / technology.payload)
+    # Sharing accounts for the slowest link. A packet is sent whole over each of the others too.
+    per_byte = np.divide(1.0, capacity, out=np.zeros_like(capacity), where=capacity > 0)
+    slowest = np.maximum.reduceat(per_byte[paths.values], paths.offsets[:-1])
+    stored = np.minimum(size, technology.packet) * np.maximum(_along(paths, per_byte) - slowest, 0)
+    transfers = replace(transfers, size=size, latency=transfers.latency + stored)
+    if technology.pause_buffer is None:
+        return transfers
+    each, ones, no_limit = np.arange(count), np.ones(count), np.full(count, np.inf)
+    streams = Streams(each, ones, ones, paths)
+    lossless = Lossless(technology.pause_buffer, capacity, streams, each, ones, no_limit)
+    return replace(transfers, lossless=lossless)
 
 
 def _figures(

@@ -11,7 +11,7 @@ from railsim._base.columns import Ints, Ragged, floats, ints
 from railsim._base.errors import NoRouteError
 from railsim.collectives.request import Call
 from railsim.collectives.tuner import Winners
-from railsim.engine.lowering import Settings
+from railsim.engine.settings import Settings
 from railsim.fabric import Cluster
 from railsim.workloads.ops import Ops
 from railsim.workloads.run import Run

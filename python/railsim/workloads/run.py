@@ -18,8 +18,8 @@ from railsim.collectives.candidates import IN_PHASES
 from railsim.collectives.tuner import shapes
 from railsim.engine.bounds import lower_bound
 from railsim.engine.link_use import link_use
-from railsim.engine.lowering import Settings
 from railsim.engine.playback import Playback, play_tasks
+from railsim.engine.settings import Settings
 from railsim.fabric import Cluster
 from railsim.hardware.library import MOST_MEASURED_RANKS
 from railsim.schedules import Schedule
@@ -123,6 +123,8 @@ class Run(Summarized):
                 lowered.cluster.fabric.bandwidth < self.cluster.fabric.bandwidth
             )
             notes.append(f"Recovery takes {count:,} slow links out of use, as that is faster.")
+        if lowered.lacks_detours:
+            notes.append("Some traffic is too large to plan detours for, and takes shortest paths.")
         if lowered.is_estimate:
             notes.append(
                 "The time is an estimate: an all-to-all was summed link by link, as playing each "

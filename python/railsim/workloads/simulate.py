@@ -6,7 +6,7 @@ import numpy as np
 
 from railsim._base.checks import at_most, instance, is_list, shown
 from railsim._base.errors import InputError, NoRouteError
-from railsim.engine.lowering import Settings
+from railsim.engine.settings import RoutingName, Settings
 from railsim.fabric import Cluster, check_cluster
 from railsim.workloads.ops import Ops, refuse_too_many
 from railsim.workloads.run import Run
@@ -20,7 +20,7 @@ def simulate(
     cluster: Cluster,
     workload: Workload | Iterable[Workload],
     *,
-    routing: str = "spray",
+    routing: RoutingName | None = None,
     seed: int = 0,
     fold: bool = True,
     tolerance: float | None = None,

@@ -11,8 +11,9 @@ from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.candidates import Candidate
 from railsim.collectives.request import Call, Request, check_algorithm
 from railsim.collectives.tuner import Tuner, Winners
-from railsim.engine.lowering import Settings, lower
+from railsim.engine.lowering import lower
 from railsim.engine.playback import play_tasks
+from railsim.engine.settings import Settings
 from railsim.fabric import Cluster
 from railsim.fabric.reach import neighbours, with_best_drain
 from railsim.schedules import Schedule
@@ -60,7 +61,7 @@ class Simulator:
         patterns = [pattern.moved(new_of) for pattern in run.assembled.patterns]
 
         def play_on(cluster: Cluster) -> Run:
-            lowered = lower(cluster, patterns, self.settings)
+            lowered = lower(cluster, patterns, self.settings, run.assembled.tasks)
             return self._run([ops], run.assembled._replace(patterns=patterns, lowered=lowered))
 
         return with_best_drain(self.cluster, play_on, lambda run: run.time)
@@ -70,7 +71,7 @@ class Simulator:
         tasks, assembled = run.playback.tasks_left(moment), run.assembled
 
         def time_on(cluster: Cluster) -> float:
-            lowered = lower(cluster, assembled.patterns, self.settings)
+            lowered = lower(cluster, assembled.patterns, self.settings, tasks)
             return play_tasks(lowered, tasks, assembled.protocols).time
 
         return with_best_drain(self.cluster, time_on, float)

@@ -61,6 +61,9 @@ pub struct Fabric {
     pub relay: Relay,
     /// Whether traffic follows what is left of a slowed part, or only avoids dead ones.
     pub recover: bool,
+    /// Whether a switch sprays by the speeds of its own ports alone. If not, the senders get
+    /// feedback from the whole path. Dead links are known everywhere either way.
+    pub adapts_locally: bool,
 }
 
 impl Fabric {

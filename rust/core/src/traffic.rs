@@ -4,7 +4,7 @@ use thiserror::Error;
 
 use crate::fabric::{LinkId, NodeId, Zone};
 use crate::ragged::Ragged;
-use crate::routing::Route;
+use crate::routing::{Route, Router};
 
 pub const MAX_FLOWS: usize = 5_000_000;
 pub const MAX_USES: usize = 100_000_000;
@@ -64,6 +64,26 @@ impl Exchange {
         self.size * self.shares.as_ref().map_or(1.0, |shares| shares[to * ranks + from])
     }
 
+    /// Calls `visit` with the ends of each flow, and what it has beyond its first `skipped` bytes.
+    pub fn for_each_flow(
+        &self,
+        router: &Router,
+        skipped: f64,
+        mut visit: impl FnMut(NodeId, NodeId, f64) -> Result<(), LowerError>,
+    ) -> Result<(), LowerError> {
+        for group in self.groups.rows() {
+            for (to, &dst) in group.iter().enumerate() {
+                for (from, &src) in group.iter().enumerate() {
+                    let size = self.size_between(from, to, group.len()) - skipped;
+                    if size > 0.0 && router.pairs(src, dst, self.border_only) {
+                        visit(src, dst, size)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// What listing and playing it takes of a `Budget`, at the least.
     pub fn least_work(&self) -> usize {
         // Unequal flows each end at their own time, and each end changes the others' rates.
@@ -87,6 +107,8 @@ pub struct Pattern {
     pub through_host: u32,
     /// Whether the hops within a partition take them too.
     pub always_through_host: bool,
+    /// Under hashing: how many a sender opens to a receiver, on each of its ports.
+    pub queue_pairs: u32,
 }
 
 impl Pattern {
@@ -183,6 +205,23 @@ impl Routed {
         self.flows.push(flow);
         self.uses.push(uses);
     }
+}
+
+/// The packets of one queue pair. A lossless switch pauses by the order of their links.
+#[derive(Clone, Copy)]
+pub struct Stream {
+    /// A place among the routed flows, or after folding among their kinds.
+    pub flow: u32,
+    /// Its bytes for each byte of that flow.
+    pub weight: f64,
+    /// Its share of the traffic between its two GPUs.
+    pub part: f64,
+}
+
+#[derive(Default)]
+pub struct Streams {
+    pub all: Vec<Stream>,
+    pub paths: Ragged<LinkId>,
 }
 
 /// Sums the coefficients of the uses that name the same thing.

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
-use railsim_core::engine::{self, EngineError, Transfers, Watcher};
+use railsim_core::engine::{self, EngineError, Lossless, Spraying, Transfers, Watcher};
 
-use crate::columns::{InputError, column, ragged};
+use crate::columns::{InputError, column, indices, ragged};
 
 const TIME_BETWEEN_REPORTS: Duration = Duration::from_millis(100);
 
@@ -24,6 +24,31 @@ fn read_transfers(transfers: &Bound<'_, PyAny>) -> PyResult<Transfers> {
         coefficient: column(transfers, "coefficient")?,
         after_sent: ragged(transfers, "after_sent")?,
         after_arrived: ragged(transfers, "after_arrived")?,
+        spraying: optional(transfers, "spraying")?.map(read_spraying).transpose()?,
+        lossless: optional(transfers, "lossless")?.map(read_lossless).transpose()?,
+    })
+}
+
+fn optional<'py>(owner: &Bound<'py, PyAny>, name: &str) -> PyResult<Option<Bound<'py, PyAny>>> {
+    Ok(Some(owner.getattr(name)?).filter(|value| !value.is_none()))
+}
+
+fn read_spraying(spraying: Bound<'_, PyAny>) -> PyResult<Spraying> {
+    Ok(Spraying { scatter: column(&spraying, "scatter")?, duty: column(&spraying, "duty")? })
+}
+
+fn read_lossless(lossless: Bound<'_, PyAny>) -> PyResult<Lossless> {
+    let streams = lossless.getattr("streams")?;
+    let (first, end) = (indices(&lossless, "first_stream")?, indices(&lossless, "end_stream")?);
+    Ok(Lossless {
+        buffer: lossless.getattr("buffer")?.extract()?,
+        capacity: column(&lossless, "capacity")?,
+        paths: ragged(&streams, "paths")?,
+        weight: column(&streams, "weight")?,
+        part: column(&streams, "part")?,
+        streams: first.into_iter().zip(end).map(|(a, b)| a as usize..b as usize).collect(),
+        efficiency: column(&lossless, "efficiency")?,
+        in_flight: column(&lossless, "in_flight")?,
     })
 }
 

@@ -34,14 +34,11 @@ impl Router {
         &self,
         py: Python<'py>,
         patterns: Vec<Bound<'py, PyAny>>,
-        ecmp_seed: Option<u64>,
-        fold: bool,
-        most_listed: usize,
-        budget: Option<usize>,
+        options: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        let patterns = patterns.iter().map(read_pattern).collect::<PyResult<Vec<_>>>()?;
-        let routing = ecmp_seed.map_or(Routing::Spray, |seed| Routing::Ecmp { seed });
-        let options = Options { routing, fold, most_listed, budget };
+        let each = patterns.iter().zip(indices(options, "queue_pairs")?);
+        let patterns = each.map(read_pattern).collect::<PyResult<Vec<_>>>()?;
+        let options = read_options(options)?;
         let mut signals = Signals::new();
         let lowered =
             py.detach(|| lower(&self.0, &patterns, &options, &mut || signals.keep_going()));
@@ -112,7 +109,7 @@ fn read_fabric(fabric: &Bound<'_, PyAny>) -> PyResult<Fabric> {
     let (whole, floats) =
         (|name| borrowed::<i64>(fabric, name), |name| borrowed::<f64>(fabric, name));
     let whole = [whole("src")?, whole("dst")?, whole("zone")?, whole("kind")?];
-    let floats = [floats("nominal")?, floats("bandwidth")?, floats("latency")?];
+    let floats = [floats("nominal")?, floats("bandwidth")?, floats("hop_latency")?];
     let [src, dst, zone, kind] = whole.each_ref().map(|column| column.as_array());
     let [nominal, bandwidth, latency] = floats.each_ref().map(|column| column.as_array());
     let link = |i: usize| Link {
@@ -135,11 +132,26 @@ fn read_fabric(fabric: &Bound<'_, PyAny>) -> PyResult<Fabric> {
             _ => Relay::None,
         },
         recover: fabric.getattr("recover")?.extract()?,
+        adapts_locally: fabric.getattr("adapts_locally")?.extract()?,
+    })
+}
+
+/// A `railsim.engine.lowering.RouterOptions`.
+fn read_options(options: &Bound<'_, PyAny>) -> PyResult<Options> {
+    let seed: Option<u64> = options.getattr("ecmp_seed")?.extract()?;
+    let bytes: Option<PyReadonlyArray1<f64>> = options.getattr("detours_for")?.extract()?;
+    Ok(Options {
+        routing: seed.map_or(Routing::Spray, |seed| Routing::Ecmp { seed }),
+        detours_for: bytes.map(|bytes| bytes.as_array().to_vec()),
+        lists_streams: options.getattr("lists_streams")?.extract()?,
+        fold: options.getattr("fold")?.extract()?,
+        most_listed: options.getattr("most_listed")?.extract()?,
+        budget: options.getattr("budget")?.extract()?,
     })
 }
 
 /// A `railsim.schedules.traffic.Flows` or `Exchange`.
-fn read_pattern(pattern: &Bound<'_, PyAny>) -> PyResult<Pattern> {
+fn read_pattern((pattern, queue_pairs): (&Bound<'_, PyAny>, u32)) -> PyResult<Pattern> {
     Ok(Pattern {
         body: read_body(pattern)?,
         communicators: ragged(pattern, "communicators")?,
@@ -148,6 +160,7 @@ fn read_pattern(pattern: &Bound<'_, PyAny>) -> PyResult<Pattern> {
         in_channels: pattern.getattr("in_channels")?.extract()?,
         through_host: pattern.getattr("through_host")?.extract()?,
         always_through_host: pattern.getattr("always_through_host")?.extract()?,
+        queue_pairs,
     })
 }
 
@@ -200,7 +213,15 @@ fn write_lowered<'py>(py: Python<'py>, lowered: &Lowered) -> PyResult<Bound<'py,
     ints("link", &mut lowered.members.iter().map(|member| member.link))?;
     ints("class_of", &mut lowered.members.iter().map(|member| member.class))?;
     floats("share", &mut lowered.members.iter().map(|member| member.share))?;
+    ints("sprayed_links", &mut lowered.sprayed_links.iter().copied())?;
+    let (streams, paths) = (&lowered.streams.all, &lowered.streams.paths);
+    ints("stream_kind", &mut streams.iter().map(|stream| stream.flow))?;
+    floats("stream_weight", &mut streams.iter().map(|stream| stream.weight))?;
+    floats("stream_part", &mut streams.iter().map(|stream| stream.part))?;
+    ints("path_offsets", &mut paths.offsets().iter().copied())?;
+    ints("path_links", &mut paths.values().iter().copied())?;
     out.set_item("is_estimate", lowered.is_estimate)?;
+    out.set_item("lacks_detours", lowered.lacks_detours)?;
     Ok(out)
 }
 

@@ -8,6 +8,7 @@ import numpy as np
 from railsim._base.columns import Floats, Ints, Ragged, ints, sums
 from railsim.collectives.algorithms import levels
 from railsim.collectives.algorithms.operation import Operation
+from railsim.collectives.deepep import QUEUE_PAIRS
 from railsim.collectives.rank_grid import DoesNotApplyError, RankGrid
 from railsim.schedules import Schedule
 from railsim.schedules.goals import PAIRWISE, SEND, bands, matrix_regions
@@ -37,7 +38,7 @@ def direct(operation: Operation, grid: RankGrid) -> Schedule:
 def without_nccl(name: str, operation: Operation, grid: RankGrid) -> Schedule:
     """Every pair by its route, from kernels that post to their own NIC and so know no PXN."""
     stage = pair_by_pair(operation, grid)
-    pairs = Traffic(replace(stage.parts[0].pattern, by_nccl=False))
+    pairs = Traffic(replace(stage.parts[0].pattern, by_nccl=False, queue_pairs=QUEUE_PAIRS))
     return operation.schedule(name, grid.n_ranks, [replace(stage, parts=[pairs])])
 
 

@@ -18,6 +18,7 @@ from railsim.training import Model, Step, train_step
 from railsim.training.analytic.coverage import has_closed_form
 from railsim.training.search.ranking import best_step
 from railsim.training.steps import ESTIMATE
+from railsim.workloads import Settings
 
 Bill = list[dict[str, Any]]
 
@@ -27,7 +28,7 @@ def appraise(candidate: Candidate, needs: Requirements) -> dict[str, Any]:
     whole, bill, price_notes = _largest_within_limits(candidate, needs)
     cluster = whole.fail(share=needs.faults, seed=needs.settings.seed) if needs.faults else whole
     if needs.jobs:
-        figures = needs.jobs.on(cluster, needs.settings)
+        figures = needs.jobs.on(cluster, needs.settings.fair_to(cluster))
         amount, unit = needs.jobs.jobs.work.sum(), 3600
     else:
         figures, amount, unit = _training(whole, cluster, needs), needs.tokens, 1
@@ -56,6 +57,8 @@ def appraise(candidate: Candidate, needs: Requirements) -> dict[str, Any]:
         "planes": candidate.planes,
         "pod": candidate.pod,
         "rails": candidate.rails,
+        "technology": cluster.technology,
+        "routing": needs.settings.fair_to(cluster).routing_on(cluster),
     }
 
 
@@ -87,10 +90,12 @@ def _best_step(whole: Cluster, cluster: Cluster, needs: Requirements, model: Mod
             best = best_step(whole, model, global_batch=batch)
     else:
         best, method = best_step(whole, model, global_batch=batch), "simulate"
-    routing, seed = needs.settings.routing, needs.settings.seed
-    if (best.method, cluster, routing) == (method, whole, "spray"):
+    settings = needs.settings.fair_to(cluster)
+    is_as_searched = settings.routing_on(cluster) == Settings().routing_on(cluster) == "spray"
+    if is_as_searched and (best.method, cluster) == (method, whole):
         return best
-    return train_step(cluster, model, best.plan, method=method, routing=routing, seed=seed)
+    options: dict[str, Any] = {"routing": settings.routing, "seed": settings.seed}
+    return train_step(cluster, model, best.plan, method=method, **options)
 
 
 def _largest_within_limits(
@@ -102,7 +107,7 @@ def _largest_within_limits(
         bill = needs.ownership.servers(candidate.domain, gpus)
         # The servers alone rule out most sizes, before any fabric is built.
         if _is_within(bill, needs):
-            cluster = candidate.cluster(gpus, needs.relay)
+            cluster = candidate.cluster(gpus, needs)
             network = cost(cluster, prices=needs.prices)
             bill += network.table.select(*bill[0]).to_dicts()
             if _is_within(bill, needs):

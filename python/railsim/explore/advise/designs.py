@@ -15,6 +15,7 @@ from railsim.fabric import Cluster
 from railsim.fabric.topologies.builders import build
 from railsim.fabric.topologies.design import by_tier
 from railsim.hardware import Domain
+from railsim.hardware.technology import TechnologyName, technology_of
 
 MAX_DESIGNS = 10_000
 _OTHER_PLANES, _OTHER_RAILS, _THIN_CORES = (2, 4), (4, 8), (3, 7)
@@ -30,6 +31,8 @@ class Candidate:
     planes: int = 1
     pod: int | None = None
     rails: int | None = None
+    technology: TechnologyName | None = None
+    """None unless one was asked for."""
     given: Cluster | None = None
     """The user's own, which is tried as it is."""
 
@@ -45,7 +48,11 @@ class Candidate:
         shape = design.thinnest[1], design.planes, (*design.pods, None)[1], design.rails
         return Candidate(design.network, cluster.domain, radix, *shape, given=cluster)
 
-    def cluster(self, gpus: int, relay: str | None) -> Cluster:
+    def cluster(self, gpus: int, needs: Requirements) -> Cluster:
+        wired = self._wired(gpus, needs.relay)
+        return wired.with_technology(self.technology, queue_pairs=needs.queue_pairs)
+
+    def _wired(self, gpus: int, relay: str | None) -> Cluster:
         if own := self.given:
             return replace(own, fabric=replace(own.fabric, chosen_relay=relay)) if relay else own
         thinning = self.oversubscription if self.pod is None else (1, self.oversubscription)
@@ -85,12 +92,13 @@ class Candidate:
 
     def __str__(self) -> str:
         if self.given:
-            return self.given.name
+            return self.given.name + f" ({self.technology})" * bool(self.technology)
         facts = [f"{self.domain.nic_bandwidth * 8 / 1e9:g} Gb/s", f"radix {self.radix}"]
         facts += [f"{self.planes} planes"] * (self.planes > 1)
         facts += [f"{self.rails} rails"] * bool(self.rails)
         facts += [f"pods of {self.pod}"] * bool(self.pod)
         facts += [f"{self.oversubscription:g}:1"] * (self.oversubscription != 1)
+        facts += [self.technology] if self.technology else []
         return f"{self.network} {self.domain.name} ({', '.join(facts)})"
 
 
@@ -106,8 +114,10 @@ def candidates_of(choices: dict[str, Any]) -> dict[str, Candidate]:
         raise InputError(f"That is {count:,} designs, and the limit is {MAX_DESIGNS:,}. Try fewer.")
     own = [Candidate.of(one) for one in axes["networks"] if isinstance(one, Cluster)]
     axes["networks"] = [one for one in axes["networks"] if not isinstance(one, Cluster)]
+    names = [None if one is None else technology_of(one).name for one in axes.pop("technology")]
+    shapes = [*(_checked(*one) for one in product(*axes.values())), *own]
     found: dict[str, Candidate] = {}
-    for candidate in (*(_checked(*one) for one in product(*axes.values())), *own):
+    for candidate in (replace(shape, technology=name) for shape in shapes for name in names):
         if found.setdefault(str(candidate), candidate) != candidate:
             raise InputError(f"Two designs are named {candidate}. Tell them apart with name=.")
     return found

@@ -30,6 +30,7 @@ class Requirements:
     prices: Prices
     ownership: Ownership
     settings: Settings = field(default_factory=Settings)
+    queue_pairs: int | None = None
     faults: float = 0.0
     """The share of the network's parts that are dead at any time."""
     method: str = "simulate"

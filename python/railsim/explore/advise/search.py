@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -21,16 +22,18 @@ from railsim.fabric import Cluster
 from railsim.fabric.graph import check_relay
 from railsim.fabric.topologies.design import NETWORKS
 from railsim.hardware.catalogue import Domain
+from railsim.hardware.technology import TechnologyName, check_queue_pairs
 from railsim.llm.plan import MAX_BATCH
 from railsim.pricing import PricesLike, load_prices
 from railsim.pricing.ownership import Ownership
 from railsim.tenancy.jobs import JobsLike
 from railsim.tenancy.placement import PLACEMENTS
-from railsim.workloads import Settings
+from railsim.workloads import RoutingName, Settings
 
 DOMAINS = ("dgx-h100", "dgx-gh200", "dgx-b200")
 RADIXES, NIC_BANDWIDTHS, OVERSUBSCRIPTIONS = (64, 128), ("400Gb/s", "800Gb/s"), (1, 3)
-_TYPES = {"notes": pl.String, "plan": pl.String, "pod": pl.Int64, "rails": pl.Int64}
+_TYPES: dict[str, Any] = dict.fromkeys(["notes", "plan", "technology"], pl.String)
+_TYPES |= dict.fromkeys(["pod", "rails"], pl.Int64)
 MAX_ADVISED_GPUS = 2**20
 # Past this many GPUs the engine takes seconds a design, so the closed form times them all.
 _MAX_SIMULATED_GPUS = 100_000
@@ -54,8 +57,10 @@ def advise(
     planes: Iterable[int] | None = None,
     pods: Iterable[int | None] | None = None,
     rails: Iterable[int | None] | None = None,
+    technology: TechnologyName | Iterable[TechnologyName] | None = None,
+    queue_pairs: int | None = None,
     relay: str | None = None,
-    routing: str = "spray",
+    routing: RoutingName | None = None,
     faults: float = 0.0,
     seed: int = 0,
     prices: PricesLike = None,
@@ -74,6 +79,8 @@ def advise(
         networks: names, or clusters of your own to try as they are.
         planes, pods, rails: by default a few are tried on the best design of each network. With
             a pod, the oversubscription is that above it.
+        technology: one to build with, or several to try. By default "infiniband", and clusters of
+            your own keep theirs. `queue_pairs` is as in `rail_only`.
         faults: the share of the network's parts that are dead at any time, as in `Cluster.fail`.
         gpus, budget: give either or both. A budget, in dollars, buys the GPUs and the network.
         power_cap: in watts, for both too.
@@ -85,7 +92,7 @@ def advise(
     shapes = {"planes": planes, "pods": pods, "rails": rails}
     choices = {"networks": networks, "domains": domains, "radixes": radixes}
     speeds = {"nic_bandwidths": nic_bandwidths, "oversubscriptions": oversubscriptions}
-    candidates = candidates_of(choices | speeds | shapes)
+    candidates = candidates_of(choices | speeds | shapes | {"technology": technology})
     if gpus is None and budget is None and not all(one.given for one in candidates.values()):
         raise InputError("How large a cluster? Give gpus, or a budget in dollars.")
     if jobs is None and isinstance(model, pl.DataFrame):
@@ -102,6 +109,7 @@ def advise(
         budget=math.inf if budget is None else number("budget", budget, positive=True),
         power_cap=math.inf if power_cap is None else number("power_cap", power_cap, positive=True),
         relay=check_relay(relay),
+        queue_pairs=check_queue_pairs(queue_pairs),
         prices=load_prices(prices),
         ownership=Ownership.checked(gpu_dollars, dollars_per_kwh, years),
         settings=Settings.checked(routing, seed),

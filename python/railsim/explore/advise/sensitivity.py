@@ -130,7 +130,7 @@ def break_even(rows: list[Row], spent: Callable[[Row], float]) -> list[tuple[flo
 
 
 def _other_flips(finalists: list[Row], needs: Requirements, retrial: Retrial) -> Iterator[str]:
-    for change, changed in _changes(needs).items():
+    for change, changed in _changes(needs, finalists[0]["routing"]).items():
         if not (again := retrial(finalists, changed)):
             yield f"With {change}, neither it nor any of those rivals is feasible."
             continue
@@ -148,7 +148,7 @@ def _other_flips(finalists: list[Row], needs: Requirements, retrial: Retrial) ->
             yield f"With {change}, it {stands} {rival['design']} by {lead:.1%}{tie}."
 
 
-def _changes(needs: Requirements) -> dict[str, Requirements]:
+def _changes(needs: Requirements, its_routing: str) -> dict[str, Requirements]:
     changes = {}
     if needs.jobs:
         other = "first_fit" if needs.jobs.placement == "packed" else "packed"
@@ -165,7 +165,7 @@ def _changes(needs: Requirements) -> dict[str, Requirements]:
     changes[f"relay={relay!r}"] = replace(needs, relay=relay)
     # These two need every collective routed, which the largest clusters leave no time for.
     if needs.jobs or needs.method == "simulate":
-        routing = "ecmp" if needs.settings.routing == "spray" else "spray"
+        routing = "spray" if its_routing == "ecmp" else "ecmp"
         changes[f"routing={routing!r}"] = replace(
             needs, settings=replace(needs.settings, routing=routing)
         )

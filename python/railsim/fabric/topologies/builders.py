@@ -19,6 +19,7 @@ from railsim.fabric.topologies.domains import whole_domains
 from railsim.fabric.topologies.link_tables import too_slow
 from railsim.fabric.topologies.wiring import wire
 from railsim.hardware import Domain
+from railsim.hardware.technology import TechnologyName, check_queue_pairs, technology_of
 
 T = TypeVar("T")
 Counts = int | Sequence[int]
@@ -46,6 +47,8 @@ def rail_only(
     rails: int | None = None,
     uplink_bandwidth: Bandwidths | None = None,
     leaves_per_nic: int = 1,
+    technology: TechnologyName = "infiniband",
+    queue_pairs: int | None = None,
 ) -> Cluster:
     """A Clos for each rail, and nothing between rails.
 
@@ -67,6 +70,10 @@ def rail_only(
         rails: how many a domain is wired as, if not one a NIC. GPU g is on rail g % rails.
         uplink_bandwidth: of the links between switches, if not that of a NIC's port.
         leaves_per_nic: splits each NIC over that many leaves, under the same spines.
+        technology: `"infiniband"` sprays by each switch's queues. `"roce"` hashes, and pauses
+            links that are congested. `"ultra_ethernet"` sprays by feedback to the senders.
+        queue_pairs: how many flows are hashed between two NICs, on each of their ports. By default
+            as many as the software opens: NCCL has 2, and DeepEP 24.
     """
     return build("rail-only", **locals())
 
@@ -86,6 +93,8 @@ def rail_optimized(
     rails: int | None = None,
     uplink_bandwidth: Bandwidths | None = None,
     leaves_per_nic: int = 1,
+    technology: TechnologyName = "infiniband",
+    queue_pairs: int | None = None,
 ) -> Cluster:
     """A leaf for each rail, and one Clos above them all. The options are `rail_only`'s."""
     return build("rail-optimized", **locals())
@@ -106,6 +115,8 @@ def fat_tree(
     rails: int | None = None,
     uplink_bandwidth: Bandwidths | None = None,
     leaves_per_nic: int = 1,
+    technology: TechnologyName = "infiniband",
+    queue_pairs: int | None = None,
 ) -> Cluster:
     """One Clos, with a domain's NICs side by side on a leaf. The options are `rail_only`'s."""
     return build("fat-tree", **locals())
@@ -126,6 +137,8 @@ def build(
     rails: int | None = None,
     uplink_bandwidth: Bandwidths | None = None,
     leaves_per_nic: int = 1,
+    technology: TechnologyName = "infiniband",
+    queue_pairs: int | None = None,
 ) -> Cluster:
     """Any of the three networks, by name."""
     unit, radixes = hardware.domain(domain), per_tier("radix", radix, _even_radix)
@@ -146,6 +159,8 @@ def build(
         if uplink_bandwidth is None
         else per_tier("uplink_bandwidth", uplink_bandwidth, parse_bandwidth),
         leaves_per_nic=whole("leaves_per_nic", leaves_per_nic, most=_MAX_PLANES),
+        technology=technology_of(technology).name,
+        queue_pairs=check_queue_pairs(queue_pairs),
     )
     label = design.network if name is None else instance("name", name, str, "quotes")
     rates = {"nic_bandwidth": unit.nic_bandwidth, "hb_bandwidth": unit.hb_bandwidth}

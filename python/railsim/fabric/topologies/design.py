@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from railsim.fabric.topologies.clos import Clos
 from railsim.hardware import Domain
+from railsim.hardware.technology import DEFAULT_TECHNOLOGY, TechnologyName
 
 T = TypeVar("T")
 NETWORKS = ("rail-only", "rail-optimized", "fat-tree")
@@ -28,6 +29,8 @@ class Design:
     rails: int | None = None
     uplink_bandwidth: float | tuple[float, ...] | None = None
     leaves_per_nic: int = 1
+    technology: TechnologyName = DEFAULT_TECHNOLOGY
+    queue_pairs: int | None = None
 
     @property
     def n_domains(self) -> int:

@@ -21,6 +21,7 @@ from railsim.fabric.topologies.design import by_tier
 from railsim.fabric.topologies.domains import whole_domains
 from railsim.fabric.topologies.tables import from_links, refuse_too_many_links
 from railsim.hardware import Domain
+from railsim.hardware.technology import TechnologyName
 
 
 def torus(
@@ -31,6 +32,8 @@ def torus(
     domain: str | Domain | None = None,
     relay: str | None = None,
     name: str | None = None,
+    technology: TechnologyName = "infiniband",
+    queue_pairs: int | None = None,
 ) -> Cluster:
     """GPUs on a grid that wraps around, each linked to its neighbours. One side makes a ring.
 
@@ -59,7 +62,8 @@ def torus(
         cables.append(_cables("gpu", near, "gpu", far, rate))
     options = {"shape": sides, "bandwidth": rates, "latency": latency, "relay": relay}
     label = f"{'×'.join(map(str, sides))} torus" if sides[1:] else f"ring of {sides[0]}"
-    return _cluster("torus", cables, unit, label if name is None else name, options)
+    cluster = _cluster("torus", cables, unit, label if name is None else name, options)
+    return cluster.with_technology(technology, queue_pairs=queue_pairs)
 
 
 def dragonfly(
@@ -72,6 +76,8 @@ def dragonfly(
     domain: str | Domain = "dgx-h100",
     relay: str | None = None,
     name: str | None = None,
+    technology: TechnologyName = "infiniband",
+    queue_pairs: int | None = None,
 ) -> Cluster:
     """Groups of switches, each a full mesh, with cables from every group to every other.
 
@@ -104,11 +110,18 @@ def dragonfly(
     ]
     options: dict[str, Any] = {"groups": groups, "switches": switches, "gpus": gpus, "relay": relay}
     options |= {"global_links": outer, "global_bandwidth": far_rate}
-    return _cluster("dragonfly", cables, unit, "dragonfly" if name is None else name, options)
+    cluster = _cluster("dragonfly", cables, unit, "dragonfly" if name is None else name, options)
+    return cluster.with_technology(technology, queue_pairs=queue_pairs)
 
 
 def zcube(
-    n: int, *, domain: str | Domain = "dgx-h100", relay: str | None = None, name: str | None = None
+    n: int,
+    *,
+    domain: str | Domain = "dgx-h100",
+    relay: str | None = None,
+    name: str | None = None,
+    technology: TechnologyName = "infiniband",
+    queue_pairs: int | None = None,
 ) -> Cluster:
     """ZCube(n, 2): n × n GPUs, with a switch for each row and each column of them.
 
@@ -123,9 +136,9 @@ def zcube(
         _cables("gpu", gpu, "column", column, rate),
         _cables("row", row, "column", column, rate),
     ]
-    return _cluster(
-        "zcube", cables, unit, "ZCube" if name is None else name, {"n": n, "relay": relay}
-    )
+    options = {"n": n, "relay": relay}
+    cluster = _cluster("zcube", cables, unit, "ZCube" if name is None else name, options)
+    return cluster.with_technology(technology, queue_pairs=queue_pairs)
 
 
 def _global_ports(groups: int, ports: int) -> tuple[Ints, Ints]:

@@ -26,6 +26,7 @@ from railsim.fabric.topologies.domains import (
 from railsim.fabric.topologies.link_tables import Nodes, clean_links
 from railsim.fabric.topologies.tiers import islands_by_rail, with_tiers
 from railsim.hardware import Domain
+from railsim.hardware.technology import TechnologyName, check_queue_pairs, technology_of
 
 
 def from_links(
@@ -39,6 +40,8 @@ def from_links(
     pxn: bool = True,
     rails: int | None = None,
     name: str | None = None,
+    technology: TechnologyName = "infiniband",
+    queue_pairs: int | None = None,
 ) -> Cluster:
     """A cluster of domains, joined by the links of a table. Its other options are `rail_only`'s.
 
@@ -75,12 +78,15 @@ def from_links(
         "pxn": flag("pxn", pxn),
         "rails": check_rails(rails, unit),
     }
+    row, count = technology_of(technology), check_queue_pairs(queue_pairs)
     fabric = _with_domains(links, nodes, unit, owners, options)
     _refuse_one_way_links(fabric)
     fabric = with_tiers(fabric, fabric.is_outside)
     islands = _check_rails_are_joined(fabric, unit.size)
     fabric = replace(
         fabric,
+        technology=row,
+        queue_pairs=count,
         radix=_radixes(fabric, options["radix"]),
         pxn=np.full(fabric.n_gpus, pxn and not np.ptp(islands) and _leaves_are_rails(fabric, unit)),
     )

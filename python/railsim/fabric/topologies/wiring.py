@@ -13,6 +13,7 @@ from railsim.fabric.topologies.domains import (
     gpu_columns,
     nic_owners,
 )
+from railsim.hardware.technology import technology_of
 
 
 def wire(design: Design) -> Fabric:
@@ -45,6 +46,8 @@ def wire(design: Design) -> Fabric:
         kind=link_tier,
         kind_names=tuple(link_kind(tier) for tier in range(len(cables))),
         chosen_relay=design.relay,
+        technology=technology_of(design.technology),
+        queue_pairs=design.queue_pairs,
     )
 
 

@@ -13,6 +13,7 @@ from railsim.formats.clusters.cluster_toml import read_cluster_toml
 from railsim.formats.clusters.edge_lists import read_edge_list
 from railsim.formats.clusters.simai import is_simai, read_simai
 from railsim.hardware import Domain, domain
+from railsim.hardware.technology import TechnologyName
 
 _TOML_LINE = re.compile(
     r"^[ \t]*+(\[++[\w.]++\]++[ \t]*+$|(version|network|domain|gpus)[ \t]*+=)", re.I | re.M
@@ -20,15 +21,27 @@ _TOML_LINE = re.compile(
 
 
 def read_cluster(
-    path: FilePath, *, like: str | Domain = "dgx-h100", name: str | None = None
+    path: FilePath,
+    *,
+    like: str | Domain = "dgx-h100",
+    name: str | None = None,
+    technology: TechnologyName | None = None,
+    queue_pairs: int | None = None,
 ) -> Cluster:
     """Reads a TOML description, a CSV edge list, a SimAI topology or an ASTRA-sim network.
 
     `"meta"`, `"hpn"`, `"deepseek"` and `"superpod"` name the descriptions that come with railsim.
     An edge list says nothing of its GPUs, so a training step takes them from `like`.
+
+    A file's links are pure fluid unless the file or `technology` names one. That option and
+    `queue_pairs` are as in `rail_only`, and come before what the file says.
     """
-    file, gpus = as_path(path), domain(like)
     label = None if name is None else instance("name", name, str, "quotes")
+    cluster = _read(as_path(path), label, domain(like))
+    return cluster.with_technology(technology, queue_pairs=queue_pairs)
+
+
+def _read(file: Path, label: str | None, gpus: Domain) -> Cluster:
     text, suffix = _text_of(file), file.suffix.lower()
     if suffix == ".toml" or _TOML_LINE.search(text):
         return read_cluster_toml(file, text, label)

@@ -27,7 +27,9 @@ from railsim.formats.clusters.edge_lists import edge_of
 from railsim.hardware import Domain
 
 _DESIGN_KEYS = [field.name for field in fields(Design)]
+_TECHNOLOGY_KEYS = ["technology", "queue_pairs"]
 _STATE_KEYS = ["ideal", "recover", "fault"]
+_SHAPE_KEYS = [key for key in _DESIGN_KEYS if key not in _TECHNOLOGY_KEYS]
 _KEYS = ["name", *_DESIGN_KEYS, "links", *_STATE_KEYS]
 _GRAPHS: dict[str, Callable[..., Cluster]] = {
     "torus": torus,
@@ -60,6 +62,7 @@ def cluster_of(table: object) -> Cluster:
         cluster = _mixed(given)
     else:
         cluster = _graph(given) if "links" in given else _built(given)
+    cluster = cluster.with_technology(given.get("technology"), queue_pairs=given.get("queue_pairs"))
     if flag("ideal", given.get("ideal", False)):
         cluster = cluster.ideal()
     for entry in listed(given.get("fault", [])):
@@ -80,6 +83,8 @@ def table_of(cluster: Cluster) -> dict[str, Any]:
         links = cluster.links.with_columns(bandwidth=cluster.fabric.nominal)
         table["links"] = links.select(Edge._fields).to_dicts()
         table["domain"] = _domain_table(cluster.domain)
+    if not cluster.border:
+        table |= _without_unset({key: getattr(cluster, key) for key in _TECHNOLOGY_KEYS})
     table["ideal"] = cluster.is_ideal
     if cluster.faults or not cluster.fabric.recover:
         table["recover"] = cluster.fabric.recover
@@ -160,7 +165,7 @@ def _mixed(given: dict[str, Any]) -> Cluster:
     entries = listed(given.get("part", []))
     if len(entries) < 2:
         raise InputError("A cluster with a border needs two parts or more. Add [[part]] tables.")
-    if extra := [key for key in (*_DESIGN_KEYS, "links") if key in given]:
+    if extra := [key for key in (*_SHAPE_KEYS, "links") if key in given]:
         raise InputError(f"{extra[0]} belongs to one part. Move it into a [[part]] table.")
     tables = [keyed("part", entry, [*_KEYS, *_BORDER_KEYS]) for entry in entries]
     options = {key: given.get(key) for key in ("name", "border_latency", "tcp_bandwidth")}
@@ -182,7 +187,7 @@ def _built(given: dict[str, Any]) -> Cluster:
 
 
 def _graph(given: dict[str, Any]) -> Cluster:
-    if extra := [key for key in _DESIGN_KEYS if key in given and key != "domain"]:
+    if extra := [key for key in _SHAPE_KEYS if key in given and key != "domain"]:
         raise InputError(f"links are the whole network, so {extra[0]} has no place. Remove one.")
     edges = [edge_of(keyed("link", link, Edge._fields)) for link in listed(given["links"])]
     name = instance("name", given.get("name", "graph"), str, "quotes")

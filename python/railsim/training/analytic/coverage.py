@@ -32,7 +32,7 @@ def formulas_hold(job: Job, settings: Settings) -> bool:
     """
     cluster = job.cluster
     designs = [partition.design for partition in cluster.partitions if partition.design]
-    if cluster.fabric.is_damaged or settings.routing != "spray" or not _is_placed_as_usual(job):
+    if cluster.fabric.is_damaged or settings.is_hashed_on(cluster) or not _is_placed_as_usual(job):
         return False
     if any(one.thinnest[1] > 1 or one.domain.nics < one.domain.size for one in designs):
         return False

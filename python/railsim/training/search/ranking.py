@@ -27,7 +27,7 @@ from railsim.training.search.crossings import divisible, ranked_across, with_bat
 from railsim.training.search.questions import Question, candidates_for, ranked
 from railsim.training.search.shortlist import Shortlist
 from railsim.training.steps import METHODS, Step, step_of
-from railsim.workloads import Settings, Simulator
+from railsim.workloads import RoutingName, Settings, Simulator
 
 # Plans timed beyond those asked for, in case the closed form ranks them too low.
 _RUNNERS_UP = 3
@@ -46,7 +46,7 @@ def best_plans(
     top: int = 10,
     method: str = "simulate",
     transport: str = "hetccl",
-    routing: str = "spray",
+    routing: RoutingName | None = None,
     seed: int = 0,
     tolerance: float | None = None,
     skew: float = 0.0,

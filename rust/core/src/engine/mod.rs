@@ -1,7 +1,8 @@
 //! Max-min fair sharing of links among a DAG of transfers and delays.
 //!
 //! `player` follows the dependencies and tells `sharing` when transfers begin; `sharing` keeps
-//! the rates fair and says when each has been sent. The engine knows nothing of GPUs.
+//! the rates fair and says when each has been sent. `spraying` and `pauses` add the waits
+//! that packets cause, for transfers that ask for them. The engine knows nothing of GPUs.
 //!
 //! ```
 //! use railsim_core::engine::{Transfers, run, unwatched};
@@ -18,10 +19,12 @@ mod heap;
 mod level;
 mod link;
 mod monitors;
+mod pauses;
 mod player;
 mod repair;
 mod routes;
 mod sharing;
+mod spraying;
 mod transfers;
 
 #[cfg(test)]
@@ -29,7 +32,9 @@ mod laws;
 
 use std::ops::ControlFlow;
 
+pub use pauses::Lossless;
 use player::Player;
+pub use spraying::Spraying;
 pub use transfers::{EngineError, Transfers};
 
 /// When each transfer began, sent its last byte, and had it arrive.

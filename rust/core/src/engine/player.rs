@@ -3,8 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use super::pauses::Pauses;
 use super::routes::Routes;
 use super::sharing::Sharing;
+use super::spraying::SprayedLoads;
 use super::transfers::{EngineError, Transfers};
 use super::{Timeline, Watcher};
 use crate::ragged::Ragged;
@@ -24,6 +26,8 @@ pub struct Player<'a> {
     transfers: &'a Transfers,
     routes: &'a Routes,
     sharing: Sharing<'a>,
+    sprayed: Option<SprayedLoads<'a>>,
+    pauses: Option<Pauses<'a>>,
     followers: Ragged<Follower>,
     /// By transfer: how many others it still waits for.
     waiting: Vec<u32>,
@@ -66,6 +70,8 @@ impl<'a> Player<'a> {
             transfers,
             routes,
             sharing: Sharing::new(routes),
+            sprayed: transfers.spraying.as_ref().map(|one| SprayedLoads::new(transfers, one)),
+            pauses: transfers.lossless.as_ref().map(Pauses::new),
             followers,
             waiting,
             timeline: Timeline { began, sent: unknown.clone(), arrived: unknown },
@@ -105,6 +111,9 @@ impl<'a> Player<'a> {
                 self.next_report = self.sharing.work + WORK_BETWEEN_REPORTS;
                 self.report(watcher)?;
             }
+            if let Some(pauses) = &mut self.pauses {
+                pauses.review(next, self.sharing.bytes_left(next));
+            }
         }
     }
 
@@ -142,9 +151,16 @@ impl<'a> Player<'a> {
         let horizon = now * (1.0 + SIMULTANEOUS);
         let earlier = self.finished.len();
         self.sharing.finish(now, horizon, &mut self.finished, &mut pause)?;
+        for &flow in &self.finished[earlier..] {
+            self.sprayed.iter_mut().for_each(|sprayed| sprayed.end(flow as usize));
+            self.pauses.iter_mut().for_each(|pauses| pauses.end(flow as usize));
+        }
         for place in earlier..self.finished.len() {
             let flow = self.finished[place] as usize;
-            self.mark_sent(flow, now.max(self.timeline.began[flow]));
+            let (began, sent) = (self.timeline.began[flow], now.max(self.timeline.began[flow]));
+            let held_until = self.pauses.as_ref().map_or(0.0, |pauses| pauses.held_until[flow]);
+            let late = self.sprayed.as_ref().map_or(0.0, |loads| loads.delay(flow, sent - began));
+            self.mark_sent(flow, sent.max(held_until), sent + late);
         }
         self.release_ready();
         let is_due = |&(bits, _): &(u64, u32)| bits <= horizon.to_bits();
@@ -156,7 +172,10 @@ impl<'a> Player<'a> {
             self.beginning.push(next.1);
         }
         self.sharing.begin(&self.beginning, &self.transfers.size, &mut pause)?;
-        self.beginning.clear();
+        for flow in self.beginning.drain(..) {
+            self.sprayed.iter_mut().for_each(|sprayed| sprayed.begin(flow as usize));
+            self.pauses.iter_mut().for_each(|pauses| pauses.begin(flow as usize));
+        }
         Ok(())
     }
 
@@ -166,7 +185,7 @@ impl<'a> Player<'a> {
             let began = self.timeline.began[transfer as usize];
             if self.routes.hops[transfer as usize].is_empty() {
                 self.delays += 1;
-                self.mark_sent(transfer as usize, began);
+                self.mark_sent(transfer as usize, began, began);
             } else {
                 self.unscheduled -= 1;
                 self.released.push(Reverse((began.to_bits(), transfer)));
@@ -179,10 +198,11 @@ impl<'a> Player<'a> {
         }
     }
 
-    fn mark_sent(&mut self, transfer: usize, sent: f64) {
+    /// Its last packet has left the switches' queues by `dequeued`.
+    fn mark_sent(&mut self, transfer: usize, sent: f64, dequeued: f64) {
         let least = self.transfers.least_time.get(transfer);
         let sent = least.map_or(sent, |least| sent.max(self.timeline.began[transfer] + least));
-        let arrived = sent + self.transfers.latency[transfer];
+        let arrived = sent.max(dequeued) + self.transfers.latency[transfer];
         (self.timeline.sent[transfer], self.timeline.arrived[transfer]) = (sent, arrived);
         for follower in &self.followers[transfer] {
             let next = follower.transfer as usize;

@@ -1,6 +1,7 @@
 //! What the engine plays, and what it refuses.
 
 use super::routes::Routes;
+use super::{Lossless, Spraying};
 use crate::ragged::Ragged;
 
 /// Figures stay within this factor of one, so that no product of them overflows.
@@ -23,6 +24,9 @@ pub struct Transfers {
     pub coefficient: Vec<f64>,
     pub after_sent: Ragged<u32>,
     pub after_arrived: Ragged<u32>,
+    /// Without these two, the flows are pure fluid.
+    pub spraying: Option<Spraying>,
+    pub lossless: Option<Lossless>,
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

@@ -33,6 +33,13 @@ pub struct Counted<'a> {
     pub pattern: &'a Pattern,
 }
 
+pub struct Folded {
+    pub classes: Classes,
+    pub kinds: Routed,
+    /// The kind of each listed flow.
+    pub kind_of: Vec<u32>,
+}
+
 pub fn fold(
     walker: &mut Walker,
     mut links: Vec<Colour>,
@@ -40,7 +47,7 @@ pub fn fold(
     exchanges: &[Counted],
     budget: &mut Budget,
     keep_going: KeepGoing,
-) -> Result<(Classes, Routed), LowerError> {
+) -> Result<Folded, LowerError> {
     let router = walker.relays.router;
     let mut structure = (!exchanges.is_empty()).then(|| Structure::new(router, exchanges));
     // Classes only split, so one round that finds too many senders is enough to give up.
@@ -55,15 +62,15 @@ pub fn fold(
     };
     refine(&mut links, &listed, structure.as_mut(), &mut check)?;
     let mut kinds = Kinds::new(&links);
-    for (&flow, uses) in listed.flows.iter().zip(listed.uses.rows()) {
-        kinds.add(flow, uses)?;
-    }
+    let each = listed.flows.iter().zip(listed.uses.rows());
+    let kind_of = each.map(|(&flow, uses)| kinds.add(flow, uses)).collect::<Result<_, _>>()?;
     if let Some(structure) = &structure {
         for exchange in exchanges {
             count_exchange(exchange, structure, walker, &mut kinds, budget, keep_going)?;
         }
     }
-    Ok(kinds.finish())
+    let (classes, kinds) = kinds.finish();
+    Ok(Folded { classes, kinds, kind_of })
 }
 
 fn refine(
@@ -130,7 +137,7 @@ fn count_exchange(
     if routes > MAX_SAMPLED_ROUTES {
         return Err(LowerError::TooManyFlows(routes));
     }
-    walker.enter(pattern);
+    walker.enter(pattern, None);
     for (&place, &count) in senders.first.iter().zip(&senders.size) {
         let (src, group) = (exchange.groups.values()[place as usize], group_of(exchange, place));
         let receivers = structure.receivers(src, group);
@@ -168,12 +175,13 @@ impl<'a> Kinds<'a> {
         Self { links, classes, numbers: FxHashMap::default(), tally, found: Routed::default() }
     }
 
-    fn add(&mut self, flow: Flow, uses: &[(u32, f64)]) -> Result<(), LowerError> {
+    /// Gives the flow's kind.
+    fn add(&mut self, flow: Flow, uses: &[(u32, f64)]) -> Result<u32, LowerError> {
         let next = self.found.flows.len();
         let kind = *self.numbers.entry(kind_of(&flow, uses, self.links)).or_insert(next);
         if kind < next {
             self.found.flows[kind].members += flow.members;
-            return Ok(());
+            return Ok(kind as u32);
         }
         if next == MAX_FLOWS {
             return Err(LowerError::TooManyFlows(next + 1));
@@ -184,7 +192,7 @@ impl<'a> Kinds<'a> {
         if self.found.uses.values().len() > MAX_USES {
             return Err(LowerError::TooManyUses);
         }
-        Ok(())
+        Ok(kind as u32)
     }
 
     fn finish(mut self) -> (Classes, Routed) {

@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::twins::Twins;
 use crate::fabric::{NodeId, Zone};
 use crate::ragged::Ragged;
-use crate::routing::hashing::Choices;
-use crate::routing::segments::{Segments, Sender, cross};
+use crate::routing::hashing::{Choices, Hashing};
+use crate::routing::segments::{Segments, Sender, Steering, cross};
 use crate::routing::{Router, Routing};
 use crate::traffic::{KeepGoing, LowerError, Tally};
 
@@ -23,6 +23,10 @@ const SHARDS: usize = 16;
 const PAIRS_WORTH_THREADS: usize = 500_000;
 /// What is left of a sum after this much of it is taken away is a rounding error.
 const ALL_OF_IT: f64 = 1.0 - 1e-12;
+
+/// Past this many paths, one queue pair is hashed for each pair of NICs. With q of them, a link's
+/// load has the same mean and 1/√q of the deviation, so it is drawn in toward its sprayed load.
+const MAX_HASHED_PATHS: usize = 20_000_000;
 
 /// A GPU, and its weight. A pair of a block sends the product of its weights.
 pub type End = (NodeId, f64);
@@ -73,6 +77,9 @@ struct Blocks {
 pub struct Demand<'a> {
     router: &'a Router,
     routing: Routing,
+    steering: Steering,
+    /// How many queue pairs each hashed one stands for.
+    sampling: u32,
     zone: Zone,
     twins: Twins,
     waiting: Blocks,
@@ -84,11 +91,23 @@ pub struct Demand<'a> {
 }
 
 impl<'a> Demand<'a> {
-    pub fn new(router: &'a Router, routing: Routing, zone: Zone) -> Self {
+    /// It will be given about so many `pairs`.
+    pub fn new(
+        router: &'a Router,
+        routing: Routing,
+        mut steering: Steering,
+        zone: Zone,
+        pairs: usize,
+    ) -> Self {
         let gpus = router.fabric.gpus.len();
+        let is_large = pairs * steering.queue_pairs as usize > MAX_HASHED_PATHS;
+        let is_sampled = (is_large && router.has_tiers) || !router.is_network(zone);
+        let sampling = if is_sampled { std::mem::replace(&mut steering.queue_pairs, 1) } else { 1 };
         Self {
             router,
             routing,
+            steering,
+            sampling,
             zone,
             twins: Twins::of(router, zone),
             waiting: Blocks::default(),
@@ -134,19 +153,25 @@ impl<'a> Demand<'a> {
     ) -> Result<Option<f64>, LowerError> {
         self.route(keep_going)?;
         let latency = self.shards.iter().filter_map(|shard| shard.latency).reduce(f64::max);
-        let sum = |mut some: Vec<f64>, more: Vec<f64>| {
-            some.iter_mut().zip(more).for_each(|(load, more)| *load += more);
-            some
-        };
-        let mut loads =
-            self.shards.into_iter().map(|shard| shard.loads).reduce(sum).unwrap_or_default();
+        let (router, mut uses) = (self.router, Vec::new());
+        let mut sprayed = summed(self.shards.iter().map(|shard| &shard.sprayed));
         if matches!(self.routing, Routing::Ecmp { .. }) {
-            total.add(self.router.bundles.links.values().iter().copied().zip(loads));
+            let hashed = summed(self.shards.iter().map(|shard| &shard.hashed));
+            let (gpus, deviation) = (router.fabric.gpus.len(), f64::from(self.sampling).sqrt());
+            for (id, load) in (0..).zip(sprayed) {
+                let bundle = router.bundle(id);
+                let is_trunk = bundle.from.min(bundle.to) as usize >= gpus;
+                let kept = if is_trunk { 1.0 / deviation } else { 1.0 };
+                let ports = &hashed[router.bundles.links.span(id as usize)];
+                let links = router.bundles.links[id as usize].iter().zip(ports);
+                uses.extend(links.map(|(&link, hashed)| (link, hashed * kept)));
+                cross(router, self.routing, id, load * (1.0 - kept), &mut uses);
+                total.add(uses.drain(..));
+            }
         } else if latency.is_some() {
-            self.twins.share_out(self.router, &self.totals, &mut loads);
-            let mut uses = Vec::new();
-            for (id, load) in (0..).zip(loads).filter(|&(_, load)| load > 0.0) {
-                cross(self.router, self.routing, id, load, &mut uses);
+            self.twins.share_out(router, &self.totals, &mut sprayed);
+            for (id, load) in (0..).zip(sprayed).filter(|&(_, load)| load > 0.0) {
+                cross(router, self.routing, id, load, &mut uses);
             }
             total.add(uses);
         }
@@ -161,7 +186,7 @@ impl<'a> Demand<'a> {
         let ends: Vec<_> = (0..).zip(by_twin.rows()).filter(|(_, all)| !all.is_empty()).collect();
         let count = if blocks.pairs < PAIRS_WORTH_THREADS { 1 } else { SHARDS };
         while self.shards.len() < count {
-            self.shards.push(Shard::new(router, routing));
+            self.shards.push(Shard::new(router, routing, self.steering.clone()));
         }
         let idle =
             Mutex::new(self.shards.iter_mut().zip(ends.chunks(ends.len().div_ceil(count).max(1))));
@@ -192,14 +217,23 @@ impl<'a> Demand<'a> {
     }
 }
 
+/// The sum of some equally long columns.
+fn summed<'c>(mut columns: impl Iterator<Item = &'c Vec<f64>>) -> Vec<f64> {
+    let mut sum = columns.next().cloned().unwrap_or_default();
+    columns.for_each(|more| sum.iter_mut().zip(more).for_each(|(load, more)| *load += more));
+    sum
+}
+
 /// What one thread works with.
 struct Shard<'a> {
     router: &'a Router,
     routing: Routing,
     segments: Segments<'a>,
     choices: Choices,
-    /// By bundle if sprayed, and by port if hashed.
-    loads: Vec<f64>,
+    /// The loads by bundle.
+    sprayed: Vec<f64>,
+    /// The loads by port, under hashing.
+    hashed: Vec<f64>,
     latency: Option<f64>,
     cut_off: Option<(NodeId, NodeId)>,
     /// By first twin, toward the receivers at hand: the demand of their blocks, the part of that
@@ -210,14 +244,18 @@ struct Shard<'a> {
 }
 
 impl<'a> Shard<'a> {
-    fn new(router: &'a Router, routing: Routing) -> Self {
+    fn new(router: &'a Router, routing: Routing, steering: Steering) -> Self {
         let (gpus, bundles) = (router.fabric.gpus.len(), &router.bundles);
+        let is_hashed = matches!(routing, Routing::Ecmp { .. });
+        let mut segments = Segments::new(router, if is_hashed { routing } else { Routing::Spray });
+        segments.steering = steering;
         Self {
             router,
             routing,
-            segments: Segments::new(router, routing),
+            segments,
             choices: Choices::default(),
-            loads: vec![0.0; bundles.links.values().len()],
+            sprayed: vec![0.0; bundles.all.len()],
+            hashed: vec![0.0; if is_hashed { bundles.links.values().len() } else { 0 }],
             latency: None,
             cut_off: None,
             gross: Tally::new(gpus),
@@ -236,20 +274,16 @@ impl<'a> Shard<'a> {
         ends: &[(u32, End)],
     ) {
         let senders = self.senders(blocks, twins, zone, ends);
-        let (router, loads) = (self.router, &mut self.loads);
-        let routed = match self.routing {
-            _ if senders.is_empty() => return,
-            Routing::Ecmp { .. } => self.segments.travel_together(&senders, to, zone, |_, _| ()),
-            _ => {
-                let add = |id, share| loads[id as usize] += share;
-                self.segments.travel_together(&senders, to, zone, add)
-            }
-        };
-        match routed {
+        if senders.is_empty() {
+            return;
+        }
+        let (router, add) = (self.router, |id, share| self.sprayed[id as usize] += share);
+        match self.segments.travel_together(&senders, to, zone, add) {
             Ok(latency) => self.latency = Some(self.latency.unwrap_or(0.0).max(latency)),
             Err(src) => return self.cut_off = Some((src, to)),
         }
         let Routing::Ecmp { seed } = self.routing else { return };
+        let hashing = Hashing { seed, queue_pairs: self.segments.steering.queue_pairs };
         self.choices.set(router, &self.segments.shares(), to);
         for same in ends.chunk_by(|a, b| a.0 == b.0) {
             let senders = &blocks.senders[same[0].0 as usize];
@@ -260,7 +294,7 @@ impl<'a> Shard<'a> {
                 self.choices.aim(router, dst);
                 let home = at_home(router, zone, senders, dst);
                 for others in [&starts[..home.start], &starts[home.end..]] {
-                    self.choices.walk(router, seed, others, weight, loads);
+                    self.choices.walk(router, hashing, others, weight, &mut self.hashed);
                 }
             }
         }

@@ -44,6 +44,7 @@ pub fn sum(
     let mut sum = Summing {
         router,
         routing,
+        pairs: exchange.flows,
         walker,
         total,
         keep_going,
@@ -74,6 +75,7 @@ pub fn sum(
 struct Summing<'a, 's> {
     router: &'a Router,
     routing: Routing,
+    pairs: usize,
     walker: &'s mut Walker<'a>,
     total: &'s mut Tally,
     keep_going: KeepGoing<'s>,
@@ -212,7 +214,8 @@ impl Summing<'_, '_> {
     }
 
     fn send(&mut self, zone: Zone, ends: [&[End]; 2], latency: f64) -> Result<(), LowerError> {
-        let new = || Demand::new(self.router, self.routing, zone);
+        let steering = &self.walker.segments.steering;
+        let new = || Demand::new(self.router, self.routing, steering.clone(), zone, self.pairs);
         self.demands[zone as usize].get_or_insert_with(new).add(ends, latency, self.keep_going)
     }
 

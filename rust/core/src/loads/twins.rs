@@ -29,7 +29,7 @@ impl Twins {
             mix(mix_all(up), mix_all(down))
         };
         let gpus = 0..fabric.gpus.len() as NodeId;
-        let forwards = zone == Zone::Inside || fabric.tier.iter().all(|&tier| tier == 0);
+        let forwards = zone == Zone::Inside || !router.has_tiers;
         let sets = match forwards {
             true => Classes::apart(gpus.len()),
             false => Classes::of(gpus.clone().map(wiring)),

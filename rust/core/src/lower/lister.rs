@@ -4,12 +4,17 @@ use super::resources::Resources;
 use crate::fabric::LinkId;
 use crate::ragged::Ragged;
 use crate::routing::Walker;
-use crate::traffic::{Budget, Exchange, Flow, Hop, KeepGoing, LowerError, MAX_USES, Routed, Tally};
+use crate::traffic::{
+    Budget, Exchange, Flow, Hop, KeepGoing, LowerError, MAX_USES, Routed, Stream, Streams, Tally,
+};
 
 pub struct Lister<'a, 'r, 'k> {
     pub walker: Walker<'a>,
     pub tally: Tally,
     pub routed: Routed,
+    pub streams: Streams,
+    /// Whether to list the streams of the pattern at hand.
+    pub lists_streams: bool,
     pub keep_going: KeepGoing<'k>,
     resources: &'r Resources<'a>,
     hops: usize,
@@ -19,7 +24,16 @@ impl<'a, 'r, 'k> Lister<'a, 'r, 'k> {
     pub fn new(resources: &'r Resources<'a>, keep_going: KeepGoing<'k>) -> Self {
         let walker = Walker::new(resources.router, resources.routing);
         let tally = Tally::new(resources.count());
-        Self { walker, tally, routed: Routed::default(), keep_going, resources, hops: 0 }
+        Self {
+            walker,
+            tally,
+            routed: Routed::default(),
+            streams: Streams::default(),
+            lists_streams: false,
+            keep_going,
+            resources,
+            hops: 0,
+        }
     }
 
     /// `numbers` gives the pattern number of each flow.
@@ -50,22 +64,15 @@ impl<'a, 'r, 'k> Lister<'a, 'r, 'k> {
     ) -> Result<(), LowerError> {
         let router = self.resources.router;
         self.walker.start_flow();
-        for group in exchange.groups.rows() {
-            for (to, &dst) in group.iter().enumerate() {
-                for (from, &src) in group.iter().enumerate() {
-                    let size = exchange.size_between(from, to, group.len()) - skipped;
-                    if size <= 0.0 || !router.pairs(src, dst, exchange.border_only) {
-                        continue;
-                    } else if exchange.paced {
-                        budget.spend_on_route(self.hop(src, dst, size / exchange.size)?)?;
-                    } else {
-                        budget.spend_on_route(self.hop(src, dst, 1.0)?)?;
-                        self.finish_flow(number, size, &[])?;
-                        self.walker.start_flow();
-                    }
-                }
+        exchange.for_each_flow(router, skipped, |src, dst, size| {
+            if exchange.paced {
+                return budget.spend_on_route(self.hop(src, dst, size / exchange.size)?);
             }
-        }
+            budget.spend_on_route(self.hop(src, dst, 1.0)?)?;
+            self.finish_flow(number, size, &[])?;
+            self.walker.start_flow();
+            Ok(())
+        })?;
         if exchange.paced { self.finish_flow(number, exchange.size, &[]) } else { Ok(()) }
     }
 
@@ -77,8 +84,28 @@ impl<'a, 'r, 'k> Lister<'a, 'r, 'k> {
         }
         self.walker.hop(src, dst, weight).ok_or(LowerError::NoRoute { src, dst })?;
         let count = self.walker.route.uses.len();
+        if self.lists_streams {
+            self.list_streams(weight)?;
+        }
         self.tally.add(self.walker.route.uses.drain(..));
         Ok(count)
+    }
+
+    /// A hashed route lists its paths one after another, each from its sender on.
+    fn list_streams(&mut self, of_the_hop: f64) -> Result<(), LowerError> {
+        let router = self.resources.router;
+        let link = |used: &(u32, f64)| &router.fabric.links[used.0 as usize];
+        let is_network = |used: &(u32, f64)| router.is_network(link(used).zone);
+        let leads_on = |a: &_, b: &_| link(a).dst == link(b).src && is_network(a) && is_network(b);
+        for path in self.walker.route.uses.chunk_by(leads_on).filter(|path| is_network(&path[0])) {
+            let (flow, weight) = (self.routed.flows.len() as u32, path[0].1);
+            self.streams.all.push(Stream { flow, weight, part: weight / of_the_hop });
+            self.streams.paths.push(path.iter().map(|used| used.0));
+        }
+        match self.streams.paths.values().len() > MAX_USES {
+            true => Err(LowerError::TooManyUses),
+            false => Ok(()),
+        }
     }
 
     fn finish_flow(

@@ -1,23 +1,29 @@
 //! Routes patterns of traffic, and folds them into the few transfers that the engine plays.
 
 mod bands;
+mod detouring;
 mod lister;
 mod resources;
 mod summed;
 
 use crate::colour::Classes;
-use crate::fabric::LinkId;
+use crate::fabric::{LinkId, Zone};
 use crate::fold::{self, Counted};
 use crate::routing::{Router, Routing};
 use crate::traffic::{
-    Body, Budget, Exchange, KeepGoing, LowerError, MAX_FLOWS, MAX_USES, Pattern, Routed,
+    Body, Budget, Exchange, KeepGoing, LowerError, MAX_FLOWS, MAX_USES, Pattern, Routed, Streams,
 };
+use detouring::Plans;
 use lister::Lister;
 use resources::{Resources, renumber_densely};
 use summed::Summed;
 
 pub struct Options {
     pub routing: Routing,
+    /// To spray off the shortest paths too: the bytes that each pattern number carries in all.
+    pub detours_for: Option<Vec<f64>>,
+    /// Whether the engine will need the streams, because pauses can spread.
+    pub lists_streams: bool,
     pub fold: bool,
     /// An exchange with more flows than this is counted from the structure, and never listed.
     pub most_listed: usize,
@@ -25,16 +31,23 @@ pub struct Options {
     pub budget: Option<usize>,
 }
 
+#[derive(Default)]
 pub struct Lowered {
     /// One transfer for each kind of flow, over classes of links.
     pub kinds: Routed,
     pub capacity: Vec<f64>,
     /// One link of each class.
     pub example: Vec<LinkId>,
+    /// For each class: how many parallel links one member bundles, or 0 if it is a flow's only way.
+    pub sprayed_links: Vec<u32>,
     /// The links that carry anything.
     pub members: Vec<Member>,
     /// Whether any flows that go at their own rates were summed.
     pub is_estimate: bool,
+    /// Whether any pattern keeps to its shortest paths because it was too large to plan detours for.
+    pub lacks_detours: bool,
+    /// An exchange that is paced or summed has none.
+    pub streams: Streams,
 }
 
 pub struct Member {
@@ -50,12 +63,18 @@ pub fn lower(
     options: &Options,
     keep_going: KeepGoing,
 ) -> Result<Lowered, LowerError> {
+    let has_detours = [Zone::Inside, Zone::Network].iter().any(|&zone| router.has_detours(zone));
+    let plans = match options.detours_for.as_ref().filter(|_| has_detours) {
+        Some(bytes) => detouring::plan_all(router, patterns, bytes, keep_going)?,
+        None => Plans::default(),
+    };
+    let job = Job { router, patterns, options, plans };
     let exchanges = || patterns.iter().filter_map(|pattern| Some((pattern, pattern.exchange()?)));
     let can_sum = |(pattern, _): (&Pattern, _)| summed::is_possible(pattern, options.routing);
     let Some(work) = options.budget.filter(|_| exchanges().any(can_sum)) else {
-        return lower_with(router, patterns, options, Budget::unlimited(), |_| false, keep_going);
+        return lower_with(&job, Budget::unlimited(), |_| false, keep_going);
     };
-    match lower_with(router, patterns, options, Budget::of(work), |_| false, keep_going) {
+    match lower_with(&job, Budget::of(work), |_| false, keep_going) {
         Err(LowerError::OverBudget | LowerError::TooManyFlows(_) | LowerError::TooManyUses) => {
             // Exchanges that fit in the budget together stay exact, however large the others are.
             let share = work / exchanges().count();
@@ -63,7 +82,7 @@ pub fn lower(
                 summed::is_possible(pattern, options.routing)
                     && pattern.exchange().is_some_and(|one| one.least_work() * SLACK >= share)
             };
-            lower_with(router, patterns, options, Budget::unlimited(), is_summed, keep_going)
+            lower_with(&job, Budget::unlimited(), is_summed, keep_going)
         }
         exact => exact,
     }
@@ -72,17 +91,23 @@ pub fn lower(
 /// A route on a damaged Clos can take this many times the least work.
 const SLACK: usize = 100;
 
+/// What stays the same from one attempt to the next.
+struct Job<'a> {
+    router: &'a Router,
+    patterns: &'a [Pattern],
+    options: &'a Options,
+    plans: Plans,
+}
+
 fn lower_with(
-    router: &Router,
-    patterns: &[Pattern],
-    options: &Options,
+    &Job { router, patterns, options, ref plans }: &Job,
     mut budget: Budget,
     is_summed: impl Fn(&Pattern) -> bool,
     keep_going: KeepGoing,
 ) -> Result<Lowered, LowerError> {
     let mut resources = Resources::new(router, patterns, options.routing);
-    let has_tiers = router.fabric.tier.iter().any(|&tier| tier > 0) && !router.is_flat;
-    let structural = options.fold && resources.routing == Routing::Spray && has_tiers;
+    let is_clos = router.has_tiers && !router.is_flat;
+    let structural = options.fold && resources.routing == Routing::Spray && is_clos;
     let is_counted = |exchange: &Exchange| {
         structural && exchange.shares.is_none() && exchange.flows > options.most_listed
     };
@@ -90,8 +115,10 @@ fn lower_with(
     refuse_too_many(patterns.iter().filter(is_listed), budget)?;
     let mut lister = Lister::new(&resources, keep_going);
     let (mut counted, mut sums, mut number) = (Vec::new(), Vec::new(), 0);
-    for pattern in patterns {
-        lister.walker.enter(pattern);
+    for (place, pattern) in patterns.iter().enumerate() {
+        lister.walker.enter(pattern, plans.detours.get(place).cloned().flatten());
+        let is_paced = pattern.exchange().is_some_and(|exchange| exchange.paced);
+        lister.lists_streams = options.lists_streams && !is_paced && !is_summed(pattern);
         match &pattern.body {
             Body::Flows { size, hops, pins, apart } => {
                 let numbers = (0..).map(|flow| number + flow * u32::from(*apart));
@@ -107,7 +134,7 @@ fn lower_with(
         }
         number += pattern.count_numbers();
     }
-    let Lister { mut routed, mut walker, keep_going, .. } = lister;
+    let Lister { mut routed, mut streams, mut walker, keep_going, .. } = lister;
     bands::add_as_transfers(&sums, &mut routed, &mut resources);
     // Counting needs the whole fabric. Listed flows cost only as much as they touch.
     let touched = match counted.is_empty() {
@@ -116,13 +143,21 @@ fn lower_with(
     };
     let (classes, kinds) = if options.fold {
         let colours = touched.iter().map(|&resource| resources.colour(resource)).collect();
-        fold::fold(&mut walker, colours, routed, &counted, &mut budget, keep_going)?
+        let folded = fold::fold(&mut walker, colours, routed, &counted, &mut budget, keep_going)?;
+        streams.all.iter_mut().for_each(|one| one.flow = folded.kind_of[one.flow as usize]);
+        (folded.classes, folded.kinds)
     } else {
         (Classes::apart(touched.len()), routed)
     };
     spend_on_playing(patterns, &kinds, &mut budget)?;
     let is_estimate = sums.iter().any(|sum| !sum.is_paced);
-    Ok(Lowered { is_estimate, ..resources.finish(&touched, &classes, kinds) })
+    let lacks_detours = plans.is_incomplete;
+    Ok(Lowered {
+        is_estimate,
+        lacks_detours,
+        streams,
+        ..resources.finish(&touched, &classes, kinds)
+    })
 }
 
 fn refuse_too_many<'p>(

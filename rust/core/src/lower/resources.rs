@@ -66,13 +66,33 @@ impl<'a> Resources<'a> {
 
     /// The capacity of a resource, and one of its links.
     pub fn describe(&self, resource: u32) -> (f64, LinkId) {
-        let copied = (resource as usize).checked_sub(self.count_real());
-        let resource = copied.map_or(resource, |copy| self.copies[copy]);
+        let resource = self.original(resource);
         let (Router { fabric, bundles, .. }, at) = (self.router, resource as usize);
         match self.routing {
             Routing::Spray => (bundles.all[at].capacity, bundles.links[at][0]),
             _ => (fabric.links[at].bandwidth, resource),
         }
+    }
+
+    /// The real resource that a copy stands for.
+    fn original(&self, resource: u32) -> u32 {
+        let copied = (resource as usize).checked_sub(self.count_real());
+        copied.map_or(resource, |copy| self.copies[copy])
+    }
+
+    fn count_links(&self, resource: u32) -> u32 {
+        match self.routing {
+            Routing::Spray => {
+                self.router.bundles.links[self.original(resource) as usize].len() as u32
+            }
+            _ => 1,
+        }
+    }
+
+    /// How many parallel links a resource bundles, or 0 if packets have no others to choose from.
+    fn sprayed_links(&self, resource: u32) -> u32 {
+        let link = &self.router.fabric.links[self.describe(resource).1 as usize];
+        if self.router.is_one_of_many(link) { self.count_links(resource) } else { 0 }
     }
 
     /// Resources differ from the start in all that a protocol or a report may look at.
@@ -82,7 +102,8 @@ impl<'a> Resources<'a> {
         let gpu = fabric.gpus.get(link.src.min(link.dst) as usize);
         let partition = gpu.map_or(0, |gpu| gpu.partition);
         let is_copy = resource as usize >= self.count_real();
-        let label = [partition, link.kind, link.zone as u32, is_copy.into()].map(u64::from);
+        let links = 2 * self.count_links(resource) + u32::from(self.router.is_one_of_many(link));
+        let label = [partition, link.kind, link.zone as u32, is_copy.into(), links].map(u64::from);
         mix_all([of_number(capacity), of_number(link.latency), mix_all(label)])
     }
 
@@ -91,6 +112,7 @@ impl<'a> Resources<'a> {
         let Router { fabric, bundles, .. } = self.router;
         let kept = renumber_densely(&mut kinds, classes.first.len());
         let first = kept.iter().map(|&class| touched[classes.first[class as usize] as usize]);
+        let sprayed_links = first.clone().map(|resource| self.sprayed_links(resource)).collect();
         let (capacity, example) = first.map(|resource| self.describe(resource)).unzip();
         let mut number = vec![None; classes.first.len()];
         (0..).zip(&kept).for_each(|(new, &class)| number[class as usize] = Some(new));
@@ -110,7 +132,7 @@ impl<'a> Resources<'a> {
                 share: fabric.weight(&fabric.links[link as usize]) / weight,
             }));
         }
-        Lowered { kinds, capacity, example, members, is_estimate: false }
+        Lowered { kinds, capacity, example, sprayed_links, members, ..Lowered::default() }
     }
 }
 

@@ -1,7 +1,8 @@
-//! ECMP: at each switch, a pair's hash picks one of the ports that lead toward its receiver.
+//! ECMP: at each switch, a queue pair's hash picks one of the ports that lead to its receiver.
 //!
-//! A port is picked in proportion to the share that spraying would give it. Ports are named by
-//! their places among the links of all bundles.
+//! A sender opens its queue pairs on each of its own ports, as NCCL does, so it uses all its planes.
+//! A switch's port is picked in proportion to the share that spraying would give it. Ports are
+//! named by their places among the links of all bundles.
 
 use super::Router;
 use super::bundles::BundleId;
@@ -19,6 +20,7 @@ struct Port {
     stride: u32,
     /// The largest draw that picks it.
     most: u32,
+    share: f64,
     bundle: BundleId,
     /// Where the ports of its far end start in `Choices::ports`, and how many they are.
     onward: (u32, u32),
@@ -33,21 +35,30 @@ pub struct Start {
     shift: u32,
 }
 
-/// The draws of one pair, one for each switch on its way.
+#[derive(Clone, Copy)]
+pub struct Hashing {
+    pub seed: u64,
+    /// On each port of a sender, to each receiver.
+    pub queue_pairs: u32,
+}
+
+/// The draws of one queue pair, one for each switch on its way.
 #[derive(Clone, Copy)]
 struct Draws(u64);
 
 impl Draws {
-    fn of(seed: u64, from: NodeId, to: NodeId) -> Self {
-        Self(mix(seed, u64::from(from) << 32 | u64::from(to)))
+    fn of(seed: u64, [from, to]: [NodeId; 2], port: u32, queue_pair: u32) -> Self {
+        let pair = mix(seed, u64::from(from) << 32 | u64::from(to));
+        let number = u64::from(port) << 32 | u64::from(queue_pair);
+        Self(if number == 0 { pair } else { mix(pair, number) })
     }
 
     /// Ports mostly have equal shares, so the search starts where those would put the draw.
     #[inline]
     fn pick<'p>(&mut self, ports: &'p [Port]) -> &'p Port {
-        let draw = (self.0 >> 32) as u32;
         // This is a step of Knuth's linear congruential generator.
         self.0 = self.0.wrapping_mul(0x5851_F42D_4C95_7F2D).wrapping_add(0x1405_7B7E_F767_814F);
+        let draw = (self.0 >> 32) as u32;
         if let [only] = ports {
             return only;
         }
@@ -70,9 +81,10 @@ fn push_ports(router: &Router, shares: &[Share], ports: &mut Vec<Port>) {
         let (start, stride) = (bundles.links.offsets()[id as usize], bundle.links_per_node);
         for (first, &link) in (start..start + stride).zip(links) {
             let weight = || fabric.weight(&fabric.links[link as usize]) / bundle.weight_per_node;
-            so_far += if stride == 1 { share } else { share * weight() };
+            let share = if stride == 1 { share } else { share * weight() };
+            so_far += share;
             let most = (so_far * f64::from(u32::MAX) + 0.4) as u32;
-            ports.push(Port { first, stride, most, bundle: id, onward: (0, 0) });
+            ports.push(Port { first, stride, most, share, bundle: id, onward: (0, 0) });
         }
     }
     if let Some(last) = ports.last_mut() {
@@ -80,23 +92,33 @@ fn push_ports(router: &Router, shares: &[Share], ports: &mut Vec<Port>) {
     }
 }
 
-/// Calls `cross` with each port on the path of one pair. `shares` gives those of a node.
-pub fn walk_once<'s>(
+/// Calls `cross` with each port on the path of each queue pair between two GPUs, in order, and with
+/// that queue pair's share of their traffic. `shares` gives those of a node.
+pub fn walk_pair<'s>(
     router: &Router,
-    seed: u64,
-    [from, to]: [NodeId; 2],
+    hashing: Hashing,
+    ends @ [from, to]: [NodeId; 2],
     shares: impl Fn(NodeId) -> &'s [Share],
-    mut cross: impl FnMut(usize),
+    mut cross: impl FnMut(usize, f64),
 ) {
-    let (mut draws, mut ports) = (Draws::of(seed, from, to), Vec::new());
-    let (mut node, mut member) = (from, 0);
-    while node != to {
-        ports.clear();
-        push_ports(router, shares(node), &mut ports);
-        let port = draws.pick(&ports);
-        let at = (port.first + member * port.stride) as usize;
-        cross(at);
-        (node, member) = (router.bundle(port.bundle).to, router.bundles.far_member[at]);
+    let (mut own_ports, mut ports) = (Vec::new(), Vec::new());
+    push_ports(router, shares(from), &mut own_ports);
+    for (nth, own) in (0..).zip(&own_ports) {
+        for queue_pair in 0..hashing.queue_pairs {
+            let mut draws = Draws::of(hashing.seed, ends, nth, queue_pair);
+            let (mut port, mut member) = (*own, 0);
+            loop {
+                let at = (port.first + member * port.stride) as usize;
+                cross(at, own.share / f64::from(hashing.queue_pairs));
+                let node = router.bundle(port.bundle).to;
+                if node == to {
+                    break;
+                }
+                ports.clear();
+                push_ports(router, shares(node), &mut ports);
+                (port, member) = (*draws.pick(&ports), router.bundles.far_member[at]);
+            }
+        }
     }
 }
 
@@ -154,36 +176,41 @@ impl Choices {
         Start { gpu, ports: self.of_node[twin as usize], shift }
     }
 
-    /// Adds each sender's weight, times `scale`, to every port on its path.
+    /// Adds each sender's weight, times `scale`, to the ports on the paths of its queue pairs.
     ///
     /// A batch of senders takes each hop together, so that none waits for the memory of another.
     pub fn walk(
         &self,
         router: &Router,
-        seed: u64,
+        hashing: Hashing,
         senders: &[(Start, f64)],
         scale: f64,
         loads: &mut [f64],
     ) {
         let far_member = &router.bundles.far_member[..];
+        let scale = scale / f64::from(hashing.queue_pairs);
         for batch in senders.chunks(BATCH) {
-            let mut walks = [(Draws(0), (0, 0), 0); BATCH];
-            for (walk, (start, weight)) in walks.iter_mut().zip(batch) {
-                let mut draws = Draws::of(seed, start.gpu, self.to);
-                let port = draws.pick(self.ports_at(start.ports));
-                let at = (port.first + start.shift) as usize;
-                loads[at] += weight * scale;
-                *walk = (draws, port.onward, far_member[at]);
-            }
-            let mut is_under_way = true;
-            while std::mem::take(&mut is_under_way) {
-                for ((draws, onward, member), (_, weight)) in walks.iter_mut().zip(batch) {
-                    if onward.1 > 0 {
-                        let port = draws.pick(self.ports_at(*onward));
-                        let at = (port.first + *member * port.stride) as usize;
-                        loads[at] += weight * scale;
-                        (*onward, *member) = (port.onward, far_member[at]);
-                        is_under_way |= onward.1 > 0;
+            let most_ports = batch.iter().map(|(start, _)| start.ports.1).max().unwrap_or(0);
+            for number in 0..most_ports * hashing.queue_pairs {
+                let (nth, queue_pair) = (number % most_ports, number / most_ports);
+                let mut walks = [(Draws(0), (0, 0), 0, 0.0); BATCH];
+                for (walk, (start, weight)) in walks.iter_mut().zip(batch) {
+                    let Some(port) = self.ports_at(start.ports).get(nth as usize) else { continue };
+                    let draws = Draws::of(hashing.seed, [start.gpu, self.to], nth, queue_pair);
+                    let (at, load) = ((port.first + start.shift) as usize, weight * port.share);
+                    loads[at] += load * scale;
+                    *walk = (draws, port.onward, far_member[at], load * scale);
+                }
+                let mut is_under_way = true;
+                while std::mem::take(&mut is_under_way) {
+                    for (draws, onward, member, load) in &mut walks[..batch.len()] {
+                        if onward.1 > 0 {
+                            let port = draws.pick(self.ports_at(*onward));
+                            let at = (port.first + *member * port.stride) as usize;
+                            loads[at] += *load;
+                            (*onward, *member) = (port.onward, far_member[at]);
+                            is_under_way |= onward.1 > 0;
+                        }
                     }
                 }
             }

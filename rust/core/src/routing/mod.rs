@@ -2,9 +2,10 @@
 //!
 //! A route is up to three segments: inside the sender's domain, through the network, and inside the
 //! receiver's domain. [`Relays`] picks the GPUs at which the segments join; each is sprayed over
-//! its shortest paths, or hashed onto one of them.
+//! its shortest paths, hashed onto a few of them, or split over planned [`detours`].
 
 pub mod bundles;
+pub mod detours;
 pub mod hashing;
 mod hosts;
 mod reach;
@@ -17,7 +18,7 @@ use std::sync::OnceLock;
 
 use rustc_hash::FxHashSet;
 
-use crate::fabric::{Fabric, Gpu, NodeId, Zone};
+use crate::fabric::{Fabric, Gpu, Link, NodeId, Zone};
 use crate::graph::components;
 use crate::ragged::Ragged;
 use bundles::{Bundle, BundleId, Bundles};
@@ -32,7 +33,7 @@ pub enum Routing {
     Spray,
     /// The same shares, spelled out link by link.
     SprayOverLinks,
-    /// One path of links for each pair of GPUs.
+    /// One path of links for each queue pair.
     Ecmp { seed: u64 },
 }
 
@@ -64,6 +65,12 @@ pub struct Router {
     widest_link: f64,
     /// Whether the network has sideways links. Its switches are then all of one tier.
     pub is_flat: bool,
+    /// Whether any switch stands above the GPUs.
+    pub has_tiers: bool,
+    /// Whether the whole fabric is one domain's links, as a plain graph is.
+    pub is_one_graph: bool,
+    /// Per node: for a switch, its working links to other switches.
+    trunks: Vec<u32>,
     hosts: HostLinks,
 }
 
@@ -101,9 +108,16 @@ impl Router {
             .map(|ends| nic[ends[0] as usize..ends[1] as usize].iter().copied().fold(0.0, f64::max))
             .collect();
         let widest_link = fabric.links.iter().map(|link| link.nominal).fold(0.0, f64::max);
+        let (gpus, mut trunks) = (fabric.gpus.len() as NodeId, vec![0; fabric.tier.len()]);
+        for link in fabric.links.iter().filter(|l| l.src.min(l.dst) >= gpus && l.bandwidth > 0.0) {
+            trunks[link.src as usize] += 1;
+        }
         let hosts = HostLinks::of(&fabric, &bundles);
         Self {
             is_flat: fabric.links.iter().any(|link| fabric.is_sideways(link)),
+            has_tiers: fabric.tier.iter().any(|&tier| tier > 0),
+            is_one_graph: fabric.links.iter().all(|link| link.zone == Zone::Inside),
+            trunks,
             fabric,
             bundles,
             inside,
@@ -124,6 +138,16 @@ impl Router {
 
     pub fn is_mixed(&self) -> bool {
         self.fabric.gpus.last().is_some_and(|gpu| gpu.partition > 0)
+    }
+
+    /// Whether a zone is the packet network, and not the inside of a domain or of a host.
+    pub fn is_network(&self, zone: Zone) -> bool {
+        matches!(zone, Zone::Network | Zone::Border) || self.is_one_graph
+    }
+
+    /// Whether a link joins two switches that both have others to spray over.
+    pub fn is_one_of_many(&self, link: &Link) -> bool {
+        self.trunks[link.src as usize] > 1 && self.trunks[link.dst as usize] > 1
     }
 
     pub fn has_pxn(&self) -> bool {
@@ -270,6 +294,11 @@ impl Router {
         let working = tops.iter().zip(&self.nic).filter(|&(_, &nic)| nic > 0.0);
         // The top of a mixed cluster is its border, which no route within a partition may take.
         !self.is_mixed() && working.fold(u64::MAX, |common, (tops, _)| common & tops) != 0
+    }
+
+    /// The bundles that a search in a zone may follow.
+    fn steps_in(&self, zone: Zone) -> &Steps {
+        if zone == Zone::Inside { &self.inside } else { &self.climbing }
     }
 
     /// The bundles that lead up from a node.

@@ -3,10 +3,13 @@
 //! The search grows from both ends until they meet. In the network it only climbs, so it costs as
 //! much as the Clos is high, however wide that is. A flat network's links all count as climbing.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
 use super::bundles::{Bundle, BundleId};
-use super::hashing::{Share, walk_once};
+use super::detours::{Demand, Detours, Split};
+use super::hashing::{Hashing, Share, walk_pair};
 use super::{Router, Routing};
 use crate::fabric::{NodeId, Zone};
 
@@ -44,11 +47,23 @@ pub struct Sender {
 struct Passage {
     /// How much traffic the paths from here to the end attract.
     pull: f64,
+    /// The same, as the nodes before this one see it.
+    pull_from_afar: f64,
     share: f64,
     latency: f64,
 }
 
+/// What routes depend on that differs from pattern to pattern.
+#[derive(Clone, Default)]
+pub struct Steering {
+    pub queue_pairs: u32,
+    pub detours: Option<Arc<Detours>>,
+}
+
 pub struct Segments<'a> {
+    pub steering: Steering,
+    /// If it is set, all that could take a detour is added up here and not routed.
+    pub demands: Option<FxHashMap<(NodeId, NodeId), Demand>>,
     router: &'a Router,
     routing: Routing,
     sides: [Side; 2],
@@ -64,9 +79,17 @@ impl<'a> Segments<'a> {
     pub fn new(router: &'a Router, routing: Routing) -> Self {
         let count = router.fabric.tier.len();
         let sides = [(); 2].map(|()| Side { depth: vec![UNSEEN; count], ..Side::default() });
-        let nodes = vec![Passage::default(); count];
-        let known = FxHashMap::default();
-        Self { router, routing, sides, nodes, paths: Vec::new(), known, barred: Vec::new() }
+        Self {
+            steering: Steering::default(),
+            demands: None,
+            router,
+            routing,
+            sides,
+            nodes: vec![Passage::default(); count],
+            paths: Vec::new(),
+            known: FxHashMap::default(),
+            barred: Vec::new(),
+        }
     }
 
     /// Adds a segment's uses, scaled by `share`, and gives its latency.
@@ -81,13 +104,18 @@ impl<'a> Segments<'a> {
             return Some(0.0);
         }
         let router = self.router;
+        if (self.demands.is_some() || self.steering.detours.is_some()) && router.has_detours(zone) {
+            return self.travel_by_detours((from, to), zone, share, uses);
+        }
         let has_one_link = |&id: &BundleId| router.bundles.links[id as usize].len() == 1;
         let is_hashed = matches!(self.routing, Routing::Ecmp { .. });
         if self.barred.is_empty()
             && self.find_only_path(from, to, zone)
             && (!is_hashed || self.paths.iter().all(has_one_link))
         {
-            self.paths.iter().for_each(|&id| self.cross(id, share, uses));
+            // The search has listed the way up and the way down by turns.
+            let (up, down) = (self.paths.iter().step_by(2), self.paths.iter().skip(1).step_by(2));
+            up.chain(down.rev()).for_each(|&id| self.cross(id, share, uses));
             return Some(self.paths.iter().map(|&id| router.bundle(id).latency).sum());
         }
         // GPUs with one port each have the paths of their leaves, which many pairs share.
@@ -97,7 +125,7 @@ impl<'a> Segments<'a> {
         };
         let (start, end) =
             ports.map_or((from, to), |[up, down]| (router.bundle(up).to, router.bundle(down).from));
-        let routing = self.routing;
+        let (routing, queue_pairs) = (self.routing, self.steering.queue_pairs);
         let (shares, mut latency) = self.paths_between(start, end, zone)?;
         let Routing::Ecmp { seed } = routing else {
             for &id in ports.iter().flatten() {
@@ -116,12 +144,54 @@ impl<'a> Segments<'a> {
                 &shares[place(node)..place(node + 1)]
             }
         };
-        latency = 0.0;
-        walk_once(router, seed, [from, to], shares_at, |port| {
-            let link = router.bundles.links.values()[port];
-            uses.push((link, share));
-            latency += router.fabric.links[link as usize].latency;
+        let mut so_far = 0.0;
+        walk_pair(router, Hashing { seed, queue_pairs }, [from, to], shares_at, |port, part| {
+            let id = router.bundles.links.values()[port];
+            let link = &router.fabric.links[id as usize];
+            uses.push((id, share * part));
+            so_far = if link.src == from { link.latency } else { so_far + link.latency };
+            latency = latency.max(so_far);
         });
+        Some(latency)
+    }
+
+    /// As `travel`, by the planned split, or else by the shortest paths.
+    fn travel_by_detours(
+        &mut self,
+        (mut from, mut to): (NodeId, NodeId),
+        zone: Zone,
+        share: f64,
+        uses: &mut Vec<(u32, f64)>,
+    ) -> Option<f64> {
+        let (router, routing, mut latency) = (self.router, self.routing, 0.0);
+        // A GPU's only port leaves no choice, so all the GPUs of a switch share one split.
+        let [leaving, entering] = router.steps_in(zone);
+        if let &[port] = &leaving[from as usize] {
+            self.cross(port, share, uses);
+            (from, latency) = (router.bundle(port).to, router.bundle(port).latency);
+        }
+        if let (&[port], true) = (&entering[to as usize], from != to) {
+            self.cross(port, share, uses);
+            (to, latency) = (router.bundle(port).from, latency + router.bundle(port).latency);
+        }
+        if let Some(known) = self.demands.as_mut().and_then(|all| all.get_mut(&(from, to))) {
+            known.bytes += share;
+            return Some(latency);
+        }
+        let planned = self.steering.detours.as_ref().and_then(|all| all.get(&(from, to)));
+        let split = match planned {
+            Some(split) => split.clone(),
+            None => {
+                let (shares, latency) = self.paths_between(from, to, zone)?;
+                Split { shares: shares.to_vec(), latency }
+            }
+        };
+        latency += split.latency;
+        if let Some(demands) = &mut self.demands {
+            demands.insert((from, to), Demand { from, to, bytes: share, split });
+        } else {
+            split.shares.iter().for_each(|&(id, by)| cross(router, routing, id, share * by, uses));
+        }
         Some(latency)
     }
 
@@ -173,8 +243,17 @@ impl<'a> Segments<'a> {
         senders: &[Sender],
         to: NodeId,
         zone: Zone,
-        cross: impl FnMut(BundleId, f64),
+        mut cross: impl FnMut(BundleId, f64),
     ) -> Result<f64, NodeId> {
+        if self.steering.detours.is_some() && self.router.has_detours(zone) {
+            let (mut uses, mut longest) = (Vec::new(), 0.0_f64);
+            for sender in senders {
+                let took = self.travel((sender.gpu, to), zone, sender.share, &mut uses);
+                longest = longest.max(sender.latency + took.ok_or(sender.gpu)?);
+                uses.drain(..).for_each(|(id, share)| cross(id, share));
+            }
+            return Ok(longest);
+        }
         self.search_from_all(senders, to, zone)?;
         self.weigh_paths(to, zone);
         for sender in senders {
@@ -192,7 +271,7 @@ impl<'a> Segments<'a> {
     fn find_only_path(&mut self, from: NodeId, to: NodeId, zone: Zone) -> bool {
         let router = self.router;
         let bundle = |id: BundleId| &router.bundles.all[id as usize];
-        let steps = if zone == Zone::Inside { &router.inside } else { &router.climbing };
+        let steps = router.steps_in(zone);
         self.paths.clear();
         if let Some(&direct) = steps[0][from as usize].iter().find(|&&id| bundle(id).to == to) {
             self.paths.push(direct);
@@ -236,7 +315,7 @@ impl<'a> Segments<'a> {
 
     fn deepen(&mut self, near: usize, zone: Zone) {
         let (router, side) = (self.router, &mut self.sides[near]);
-        let steps = if zone == Zone::Inside { &router.inside } else { &router.climbing };
+        let steps = router.steps_in(zone);
         let frontier = side.frontier..side.seen.len();
         side.frontier = side.seen.len();
         for place in frontier {
@@ -334,21 +413,38 @@ impl<'a> Segments<'a> {
         for &node in self.sides.iter().flat_map(|side| &side.seen) {
             self.nodes[node as usize] = Passage::default();
         }
-        self.nodes[to as usize].pull = if zone == Zone::Inside { f64::INFINITY } else { 1.0 };
+        let at_the_end = if zone == Zone::Inside { f64::INFINITY } else { 1.0 };
+        self.nodes[to as usize].pull_from_afar = at_the_end;
         for &id in self.paths.iter().rev() {
             let bundle = &bundles[id as usize];
-            self.nodes[bundle.from as usize].pull += self.pull(bundle);
+            let (pull, from_afar) = (self.pull(bundle), self.pull_from_afar(bundle));
+            self.nodes[bundle.from as usize].pull += pull;
+            self.nodes[bundle.from as usize].pull_from_afar += from_afar;
         }
+    }
+
+    /// What a bundle attracts of the traffic at its own near end, which always knows its speed.
+    fn pull(&self, bundle: &Bundle) -> f64 {
+        let link_speed = bundle.weight_per_node / f64::from(bundle.links_per_node);
+        self.pull_from_afar(bundle) * if self.hides_speed(bundle) { link_speed } else { 1.0 }
     }
 
     /// In a Clos, a path attracts the product of its links' bandwidths, so that a fault on any
     /// tier turns away its own share of the traffic. In any other graph, their least.
-    fn pull(&self, bundle: &Bundle) -> f64 {
-        let beyond = self.nodes[bundle.to as usize].pull;
-        match bundle.zone {
-            Zone::Inside => bundle.weight_per_node.min(beyond),
-            _ => bundle.weight_per_node / self.router.widest_link * beyond,
-        }
+    fn pull_from_afar(&self, bundle: &Bundle) -> f64 {
+        let beyond = self.nodes[bundle.to as usize].pull_from_afar;
+        let width = match self.hides_speed(bundle) {
+            true => f64::from(bundle.links_per_node),
+            false => bundle.weight_per_node / self.router.widest_link,
+        };
+        if bundle.zone == Zone::Inside { width.min(beyond) } else { width * beyond }
+    }
+
+    /// Adaptive routing sees only its own switch's queues. Of the links further on, it knows from
+    /// its routing table which are alive, and no more.
+    fn hides_speed(&self, bundle: &Bundle) -> bool {
+        let is_sprayed = !matches!(self.routing, Routing::Ecmp { .. });
+        is_sprayed && self.router.fabric.adapts_locally && self.router.is_network(bundle.zone)
     }
 
     /// Sprays the shares that are already at the paths' starts, and gives the longest latency.

@@ -1,7 +1,10 @@
 //! Routes flows one by one, from GPU to GPU.
 
+use std::sync::Arc;
+
+use super::detours::Detours;
 use super::relays::{Relays, Software, Way};
-use super::segments::Segments;
+use super::segments::{Segments, Steering};
 use super::{Router, Routing};
 use crate::fabric::{NodeId, Relay, Zone};
 use crate::traffic::{Latency, Pattern};
@@ -34,8 +37,8 @@ impl Owner {
 pub struct Walker<'a> {
     pub route: Route,
     pub relays: Relays<'a>,
+    pub segments: Segments<'a>,
     router: &'a Router,
-    segments: Segments<'a>,
     ways: Vec<Way>,
     through_host: u32,
     always_through_host: bool,
@@ -55,7 +58,8 @@ impl<'a> Walker<'a> {
     }
 
     /// Takes from a pattern what its routes depend on: its host path, and who may relay for whom.
-    pub fn enter(&mut self, pattern: &Pattern) {
+    pub fn enter(&mut self, pattern: &Pattern, detours: Option<Arc<Detours>>) {
+        self.segments.steering = Steering { queue_pairs: pattern.queue_pairs, detours };
         self.through_host = pattern.through_host;
         self.always_through_host = pattern.always_through_host;
         self.relays.enter(pattern);

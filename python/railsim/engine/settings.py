@@ -1,0 +1,52 @@
+"""How traffic is routed and played."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+from railsim._base.checks import flag, one_of, whole
+from railsim.engine.transfers import check_tolerance
+from railsim.fabric import Cluster
+
+RoutingName = Literal["spray", "ecmp", "nonminimal"]
+# A caller who asks for a smaller error than this gets every flow played.
+_SUMMING_TOLERANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A call's options, checked."""
+
+    routing: str | None = None
+    """None stands for that of the cluster's technology."""
+    seed: int = 0
+    fold: bool = True
+    tolerance: float | None = None
+
+    @staticmethod
+    def checked(
+        routing: object = None, seed: object = 0, fold: object = True, tolerance: object = None
+    ) -> "Settings":
+        return Settings(
+            routing=None if routing is None else one_of("routing", routing, get_args(RoutingName)),
+            seed=whole("seed", seed, least=0, most=2**64 - 1),
+            fold=flag("fold", fold),
+            tolerance=None if tolerance is None else check_tolerance(tolerance),
+        )
+
+    @property
+    def may_sum(self) -> bool:
+        """Whether an exchange that is slow to play may be summed link by link."""
+        return self.fold and (self.tolerance is None or self.tolerance >= _SUMMING_TOLERANCE)
+
+    def routing_on(self, cluster: Cluster) -> str:
+        packets = cluster.fabric.packets
+        return self.routing or (packets.routing if packets else "spray")
+
+    def is_hashed_on(self, cluster: Cluster) -> bool:
+        return self.routing_on(cluster) == "ecmp"
+
+    def fair_to(self, cluster: Cluster) -> "Settings":
+        """The settings for a comparison. A flat network is built for detours, so it gets them."""
+        if self.routing or cluster.is_clos or self.is_hashed_on(cluster):
+            return self
+        return replace(self, routing="nonminimal")

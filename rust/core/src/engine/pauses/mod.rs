@@ -1,0 +1,106 @@
+//! Pauses on a lossless network whose flows keep to fixed paths.
+//!
+//! A switch that has too many bytes waiting from one link pauses that whole link. So a flow can be
+//! held up by congestion that lies nowhere on its own path. Max-min sharing still sets the rates.
+//! Whenever flows begin, `queues` works out how long the switches need to let each flow through,
+//! and the flow does not count as sent before then.
+
+mod queues;
+mod ramps;
+
+use std::ops::Range;
+
+use crate::ragged::Ragged;
+use queues::{Waiting, drain_times};
+
+/// A review visits every stream under way. A run may make this many visits, and so many more for
+/// each stream that begins. Past that, reviews wait, so their cost stays in proportion to the run.
+const FREE_VISITS: usize = 2_000_000;
+const VISITS_A_STREAM: usize = 4;
+
+/// The streams of some transfers. A stream is the packets of one queue pair, on one path.
+#[derive(Clone, Debug, Default)]
+pub struct Lossless {
+    /// The bytes that a switch holds from one link before it pauses that link.
+    pub buffer: f64,
+    /// By link. These are the links that paths name, and not the transfers' own.
+    pub capacity: Vec<f64>,
+
+    /// By stream, in order from the sender.
+    pub paths: Ragged<u32>,
+    /// By stream: its bytes for each byte of its transfer.
+    pub weight: Vec<f64>,
+    /// By stream: its share of what its sender has in flight to its receiver.
+    pub part: Vec<f64>,
+
+    /// By transfer. Transfers of one kind have the same streams.
+    pub streams: Vec<Range<usize>>,
+    /// By transfer: the share of a link's bandwidth that carries its payload.
+    pub efficiency: Vec<f64>,
+    /// By transfer: the most bytes that a sender has in flight to one receiver.
+    pub in_flight: Vec<f64>,
+}
+
+pub struct Pauses<'a> {
+    lossless: &'a Lossless,
+    /// By transfer: the earliest moment at which the switches can have let it through.
+    pub held_until: Vec<f64>,
+    /// The transfers under way that have streams, and those streams.
+    transfers: usize,
+    streams: usize,
+    visits_left: usize,
+    has_newcomers: bool,
+}
+
+impl<'a> Pauses<'a> {
+    pub fn new(lossless: &'a Lossless) -> Self {
+        Self {
+            lossless,
+            held_until: vec![0.0; lossless.streams.len()],
+            transfers: 0,
+            streams: 0,
+            visits_left: FREE_VISITS,
+            has_newcomers: false,
+        }
+    }
+
+    pub fn begin(&mut self, flow: usize) {
+        let streams = self.lossless.streams[flow].len();
+        self.transfers += usize::from(streams > 0);
+        self.streams += streams;
+        self.visits_left += streams * VISITS_A_STREAM;
+        self.has_newcomers |= streams > 0;
+    }
+
+    pub fn end(&mut self, flow: usize) {
+        let streams = self.lossless.streams[flow].len();
+        self.transfers -= usize::from(streams > 0);
+        self.streams -= streams;
+    }
+
+    /// Holds the flows under way, given with their bytes left, if any have begun since last time.
+    pub fn review(&mut self, now: f64, under_way: impl Iterator<Item = (usize, f64)>) {
+        if !self.has_newcomers || self.transfers < 2 || self.streams > self.visits_left {
+            return;
+        }
+        self.has_newcomers = false;
+        self.visits_left -= self.streams;
+        let lossless = self.lossless;
+        let (mut owners, mut waiting) = (Vec::new(), Vec::new());
+        for (flow, left) in under_way.filter(|&(_, left)| left > 0.0) {
+            for stream in lossless.streams[flow].clone() {
+                let payload = left * lossless.weight[stream];
+                owners.push(flow);
+                waiting.push(Waiting {
+                    path: &lossless.paths[stream],
+                    bytes: payload / lossless.efficiency[flow],
+                    in_flight: payload.min(lossless.in_flight[flow] * lossless.part[stream]),
+                });
+            }
+        }
+        let times = drain_times(&waiting, &lossless.capacity, lossless.buffer);
+        for (flow, time) in owners.into_iter().zip(times) {
+            self.held_until[flow] = self.held_until[flow].max(now + time);
+        }
+    }
+}
