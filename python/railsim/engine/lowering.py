@@ -54,6 +54,8 @@ class Lowered:
     domains, and on its busiest link across them. Zero for other patterns."""
     is_estimate: bool
     """Whether flows that go at their own rates were summed link by link."""
+    takes_detours: Bools
+    """Of each pattern: whether it leaves its shortest paths."""
     lacks_detours: bool
     """Whether a pattern was too large for the detours that were asked for."""
     streams: Streams
@@ -123,7 +125,11 @@ class Lowered:
 
 
 def lower(
-    cluster: Cluster, patterns: Sequence[Pattern], settings: Settings, tasks: Tasks | None = None
+    cluster: Cluster,
+    patterns: Sequence[Pattern],
+    settings: Settings,
+    tasks: Tasks | None = None,
+    may_pause: bool = False,
 ) -> Lowered:
     """Routes and folds. On a damaged fabric, no pattern goes faster than it did on the whole one.
 
@@ -132,8 +138,11 @@ def lower(
     for its twin on a copy of the fabric as built.
 
     Nonminimal routing weighs sends against each other by the sizes of the `tasks` that play them.
+    With `may_pause`, the patterns can pause each other on a lossless network that hashes.
     """
     fabric, options = cluster.fabric, _options(cluster, patterns, settings, tasks)
+    if may_pause and settings.is_hashed_on(cluster) and fabric.packets:
+        options = options._replace(lists_streams=fabric.packets.pause_buffer is not None)
     if any(pattern.one_border_nic for pattern in patterns):
         fabric = fabric.with_one_border_nic
     lowered = _routed(cluster, fabric, patterns, settings, options)
@@ -150,16 +159,16 @@ def lower(
 def _options(
     cluster: Cluster, patterns: Sequence[Pattern], settings: Settings, tasks: Tasks | None
 ) -> RouterOptions:
-    fabric, is_hashed, played = cluster.fabric, settings.is_hashed_on(cluster), None
+    fabric, played = cluster.fabric, None
     if settings.routing == "nonminimal":
         played = np.ones(sum(map(count_patterns, patterns)))
         if tasks is not None:
             played = sums(tasks.pattern + 1, tasks.size, len(played) + 1)[1:]
     return RouterOptions(
-        ecmp_seed=settings.seed if is_hashed else None,
+        ecmp_seed=settings.seed if settings.is_hashed_on(cluster) else None,
         queue_pairs=ints([fabric.queue_pairs_of(one.queue_pairs) for one in patterns]),
         detours_for=played,
-        lists_streams=is_hashed and bool(fabric.packets and fabric.packets.pause_buffer),
+        lists_streams=False,
         fold=settings.fold,
         most_listed=MAX_LISTED,
         budget=EXACT_WORK if settings.may_sum else None,
@@ -185,6 +194,7 @@ def _routed(
     kind, weight, part = (out.pop(f"stream_{name}") for name in ("kind", "weight", "part"))
     paths = Ragged(out.pop("path_links"), out.pop("path_offsets"))
     streams = Streams(kind, weight, part, paths).of_kinds(kind, weight)
+    out["takes_detours"] = _by_number(patterns, out["takes_detours"])
     lowered = Lowered(cluster, settings, steps, phases, streams=streams, classes=classes, **out)
     return _with_phases(lowered, np.unique(forwarded)) if len(forwarded) else lowered
 
@@ -216,10 +226,15 @@ def _paced_by(real: Lowered, twin: Lowered) -> Lowered:
 
 
 def _merged(lowered: Lowered, patterns: Sequence[Pattern]) -> Lowered:
-    """Makes one kind of all those of a pattern that is one transfer."""
+    """Makes one kind of all those of a pattern that is one transfer.
+
+    Detours are planned for flows that all end together, so a pattern that takes any is paced too.
+    """
     is_paced = _by_number(patterns, np.array([one.paced for one in patterns], np.bool_))
-    is_lone = [isinstance(one, Flows) and (one.apart or len(one.size) == 1) for one in patterns]
-    merges = is_paced | _by_number(patterns, np.array(is_lone, np.bool_))
+    lone = [isinstance(one, Flows) and (one.apart or len(one.size) == 1) for one in patterns]
+    is_lone = _by_number(patterns, np.array(lone, np.bool_))
+    is_paced |= lowered.takes_detours & ~is_lone
+    merges = is_paced | is_lone
     if not (is_paced | (merges & (lowered.kinds.lengths > 1))).any():
         return lowered
     old, uses, width = np.arange(len(lowered.size)), lowered.classes, len(lowered.capacity)

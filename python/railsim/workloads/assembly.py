@@ -20,7 +20,7 @@ from railsim.schedules.goals import SEND
 from railsim.schedules.protocol import Protocol
 from railsim.schedules.tasks import Tasks
 from railsim.schedules.traffic import Flows, Pattern, count_patterns
-from railsim.workloads.ops import Ops
+from railsim.workloads.ops import COMPUTE, Ops
 
 
 class Use(NamedTuple):
@@ -60,7 +60,7 @@ def assemble(tuner: Tuner, workloads: Sequence[Ops], by_itself: Bools) -> Assemb
     if any(ops.repeats is not None for ops in workloads):
         repeats = [np.ones(len(ops)) if ops.repeats is None else ops.repeats for ops in workloads]
         tasks = replace(tasks, repeats=np.hstack(repeats)[assembly.op_of_task()])
-    lowered = assembly.lowered(tasks)
+    lowered = assembly.lowered(tasks, may_pause(workloads))
     return Assembled(
         assembly.patterns,
         lowered,
@@ -71,6 +71,15 @@ def assemble(tuner: Tuner, workloads: Sequence[Ops], by_itself: Bools) -> Assemb
         assembly.uses,
         pattern_ends,
     )
+
+
+def may_pause(workloads: Sequence[Ops]) -> bool:
+    """Whether to follow the pauses between calls. Those of a lone training step are left out.
+
+    They would take far longer to follow than the step takes to play, and they hardly slow it.
+    """
+    sending = (call for call in workloads[0].calls if call.operation.op != COMPUTE.op)
+    return len(workloads) > 1 or not all(call.lockstep for call in sending)
 
 
 class _Groups(NamedTuple):
@@ -134,12 +143,12 @@ class _Assembly:
         op, first, _ = pieces[:, np.argsort(pieces[1])]
         return ints(op[np.searchsorted(first, np.arange(self.n_tasks), side="right") - 1])
 
-    def lowered(self, tasks: Tasks) -> Lowered:
+    def lowered(self, tasks: Tasks, pauses: bool) -> Lowered:
         """All the patterns, routed together. A lone collective's were routed when it was tuned."""
         for candidate in self.candidates[:1]:
             if self.patterns == candidate.patterns:
                 return candidate.lowered
-        return lower(self.tuner.cluster, self.patterns, self.tuner.settings, tasks)
+        return lower(self.tuner.cluster, self.patterns, self.tuner.settings, tasks, pauses)
 
     def _alike(self, calls: Sequence[Call], is_used: Bools) -> Iterator[_Groups]:
         batches: dict[Hashable, list[int]] = defaultdict(list)

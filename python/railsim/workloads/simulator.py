@@ -18,7 +18,7 @@ from railsim.fabric import Cluster
 from railsim.fabric.reach import neighbours, with_best_drain
 from railsim.schedules import Schedule
 from railsim.schedules.traffic import SWITCH
-from railsim.workloads.assembly import Assembled, assemble
+from railsim.workloads.assembly import Assembled, assemble, may_pause
 from railsim.workloads.ops import Ops
 from railsim.workloads.result import Result
 from railsim.workloads.run import Run
@@ -44,7 +44,12 @@ class Simulator:
             tuner = self._tuner if cluster is self.cluster else Tuner(cluster, self.settings)
             return self._run(workloads, _assembled_around_gaps(tuner, workloads))
 
-        return with_best_drain(self.cluster, play_on, lambda run: run.time)
+        run = with_best_drain(self.cluster, play_on, lambda run: run.time)
+        if not run.playback.lowered.takes_detours.any():
+            return run
+        # Detours add latency, and can cross other calls. A switch takes them only where they pay.
+        shortest = Simulator(self.cluster, replace(self.settings, routing="spray")).play(*workloads)
+        return min(run, shortest, key=lambda one: one.time)
 
     def play_alone(self, request: Request, algorithm: str | Schedule = "auto") -> Result:
         """Plays one collective with nothing beside it."""
@@ -61,7 +66,7 @@ class Simulator:
         patterns = [pattern.moved(new_of) for pattern in run.assembled.patterns]
 
         def play_on(cluster: Cluster) -> Run:
-            lowered = lower(cluster, patterns, self.settings, run.assembled.tasks)
+            lowered = lower(cluster, patterns, self.settings, run.assembled.tasks, may_pause([ops]))
             return self._run([ops], run.assembled._replace(patterns=patterns, lowered=lowered))
 
         return with_best_drain(self.cluster, play_on, lambda run: run.time)
@@ -69,9 +74,10 @@ class Simulator:
     def time_to_finish(self, run: Run, moment: float) -> float:
         """How long this cluster takes for what is left of another cluster's run at a moment."""
         tasks, assembled = run.playback.tasks_left(moment), run.assembled
+        pauses = may_pause(run.workloads)
 
         def time_on(cluster: Cluster) -> float:
-            lowered = lower(cluster, assembled.patterns, self.settings, tasks)
+            lowered = lower(cluster, assembled.patterns, self.settings, tasks, pauses)
             return play_tasks(lowered, tasks, assembled.protocols).time
 
         return with_best_drain(self.cluster, time_on, float)

@@ -111,8 +111,10 @@ impl<'a> Player<'a> {
                 self.next_report = self.sharing.work + WORK_BETWEEN_REPORTS;
                 self.report(watcher)?;
             }
-            if let Some(pauses) = &mut self.pauses {
-                pauses.review(next, self.sharing.bytes_left(next));
+            if let Some(pauses) = &mut self.pauses
+                && pauses.review(next, self.sharing.bytes_left(next))
+            {
+                self.report(watcher)?;
             }
         }
     }

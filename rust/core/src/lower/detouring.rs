@@ -13,12 +13,17 @@ use crate::traffic::{Body, KeepGoing, LowerError, Pattern, Tally};
 /// An exchange with more flows than this keeps to its shortest paths.
 const MAX_PLANNED_FLOWS: usize = 4_200_000;
 
-#[derive(Default)]
 pub struct Plans {
     /// By pattern.
     pub detours: Vec<Option<Arc<Detours>>>,
     /// Whether any pattern was too large to plan for.
     pub is_incomplete: bool,
+}
+
+impl Plans {
+    pub fn none(patterns: usize) -> Self {
+        Self { detours: vec![None; patterns], is_incomplete: false }
+    }
 }
 
 /// `bytes` has a figure for each pattern number.
@@ -28,7 +33,7 @@ pub fn plan_all(
     bytes: &[f64],
     keep_going: KeepGoing,
 ) -> Result<Plans, LowerError> {
-    let mut plans = Plans { detours: vec![None; patterns.len()], is_incomplete: false };
+    let mut plans = Plans::none(patterns.len());
     let (mut sends, mut groups, mut first) = (Vec::new(), Vec::new(), 0);
     for (place, pattern) in patterns.iter().enumerate() {
         let numbers = first..first + pattern.count_numbers() as usize;

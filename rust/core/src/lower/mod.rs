@@ -44,6 +44,8 @@ pub struct Lowered {
     pub members: Vec<Member>,
     /// Whether any flows that go at their own rates were summed.
     pub is_estimate: bool,
+    /// By pattern: whether it takes detours.
+    pub takes_detours: Vec<bool>,
     /// Whether any pattern keeps to its shortest paths because it was too large to plan detours for.
     pub lacks_detours: bool,
     /// An exchange that is paced or summed has none.
@@ -66,7 +68,7 @@ pub fn lower(
     let has_detours = [Zone::Inside, Zone::Network].iter().any(|&zone| router.has_detours(zone));
     let plans = match options.detours_for.as_ref().filter(|_| has_detours) {
         Some(bytes) => detouring::plan_all(router, patterns, bytes, keep_going)?,
-        None => Plans::default(),
+        None => Plans::none(patterns.len()),
     };
     let job = Job { router, patterns, options, plans };
     let exchanges = || patterns.iter().filter_map(|pattern| Some((pattern, pattern.exchange()?)));
@@ -151,9 +153,11 @@ fn lower_with(
     };
     spend_on_playing(patterns, &kinds, &mut budget)?;
     let is_estimate = sums.iter().any(|sum| !sum.is_paced);
+    let takes_detours = plans.detours.iter().map(Option::is_some).collect();
     let lacks_detours = plans.is_incomplete;
     Ok(Lowered {
         is_estimate,
+        takes_detours,
         lacks_detours,
         streams,
         ..resources.finish(&touched, &classes, kinds)

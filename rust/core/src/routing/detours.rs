@@ -16,15 +16,18 @@ use crate::traffic::{KeepGoing, LowerError};
 
 /// Prices grow steeper with each round, which aims them ever more at the fullest link alone.
 const FIRST_STEEPNESS: f64 = 6.0;
-const STEEPEST: f64 = 60.0;
-const STEEPENING: f64 = 1.15;
+const STEEPEST: f64 = 80.0;
+const STEEPENING: f64 = 1.08;
 /// At the steepest prices, the search ends when so many rounds have gained less than this share.
-const PATIENCE: usize = 12;
-const LEAST_GAIN: f64 = 0.005;
-const MAX_ROUNDS: usize = 300;
-/// About two seconds, counted in the links that searches and moves visit.
-const WORK: usize = 100_000_000;
-const FEWEST_ROUNDS: usize = 5;
+const PATIENCE: usize = 25;
+const LEAST_GAIN: f64 = 0.002;
+const MAX_ROUNDS: usize = 600;
+/// It also ends within this factor of a lower bound.
+const NEAR: f64 = 1.02;
+/// About a second, counted in the links that searches and moves visit.
+const WORK: usize = 30_000_000;
+const FEWEST_ROUNDS: usize = 4;
+const MOST_WORK_A_ROUND: usize = 150_000_000;
 /// Even an idle link has a price, so that a detour is no longer than it needs to be.
 const IDLE_PRICE: f64 = 1e-4;
 const HALVINGS: usize = 12;
@@ -63,43 +66,61 @@ pub fn plan(
         return Ok(Some(Detours::default()));
     }
     let searches = demands.chunk_by(|a, b| a.to == b.to).count() * network.arcs.len();
-    if searches * FEWEST_ROUNDS > WORK {
+    if searches > MOST_WORK_A_ROUND {
         return Ok(None);
     }
     let (mut search, mut work) = (Dijkstra::new(&network), 0);
     let (mut best, mut idle_rounds) = (at_first, 0);
     for round in 0..MAX_ROUNDS {
         links.reprice((FIRST_STEEPNESS * STEEPENING.powi(round as i32)).min(STEEPEST));
+        let mut cheapest = 0.0;
         for same in demands.chunk_by_mut(|a, b| a.to == b.to) {
             if !keep_going() {
                 return Err(LowerError::Interrupted);
             }
-            search.start([(same[0].to, 0.0)]);
-            while let Some(node) = search.nearest() {
-                if node == same[0].to || router.forwards(node) {
-                    search.expand(node, |bundle| links.price[bundle]);
-                }
-            }
+            work += search_from_receiver(router, &network, &mut search, same, &links.price);
             for demand in same {
                 let mut path = Vec::new();
                 search.trace(demand.from, &mut path);
                 path.iter_mut().for_each(|arc| *arc = network.arcs[*arc as usize].link);
+                cheapest += demand.bytes * search.distance[demand.from as usize];
                 work += links.shift(demand, &path, &network.latency);
             }
         }
-        work += searches;
         let longest = links.longest();
         let has_gained = longest < best * (1.0 - LEAST_GAIN);
         best = if has_gained { longest } else { best };
         idle_rounds = if has_gained || links.steepness < STEEPEST { 0 } else { idle_rounds + 1 };
+        // Under any prices, no split beats what the cheapest paths cost over what all links earn.
+        let is_nearly_best = !has_gained && longest <= NEAR * cheapest / links.earnings();
         let is_tired = idle_rounds == PATIENCE || (work > WORK && round + 1 >= FEWEST_ROUNDS);
-        if longest <= enough * (1.0 + LEAST_GAIN) || is_tired {
+        if longest <= enough * (1.0 + LEAST_GAIN) || is_nearly_best || is_tired {
             break;
         }
     }
     let is_better = links.longest() < at_first * (1.0 - LEAST_GAIN);
     let better = demands.into_iter().filter(|_| is_better);
     Ok(Some(better.map(|demand| ((demand.from, demand.to), demand.split)).collect()))
+}
+
+/// Finds the cheapest paths for demands to one node, in order of their senders. Gives the work.
+fn search_from_receiver(
+    router: &Router,
+    network: &Network,
+    search: &mut Dijkstra,
+    demands: &[Demand],
+    price: &[f64],
+) -> usize {
+    let (to, mut unreached, mut work) = (demands[0].to, demands.len(), 0);
+    search.start([(to, 0.0)]);
+    while let Some(node) = search.nearest().filter(|_| unreached > 0) {
+        unreached -= usize::from(demands.binary_search_by_key(&node, |one| one.from).is_ok());
+        if node == to || router.forwards(node) {
+            search.expand(node, |bundle| price[bundle]);
+            work += network.leaving[node as usize].len();
+        }
+    }
+    work
 }
 
 /// The bundles that a detour may take, turned around, so that one search serves all the senders.
@@ -152,6 +173,11 @@ impl<'a> Links<'a> {
 
     fn longest(&self) -> f64 {
         self.busy.iter().copied().fold(0.0, f64::max)
+    }
+
+    /// What all the links would earn in a second if they were full.
+    fn earnings(&self) -> f64 {
+        self.price.iter().zip(self.capacity).map(|(price, capacity)| price * capacity).sum()
     }
 
     fn reprice(&mut self, steepness: f64) {

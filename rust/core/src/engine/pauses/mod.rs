@@ -79,9 +79,10 @@ impl<'a> Pauses<'a> {
     }
 
     /// Holds the flows under way, given with their bytes left, if any have begun since last time.
-    pub fn review(&mut self, now: f64, under_way: impl Iterator<Item = (usize, f64)>) {
+    /// Says whether it did so.
+    pub fn review(&mut self, now: f64, under_way: impl Iterator<Item = (usize, f64)>) -> bool {
         if !self.has_newcomers || self.transfers < 2 || self.streams > self.visits_left {
-            return;
+            return false;
         }
         self.has_newcomers = false;
         self.visits_left -= self.streams;
@@ -102,5 +103,6 @@ impl<'a> Pauses<'a> {
         for (flow, time) in owners.into_iter().zip(times) {
             self.held_until[flow] = self.held_until[flow].max(now + time);
         }
+        true
     }
 }
