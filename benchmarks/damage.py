@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 import railsim as rs
 import simgrid
-from railsim.engine import lowering
+from railsim.engine import router_options
 from railsim.fabric.topologies.builders import build
 from railsim.fabric.topologies.design import NETWORKS
 from timing import in_a_fresh_process, peak_bytes
@@ -122,7 +122,7 @@ def against_simgrid(name: str, gpus: int = 128) -> None:
     ranks = some(gpus, 0.5) if case.scattered else list(range(gpus))
     matrix = 1e6 * np.random.default_rng(0).lognormal(0, case.skewed, (len(ranks),) * 2)
     ask = partial(rs.all_to_all_v, cluster, matrix, ranks=ranks, routing="ecmp", algorithm="direct")
-    with mock.patch.object(lowering, "EXACT_WORK", 0):
+    with mock.patch.object(router_options, "EXACT_WORK", 0):
         began, summed = time.process_time(), ask()
         seconds = time.process_time() - began
     theirs = simgrid.play(*single_paths(ask(fold=False)), "Full")

@@ -9,7 +9,7 @@ import numpy as np
 import railsim as rs
 from hypothesis import HealthCheck, Phase, given, settings, target
 from hypothesis import strategies as st
-from railsim.engine import lowering
+from railsim.engine import router_options
 from strategies import BUILDERS
 
 GPUS = 96
@@ -25,7 +25,7 @@ randoms = st.integers(0, 999).map(np.random.default_rng)
 
 
 def summing():
-    return mock.patch.object(lowering, "EXACT_WORK", 0)
+    return mock.patch.object(router_options, "EXACT_WORK", 0)
 
 
 @st.composite

@@ -173,7 +173,7 @@ def test_a_fallback_rail_is_not_folded_with_a_rank():
     domain = rs.domain("mi300x", size=3)
     cluster = rs.rail_optimized(domain, gpus=12, radix=10, oversubscription=3).ideal()
     damaged = cluster.fail(domains=[2], recover=False)
-    with mock.patch("railsim.engine.lowering.MAX_LISTED", 0):
+    with mock.patch("railsim.engine.router_options.MAX_LISTED", 0):
         result = rs.collective(damaged, "all_to_all", 6e9, ranks=[1, 3, 4, 5, 9, 10])
     assert result.time == pytest.approx(5e9 / 50e9)
 

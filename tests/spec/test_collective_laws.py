@@ -8,8 +8,9 @@ import pytest
 import railsim as rs
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from railsim.engine import lowering
+from railsim.engine import lowering, router_options
 from railsim.engine.playback import play_tasks
+from railsim.engine.settings import Settings
 from railsim.schedules.protocol import Protocol
 from railsim.schedules.sends import areas
 from railsim.schedules.tasks import Tasks
@@ -30,7 +31,7 @@ def test_folding_never_changes_the_time_or_the_bytes(call, routing):
 @thorough
 @given(call=calls(damaged, ops=["all_to_all"]))
 def test_counting_an_exchange_from_the_structure_equals_listing_it(call):
-    with mock.patch.object(lowering, "MAX_LISTED", 0):
+    with mock.patch.object(router_options, "MAX_LISTED", 0):
         counted = run(call)
     assert_same(counted, run(call, fold=False))
 
@@ -92,7 +93,7 @@ def test_chunked_and_fluid_forms_load_each_link_equally(call):
     manner = {name: getattr(played, name) for name in ("job", "forwards_anywhere", "in_channels")}
     patterns = [replace(one_by_one.onto(ranks), **manner)]
     drained = result.run.playback.lowered.cluster
-    lowered = lowering.lower(drained, patterns, lowering.Settings())
+    lowered = lowering.lower(drained, patterns, Settings())
     chunked = play_tasks(lowered, Tasks.of([0], call["size"]), [Protocol()])
     np.testing.assert_allclose(chunked.link_bytes, result.links["bytes"], rtol=1e-9)
 

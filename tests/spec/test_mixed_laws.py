@@ -9,8 +9,9 @@ import railsim as rs
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from railsim.collectives.backends import BACKENDS, BORDER_BACKENDS, MECHANISMS
-from railsim.engine import lowering
+from railsim.engine import lowering, router_options
 from railsim.engine.playback import play_tasks
+from railsim.engine.settings import Settings
 from railsim.fabric import Zone
 from railsim.schedules.goals import OPERATIONS
 from railsim.schedules.protocol import Protocol
@@ -103,7 +104,7 @@ def test_folding_never_changes_the_time_and_no_time_is_below_its_bound(call, rou
 
 @given(call=crossings(ops=["all_to_all"], backends=BACKENDS))
 def test_counting_an_exchange_from_the_structure_equals_listing_it(call):
-    with mock.patch.object(lowering, "MAX_LISTED", 0):
+    with mock.patch.object(router_options, "MAX_LISTED", 0):
         counted = run(call)
     assert_same(counted, run(call, fold=False))
 
@@ -124,7 +125,7 @@ def test_chunked_and_fluid_forms_load_each_link_of_the_network_equally(call):
         forwards_anywhere=schedule.by_framework,
         one_border_nic="spreading" in call["without"],
     )
-    lowered = lowering.lower(cluster, [one_by_one], lowering.Settings())
+    lowered = lowering.lower(cluster, [one_by_one], Settings())
     chunked = play_tasks(lowered, Tasks.of([0], call["size"]), [Protocol()]).link_bytes
     wired = cluster.fabric.zone != Zone.HOST
     np.testing.assert_allclose(chunked[wired], result.links["bytes"].filter(wired), rtol=1e-9)

@@ -37,7 +37,7 @@ def test_auto_has_a_route_wherever_all_domains_have_a_rank_on_one_rail(call):
 def test_forwarded_traffic_folds_exactly(call):
     listed = run(call, algorithm="auto", fold=False)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("railsim.engine.lowering.MAX_LISTED", 0)
+        patch.setattr("railsim.engine.router_options.MAX_LISTED", 0)
         assert_same(run(call, algorithm="auto", tolerance=0), listed)
 
 

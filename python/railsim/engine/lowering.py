@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -14,6 +14,7 @@ from railsim._base.columns import Bools, Floats, Ints, Ragged, bools, floats, in
 from railsim._base.errors import NoRouteError, TooLargeError
 from railsim._base.extension import core
 from railsim.engine.packets import Streams
+from railsim.engine.router_options import RouterOptions
 from railsim.engine.settings import Settings
 from railsim.fabric import Cluster, Fabric
 from railsim.fabric.graph import Zone
@@ -22,23 +23,6 @@ from railsim.schedules.tasks import Tasks
 from railsim.schedules.traffic import Flows, Pattern, count_patterns
 
 MAX_FLOWS = core.MAX_FLOWS
-# Listing this few flows is as quick as counting them from the structure.
-MAX_LISTED = 20_000
-# About a second's work, counted in links that routes use. Past it, exchanges are summed.
-EXACT_WORK = 12_000_000
-
-
-class RouterOptions(NamedTuple):
-    ecmp_seed: int | None
-    """None unless flows are hashed."""
-    queue_pairs: Ints
-    """By pattern."""
-    detours_for: Floats | None
-    """Under nonminimal routing: the bytes that each pattern number carries in all."""
-    lists_streams: bool
-    fold: bool
-    most_listed: int
-    budget: int | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,12 +121,11 @@ def lower(
     But a library sizes a connection for the route that it was set up on. So a pattern also waits
     for its twin on a copy of the fabric as built.
 
-    Nonminimal routing weighs sends against each other by the sizes of the `tasks` that play them.
+    Nonminimal routing weighs patterns against each other by the sizes of their `tasks`.
     With `may_pause`, the patterns can pause each other on a lossless network that hashes.
     """
-    fabric, options = cluster.fabric, _options(cluster, patterns, settings, tasks)
-    if may_pause and settings.is_hashed_on(cluster) and fabric.packets:
-        options = options._replace(lists_streams=fabric.packets.pause_buffer is not None)
+    fabric = cluster.fabric
+    options = RouterOptions.of(cluster, patterns, settings, tasks, may_pause)
     if any(pattern.one_border_nic for pattern in patterns):
         fabric = fabric.with_one_border_nic
     lowered = _routed(cluster, fabric, patterns, settings, options)
@@ -154,25 +137,6 @@ def lower(
             twin = _routed(cluster, fabric.as_built, twins, settings, options)
             lowered = _paced_by(lowered, twin)
     return _merged(lowered, patterns)
-
-
-def _options(
-    cluster: Cluster, patterns: Sequence[Pattern], settings: Settings, tasks: Tasks | None
-) -> RouterOptions:
-    fabric, played = cluster.fabric, None
-    if settings.routing == "nonminimal":
-        played = np.ones(sum(map(count_patterns, patterns)))
-        if tasks is not None:
-            played = sums(tasks.pattern + 1, tasks.size, len(played) + 1)[1:]
-    return RouterOptions(
-        ecmp_seed=settings.seed if settings.is_hashed_on(cluster) else None,
-        queue_pairs=ints([fabric.queue_pairs_of(one.queue_pairs) for one in patterns]),
-        detours_for=played,
-        lists_streams=False,
-        fold=settings.fold,
-        most_listed=MAX_LISTED,
-        budget=EXACT_WORK if settings.may_sum else None,
-    )
 
 
 def _routed(

@@ -38,6 +38,10 @@ class Settings:
         """Whether an exchange that is slow to play may be summed link by link."""
         return self.fold and (self.tolerance is None or self.tolerance >= _SUMMING_TOLERANCE)
 
+    @property
+    def takes_detours(self) -> bool:
+        return self.routing == "nonminimal"
+
     def routing_on(self, cluster: Cluster) -> str:
         packets = cluster.fabric.packets
         return self.routing or (packets.routing if packets else "spray")

@@ -36,6 +36,9 @@ class Simulator:
     ) -> None:
         self.cluster, self.settings = cluster, settings or Settings()
         self._tuner = Tuner(cluster, self.settings, winners)
+        self._shortest = None
+        if self.settings.takes_detours:
+            self._shortest = Simulator(cluster, replace(self.settings, routing="spray"), winners)
 
     def play(self, *workloads: Ops) -> Run:
         """Plays workloads that share the network."""
@@ -44,12 +47,18 @@ class Simulator:
             tuner = self._tuner if cluster is self.cluster else Tuner(cluster, self.settings)
             return self._run(workloads, _assembled_around_gaps(tuner, workloads))
 
-        run = with_best_drain(self.cluster, play_on, lambda run: run.time)
-        if not run.playback.lowered.takes_detours.any():
-            return run
+        if self._shortest is None:
+            return with_best_drain(self.cluster, play_on, lambda run: run.time)
+        shortest = self._shortest.play(*workloads)
+        if sum(map(len, workloads)) == 1:
+            detoured = with_best_drain(self.cluster, play_on, lambda run: run.time)
+        else:
+            # Planning detours for each algorithm that the tuner tries would take too long.
+            assembled, drained = shortest.assembled, shortest.playback.lowered.cluster
+            lowered = lower(drained, assembled.patterns, self.settings, assembled.tasks)
+            detoured = self._run(workloads, assembled._replace(lowered=lowered))
         # Detours add latency, and can cross other calls. A switch takes them only where they pay.
-        shortest = Simulator(self.cluster, replace(self.settings, routing="spray")).play(*workloads)
-        return min(run, shortest, key=lambda one: one.time)
+        return min(detoured, shortest, key=lambda run: run.time)
 
     def play_alone(self, request: Request, algorithm: str | Schedule = "auto") -> Result:
         """Plays one collective with nothing beside it."""

@@ -29,6 +29,11 @@ pub fn indices(owner: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<u32>> {
     Ok(view.iter().map(|&index| index as u32).collect())
 }
 
+/// An attribute, unless it is `None`.
+pub fn optional<'py>(owner: &Bound<'py, PyAny>, name: &str) -> PyResult<Option<Bound<'py, PyAny>>> {
+    Ok(Some(owner.getattr(name)?).filter(|value| !value.is_none()))
+}
+
 /// A `railsim._base.columns.Ragged`.
 pub fn ragged(owner: &Bound<'_, PyAny>, name: &str) -> PyResult<Ragged<u32>> {
     let rows = owner.getattr(name)?;

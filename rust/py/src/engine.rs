@@ -7,7 +7,7 @@ use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
 use railsim_core::engine::{self, EngineError, Lossless, Spraying, Transfers, Watcher};
 
-use crate::columns::{InputError, column, indices, ragged};
+use crate::columns::{InputError, column, indices, optional, ragged};
 
 const TIME_BETWEEN_REPORTS: Duration = Duration::from_millis(100);
 
@@ -27,10 +27,6 @@ fn read_transfers(transfers: &Bound<'_, PyAny>) -> PyResult<Transfers> {
         spraying: optional(transfers, "spraying")?.map(read_spraying).transpose()?,
         lossless: optional(transfers, "lossless")?.map(read_lossless).transpose()?,
     })
-}
-
-fn optional<'py>(owner: &Bound<'py, PyAny>, name: &str) -> PyResult<Option<Bound<'py, PyAny>>> {
-    Ok(Some(owner.getattr(name)?).filter(|value| !value.is_none()))
 }
 
 fn read_spraying(spraying: Bound<'_, PyAny>) -> PyResult<Spraying> {

@@ -4,13 +4,13 @@ use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1, PyReadonlyArray2};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use railsim_core::fabric::{Fabric, Gpu, Link, Relay, Zone};
-use railsim_core::lower::{Lowered, Options, lower};
+use railsim_core::lower::{DetourRequest, Lowered, Options, lower};
 use railsim_core::ragged::Ragged;
 use railsim_core::routing::{self, Routing};
 use railsim_core::traffic::{Body, Exchange, Hop, LowerError, Pattern};
 use railsim_core::{bounds, graph, shapes};
 
-use crate::columns::{borrowed, by_column, column, indices, ragged};
+use crate::columns::{borrowed, by_column, column, indices, optional, ragged};
 use crate::signals::Signals;
 
 pyo3::create_exception!(railsim._core, NoRoute, pyo3::exceptions::PyException);
@@ -136,13 +136,15 @@ fn read_fabric(fabric: &Bound<'_, PyAny>) -> PyResult<Fabric> {
     })
 }
 
-/// A `railsim.engine.lowering.RouterOptions`.
+/// A `railsim.engine.router_options.RouterOptions`.
 fn read_options(options: &Bound<'_, PyAny>) -> PyResult<Options> {
     let seed: Option<u64> = options.getattr("ecmp_seed")?.extract()?;
-    let bytes: Option<PyReadonlyArray1<f64>> = options.getattr("detours_for")?.extract()?;
+    let read_request = |request: Bound<'_, PyAny>| -> PyResult<_> {
+        Ok(DetourRequest { set: indices(&request, "set")?, bytes: column(&request, "bytes")? })
+    };
     Ok(Options {
         routing: seed.map_or(Routing::Spray, |seed| Routing::Ecmp { seed }),
-        detours_for: bytes.map(|bytes| bytes.as_array().to_vec()),
+        detours: optional(options, "detours")?.map(read_request).transpose()?,
         lists_streams: options.getattr("lists_streams")?.extract()?,
         fold: options.getattr("fold")?.extract()?,
         most_listed: options.getattr("most_listed")?.extract()?,

@@ -13,6 +13,7 @@ use crate::routing::{Router, Routing};
 use crate::traffic::{
     Body, Budget, Exchange, KeepGoing, LowerError, MAX_FLOWS, MAX_USES, Pattern, Routed, Streams,
 };
+pub use detouring::DetourRequest;
 use detouring::Plans;
 use lister::Lister;
 use resources::{Resources, renumber_densely};
@@ -20,8 +21,8 @@ use summed::Summed;
 
 pub struct Options {
     pub routing: Routing,
-    /// To spray off the shortest paths too: the bytes that each pattern number carries in all.
-    pub detours_for: Option<Vec<f64>>,
+    /// Given to spray off the shortest paths too.
+    pub detours: Option<DetourRequest>,
     /// Whether the engine will need the streams, because pauses can spread.
     pub lists_streams: bool,
     pub fold: bool,
@@ -66,8 +67,8 @@ pub fn lower(
     keep_going: KeepGoing,
 ) -> Result<Lowered, LowerError> {
     let has_detours = [Zone::Inside, Zone::Network].iter().any(|&zone| router.has_detours(zone));
-    let plans = match options.detours_for.as_ref().filter(|_| has_detours) {
-        Some(bytes) => detouring::plan_all(router, patterns, bytes, keep_going)?,
+    let plans = match options.detours.as_ref().filter(|_| has_detours) {
+        Some(request) => detouring::plan_all(router, patterns, request, keep_going)?,
         None => Plans::none(patterns.len()),
     };
     let job = Job { router, patterns, options, plans };

@@ -25,7 +25,7 @@ const MAX_ROUNDS: usize = 600;
 /// It also ends within this factor of a lower bound.
 const NEAR: f64 = 1.02;
 /// About a second, counted in the links that searches and moves visit.
-const WORK: usize = 30_000_000;
+const WORK: usize = 50_000_000;
 const FEWEST_ROUNDS: usize = 4;
 const MOST_WORK_A_ROUND: usize = 150_000_000;
 /// Even an idle link has a price, so that a detour is no longer than it needs to be.
@@ -51,25 +51,27 @@ pub type Detours = FxHashMap<(NodeId, NodeId), Split>;
 
 /// Improves on the demands' splits, until no link needs more than `enough` seconds.
 ///
-/// Gives `None` if the network is too large to search, and no detours if they gain nothing.
+/// Gives `None` if the network is too large to search, and no detours unless they beat the
+/// first splits by the factor `worthwhile`.
 pub fn plan(
     router: &Router,
     mut demands: Vec<Demand>,
     enough: f64,
+    worthwhile: f64,
     keep_going: KeepGoing,
 ) -> Result<Option<Detours>, LowerError> {
     demands.sort_by_key(|demand| (demand.to, demand.from));
     let network = reversed_network(router);
     let mut links = Links::under(&network.bandwidth, &demands);
     let at_first = links.longest();
-    if at_first <= enough * (1.0 + LEAST_GAIN) {
+    if at_first <= enough * worthwhile {
         return Ok(Some(Detours::default()));
     }
     let searches = demands.chunk_by(|a, b| a.to == b.to).count() * network.arcs.len();
     if searches > MOST_WORK_A_ROUND {
         return Ok(None);
     }
-    let (mut search, mut work) = (Dijkstra::new(&network), 0);
+    let (mut search, mut work) = (Search::new(router, &network), 0);
     let (mut best, mut idle_rounds) = (at_first, 0);
     for round in 0..MAX_ROUNDS {
         links.reprice((FIRST_STEEPNESS * STEEPENING.powi(round as i32)).min(STEEPEST));
@@ -78,13 +80,10 @@ pub fn plan(
             if !keep_going() {
                 return Err(LowerError::Interrupted);
             }
-            work += search_from_receiver(router, &network, &mut search, same, &links.price);
+            work += search.run(router, same, &links.price);
             for demand in same {
-                let mut path = Vec::new();
-                search.trace(demand.from, &mut path);
-                path.iter_mut().for_each(|arc| *arc = network.arcs[*arc as usize].link);
-                cheapest += demand.bytes * search.distance[demand.from as usize];
-                work += links.shift(demand, &path, &network.latency);
+                cheapest += demand.bytes * search.dijkstra.distance[demand.from as usize];
+                work += links.shift(demand, &search.path_from(demand.from), &network.latency);
             }
         }
         let longest = links.longest();
@@ -98,29 +97,55 @@ pub fn plan(
             break;
         }
     }
-    let is_better = links.longest() < at_first * (1.0 - LEAST_GAIN);
+    let is_better = links.longest() * worthwhile < at_first;
     let better = demands.into_iter().filter(|_| is_better);
     Ok(Some(better.map(|demand| ((demand.from, demand.to), demand.split)).collect()))
 }
 
-/// Finds the cheapest paths for demands to one node, in order of their senders. Gives the work.
-fn search_from_receiver(
-    router: &Router,
-    network: &Network,
-    search: &mut Dijkstra,
-    demands: &[Demand],
-    price: &[f64],
-) -> usize {
-    let (to, mut unreached, mut work) = (demands[0].to, demands.len(), 0);
-    search.start([(to, 0.0)]);
-    while let Some(node) = search.nearest().filter(|_| unreached > 0) {
-        unreached -= usize::from(demands.binary_search_by_key(&node, |one| one.from).is_ok());
-        if node == to || router.forwards(node) {
-            search.expand(node, |bundle| price[bundle]);
-            work += network.leaving[node as usize].len();
-        }
+/// Finds the cheapest paths for the demands to one node.
+struct Search<'a> {
+    network: &'a Network,
+    dijkstra: Dijkstra<'a>,
+    /// By node: whether paths may pass it.
+    forwards: Vec<bool>,
+    is_sender: Vec<bool>,
+}
+
+impl<'a> Search<'a> {
+    /// Switches forward. So do GPUs, where the network has no switches above them.
+    fn new(router: &Router, network: &'a Network) -> Self {
+        let forwards =
+            router.fabric.tier.iter().map(|&tier| tier > 0 || !router.has_tiers).collect();
+        let is_sender = vec![false; network.nodes];
+        Self { network, dijkstra: Dijkstra::new(network), forwards, is_sender }
     }
-    work
+
+    /// Gives the work that it took.
+    fn run(&mut self, router: &Router, demands: &[Demand], price: &[f64]) -> usize {
+        let (to, mut unreached, mut work) = (demands[0].to, demands.len(), 0);
+        demands.iter().for_each(|one| self.is_sender[one.from as usize] = true);
+        let cost = |bundle: usize| {
+            let from = router.bundles.all[bundle].from as usize;
+            if self.forwards[from] || self.is_sender[from] { price[bundle] } else { f64::INFINITY }
+        };
+        self.dijkstra.start([(to, 0.0)]);
+        while let Some(node) = self.dijkstra.nearest().filter(|_| unreached > 0) {
+            unreached -= usize::from(self.is_sender[node as usize]);
+            if node == to || self.forwards[node as usize] {
+                self.dijkstra.expand(node, cost);
+                work += self.network.leaving[node as usize].len();
+            }
+        }
+        demands.iter().for_each(|one| self.is_sender[one.from as usize] = false);
+        work
+    }
+
+    /// The bundles from a sender of the last run.
+    fn path_from(&self, sender: NodeId) -> Vec<u32> {
+        let mut arcs = Vec::new();
+        self.dijkstra.trace(sender, &mut arcs);
+        arcs.iter().map(|&arc| self.network.arcs[arc as usize].link).collect()
+    }
 }
 
 /// The bundles that a detour may take, turned around, so that one search serves all the senders.
@@ -140,11 +165,6 @@ impl Router {
     /// Whether a zone has no up and down, so that a longer path is as legal as a short one.
     pub fn has_detours(&self, zone: Zone) -> bool {
         if self.is_one_graph { zone == Zone::Inside } else { self.is_flat && zone == Zone::Network }
-    }
-
-    /// Switches forward. So do GPUs, where the network has no switches above them.
-    fn forwards(&self, node: NodeId) -> bool {
-        self.fabric.tier[node as usize] > 0 || !self.has_tiers
     }
 }
 
