@@ -49,6 +49,7 @@ bench: setup
 	$(BIN)/python benchmarks/mixed.py
 	$(BIN)/python benchmarks/synthesis.py
 	$(BIN)/python benchmarks/graphs.py
+	$(BIN)/python benchmarks/congestion.py
 
 notebooks: setup
 	$(BIN)/python notebooks/render.py

@@ -73,7 +73,7 @@ def test_nothing_to_send_takes_only_latency():
 
 
 def test_ecmp_collides_where_spraying_does_not():
-    cluster = rs.fat_tree("dgx-h100", gpus=128).ideal()
+    cluster = rs.fat_tree("dgx-h100", gpus=128, queue_pairs=1).ideal()
     sprayed = rs.collective(cluster, "all_to_all", "1GiB", algorithm="direct").time
     hashed = {
         rs.collective(

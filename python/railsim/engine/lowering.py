@@ -38,8 +38,8 @@ class Lowered:
     domains, and on its busiest link across them. Zero for other patterns."""
     is_estimate: bool
     """Whether flows that go at their own rates were summed link by link."""
-    takes_detours: Bools
-    """Of each pattern: whether it leaves its shortest paths."""
+    is_planned: Bools
+    """Of each pattern: whether nonminimal routing has planned its split over the paths."""
     lacks_detours: bool
     """Whether a pattern was too large for the detours that were asked for."""
     streams: Streams
@@ -158,7 +158,7 @@ def _routed(
     kind, weight, part = (out.pop(f"stream_{name}") for name in ("kind", "weight", "part"))
     paths = Ragged(out.pop("path_links"), out.pop("path_offsets"))
     streams = Streams(kind, weight, part, paths).of_kinds(kind, weight)
-    out["takes_detours"] = _by_number(patterns, out["takes_detours"])
+    out["is_planned"] = _by_number(patterns, out["is_planned"])
     lowered = Lowered(cluster, settings, steps, phases, streams=streams, classes=classes, **out)
     return _with_phases(lowered, np.unique(forwarded)) if len(forwarded) else lowered
 
@@ -192,12 +192,12 @@ def _paced_by(real: Lowered, twin: Lowered) -> Lowered:
 def _merged(lowered: Lowered, patterns: Sequence[Pattern]) -> Lowered:
     """Makes one kind of all those of a pattern that is one transfer.
 
-    Detours are planned for flows that all end together, so a pattern that takes any is paced too.
+    A split is planned for flows that all end together, so a pattern that has one is paced too.
     """
     is_paced = _by_number(patterns, np.array([one.paced for one in patterns], np.bool_))
     lone = [isinstance(one, Flows) and (one.apart or len(one.size) == 1) for one in patterns]
     is_lone = _by_number(patterns, np.array(lone, np.bool_))
-    is_paced |= lowered.takes_detours & ~is_lone
+    is_paced |= lowered.is_planned & ~is_lone
     merges = is_paced | is_lone
     if not (is_paced | (merges & (lowered.kinds.lengths > 1))).any():
         return lowered

@@ -7,6 +7,10 @@ import numpy as np
 from railsim._base.columns import Floats, Ints, Ragged, floats
 from railsim.hardware.technology import Technology
 
+# The engine reviews all the streams under way whenever some begin. This many visits to a stream
+# take about two seconds. Past them, it makes only a few for each stream that begins.
+FREE_VISITS = 2_000_000
+
 
 class Spraying(NamedTuple):
     scatter: Floats
@@ -53,6 +57,10 @@ class Lossless(NamedTuple):
     """The share of a link's bandwidth that carries its payload."""
     in_flight: Floats
     """The most bytes that a sender has in flight to one receiver."""
+
+    @property
+    def free_visits(self) -> int:
+        return FREE_VISITS
 
     @property
     def first_stream(self) -> Ints:

@@ -50,6 +50,8 @@ class Simulator:
         if self._shortest is None:
             return with_best_drain(self.cluster, play_on, lambda run: run.time)
         shortest = self._shortest.play(*workloads)
+        if self.cluster.is_clos:
+            return shortest
         if sum(map(len, workloads)) == 1:
             detoured = with_best_drain(self.cluster, play_on, lambda run: run.time)
         else:
@@ -58,7 +60,7 @@ class Simulator:
             lowered = lower(drained, assembled.patterns, self.settings, assembled.tasks)
             detoured = self._run(workloads, assembled._replace(lowered=lowered))
         # Detours add latency, and can cross other calls. A switch takes them only where they pay.
-        return min(detoured, shortest, key=lambda run: run.time)
+        return detoured if detoured.time < shortest.time * (1 - 1e-9) else shortest
 
     def play_alone(self, request: Request, algorithm: str | Schedule = "auto") -> Result:
         """Plays one collective with nothing beside it."""

@@ -38,6 +38,7 @@ fn read_lossless(lossless: Bound<'_, PyAny>) -> PyResult<Lossless> {
     let (first, end) = (indices(&lossless, "first_stream")?, indices(&lossless, "end_stream")?);
     Ok(Lossless {
         buffer: lossless.getattr("buffer")?.extract()?,
+        free_visits: lossless.getattr("free_visits")?.extract()?,
         capacity: column(&lossless, "capacity")?,
         paths: ragged(&streams, "paths")?,
         weight: column(&streams, "weight")?,

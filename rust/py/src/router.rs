@@ -223,7 +223,7 @@ fn write_lowered<'py>(py: Python<'py>, lowered: &Lowered) -> PyResult<Bound<'py,
     ints("path_offsets", &mut paths.offsets().iter().copied())?;
     ints("path_links", &mut paths.values().iter().copied())?;
     out.set_item("is_estimate", lowered.is_estimate)?;
-    out.set_item("takes_detours", PyArray1::from_slice(py, &lowered.takes_detours))?;
+    out.set_item("is_planned", PyArray1::from_slice(py, &lowered.is_planned))?;
     out.set_item("lacks_detours", lowered.lacks_detours)?;
     Ok(out)
 }

@@ -26,7 +26,7 @@ pub struct DetourRequest {
 }
 
 pub struct Plans {
-    /// By pattern.
+    /// By pattern. They are empty where the shortest paths are good enough.
     pub detours: Vec<Option<Arc<Detours>>>,
     /// Whether any pattern was too large to plan for.
     pub is_incomplete: bool,
@@ -56,7 +56,7 @@ pub fn plan_all(
         let members: Vec<_> = set.iter().map(|&place| weighed[place]).collect();
         let planned = plan_together(router, &members, keep_going)?;
         plans.is_incomplete |= planned.is_none();
-        let planned = planned.filter(|detours| !detours.is_empty()).map(Arc::new);
+        let planned = planned.map(Arc::new);
         set.iter().for_each(|&place| plans.detours[place] = planned.clone());
     }
     Ok(plans)

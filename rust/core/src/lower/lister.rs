@@ -94,13 +94,18 @@ impl<'a, 'r, 'k> Lister<'a, 'r, 'k> {
     /// A hashed route lists its paths one after another, each from its sender on.
     fn list_streams(&mut self, of_the_hop: f64) -> Result<(), LowerError> {
         let router = self.resources.router;
+        let queue_pairs = f64::from(self.walker.segments.steering.queue_pairs);
         let link = |used: &(u32, f64)| &router.fabric.links[used.0 as usize];
         let is_network = |used: &(u32, f64)| router.is_network(link(used).zone);
         let leads_on = |a: &_, b: &_| link(a).dst == link(b).src && is_network(a) && is_network(b);
         for path in self.walker.route.uses.chunk_by(leads_on).filter(|path| is_network(&path[0])) {
-            let (flow, weight) = (self.routed.flows.len() as u32, path[0].1);
-            self.streams.all.push(Stream { flow, weight, part: weight / of_the_hop });
-            self.streams.paths.push(path.iter().map(|used| used.0));
+            // Where there is only one path, the route lists it once for all the queue pairs.
+            let copies = (path[0].1 / of_the_hop * queue_pairs).round().max(1.0);
+            let (flow, weight) = (self.routed.flows.len() as u32, path[0].1 / copies);
+            for _ in 0..copies as usize {
+                self.streams.all.push(Stream { flow, weight, part: weight / of_the_hop });
+                self.streams.paths.push(path.iter().map(|used| used.0));
+            }
         }
         match self.streams.paths.values().len() > MAX_USES {
             true => Err(LowerError::TooManyUses),

@@ -45,8 +45,8 @@ pub struct Lowered {
     pub members: Vec<Member>,
     /// Whether any flows that go at their own rates were summed.
     pub is_estimate: bool,
-    /// By pattern: whether it takes detours.
-    pub takes_detours: Vec<bool>,
+    /// By pattern: whether its split was planned, with detours or without.
+    pub is_planned: Vec<bool>,
     /// Whether any pattern keeps to its shortest paths because it was too large to plan detours for.
     pub lacks_detours: bool,
     /// An exchange that is paced or summed has none.
@@ -119,7 +119,7 @@ fn lower_with(
     let mut lister = Lister::new(&resources, keep_going);
     let (mut counted, mut sums, mut number) = (Vec::new(), Vec::new(), 0);
     for (place, pattern) in patterns.iter().enumerate() {
-        lister.walker.enter(pattern, plans.detours.get(place).cloned().flatten());
+        lister.walker.enter(pattern, plans.detours[place].clone().filter(|all| !all.is_empty()));
         let is_paced = pattern.exchange().is_some_and(|exchange| exchange.paced);
         lister.lists_streams = options.lists_streams && !is_paced && !is_summed(pattern);
         match &pattern.body {
@@ -154,11 +154,11 @@ fn lower_with(
     };
     spend_on_playing(patterns, &kinds, &mut budget)?;
     let is_estimate = sums.iter().any(|sum| !sum.is_paced);
-    let takes_detours = plans.detours.iter().map(Option::is_some).collect();
+    let is_planned = plans.detours.iter().map(Option::is_some).collect();
     let lacks_detours = plans.is_incomplete;
     Ok(Lowered {
         is_estimate,
-        takes_detours,
+        is_planned,
         lacks_detours,
         streams,
         ..resources.finish(&touched, &classes, kinds)

@@ -13,9 +13,8 @@ use std::ops::Range;
 use crate::ragged::Ragged;
 use queues::{Waiting, drain_times};
 
-/// A review visits every stream under way. A run may make this many visits, and so many more for
-/// each stream that begins. Past that, reviews wait, so their cost stays in proportion to the run.
-const FREE_VISITS: usize = 2_000_000;
+/// A review visits every stream under way. Each stream that begins earns so many visits. When they
+/// run out, reviews wait, so that their cost stays in proportion to the run.
 const VISITS_A_STREAM: usize = 4;
 
 /// The streams of some transfers. A stream is the packets of one queue pair, on one path.
@@ -23,6 +22,8 @@ const VISITS_A_STREAM: usize = 4;
 pub struct Lossless {
     /// The bytes that a switch holds from one link before it pauses that link.
     pub buffer: f64,
+    /// The visits that reviews may make before any are earned.
+    pub free_visits: usize,
     /// By link. These are the links that paths name, and not the transfers' own.
     pub capacity: Vec<f64>,
 
@@ -59,7 +60,7 @@ impl<'a> Pauses<'a> {
             held_until: vec![0.0; lossless.streams.len()],
             transfers: 0,
             streams: 0,
-            visits_left: FREE_VISITS,
+            visits_left: lossless.free_visits,
             has_newcomers: false,
         }
     }

@@ -3,7 +3,8 @@
 //! An *inlet* is the traffic that comes to a link from one link before it. Three rules apply:
 //!
 //! 1. A link serves its inlets equally, since each may keep as many bytes waiting.
-//! 2. The link that an inlet comes from is paused until what is left of the inlet fits the buffer.
+//! 2. An inlet backs up if its bytes can arrive sooner than they are served. If they overfill the
+//!    buffer, the link that they come from is paused until what is left of them fits.
 //! 3. A paused link keeps its packets in order, so all its inlets wait with the one that is held.
 //!
 //! Take seven streams of 16 MB into one NIC of 50 GB/s, over four links that bring 1, 2, 2 and 2
@@ -36,11 +37,8 @@ pub fn drain_times(streams: &[Waiting], capacity: &[f64], buffer: f64) -> Vec<f6
         }
         queues.find_culprits(streams);
     }
-    let sizes =
-        queues.passages(streams).map(|(at, one)| (at, Ramp { knee: one.bytes, slope: 1.0 }));
-    let served_with = Ramps::of(queues.inlets.len(), sizes);
     let time_at = |at: u32, bytes: f64| {
-        let (inlet, served) = (&queues.inlets[at as usize], served_with.at(at as usize, bytes));
+        let (inlet, served) = (&queues.inlets[at as usize], queues.served.at(at as usize, bytes));
         // A stream that outlasts the culprits sends its rest once the link is free again.
         let link = &queues.links[inlet.link];
         let rest = if link.cause.is_some() { (bytes - link.largest_culprit).max(0.0) } else { 0.0 };
@@ -75,6 +73,8 @@ struct Inlet {
     in_flight: f64,
     /// The share of its turns that it can use, given what its streams get on their other links.
     eagerness: f64,
+    /// The seconds in which the links before it could bring it a byte's stream, on average.
+    arrival: f64,
 }
 
 impl Inlet {
@@ -89,6 +89,8 @@ struct Queues {
     inlets: Vec<Inlet>,
     /// By stream, one for each link of its path.
     inlets_of: Ragged<u32>,
+    /// By inlet: the bytes that it has sent, by those of one of its streams.
+    served: Ramps,
     /// By link: the bytes that it has sent, and the culprits' among them, by those of one inlet.
     sent: Ramps,
     culprits_sent: Ramps,
@@ -122,16 +124,24 @@ impl Queues {
         let sent =
             Ramps::of(links.len(), inlets.iter().map(|one| (one.link as u32, one.in_turn())));
         let culprits_sent = Ramps::of(links.len(), std::iter::empty());
-        Self { links, inlets, inlets_of, sent, culprits_sent }
+        let sizes = streams.iter().enumerate().flat_map(|(at, stream)| {
+            inlets_of[at].iter().map(|&inlet| (inlet, Ramp { knee: stream.bytes, slope: 1.0 }))
+        });
+        let served = Ramps::of(inlets.len(), sizes);
+        let mut queues = Self { links, inlets, inlets_of, served, sent, culprits_sent };
+        queues.set_arrivals(streams);
+        queues
     }
 
-    /// Each stream, with each inlet that it passes.
-    fn passages<'s>(
-        &'s self,
-        streams: &'s [Waiting],
-    ) -> impl Iterator<Item = (u32, &'s Waiting<'s>)> + Clone {
-        let of = |(at, stream)| self.inlets_of[at].iter().map(move |&inlet| (inlet, stream));
-        streams.iter().enumerate().flat_map(of)
+    fn set_arrivals(&mut self, streams: &[Waiting]) {
+        for (inlets, stream) in self.inlets_of.rows().zip(streams) {
+            let mut so_far = 0.0_f64;
+            for at in inlets.iter().map(|&at| at as usize) {
+                self.inlets[at].arrival += so_far * stream.bytes / self.inlets[at].bytes;
+                let served = self.served.at(at, stream.bytes);
+                so_far = so_far.max(self.time_in_turn(&self.inlets[at], served));
+            }
+        }
     }
 
     /// Rule 1: when so many of an inlet's bytes have passed its link.
@@ -154,11 +164,11 @@ impl Queues {
         let mut pauses = Vec::new();
         for (number, inlet) in (0..).zip(&self.inlets).filter(|one| one.1.in_flight > buffer) {
             let Some(from) = inlet.from else { continue };
-            let excess = inlet.bytes * (1.0 - buffer / inlet.in_flight);
-            let time = self.time_in_turn(inlet, excess).max(self.time_while_paused(inlet, excess));
-            // A queue forms only where packets leave more slowly than they can arrive.
-            if time > (1.0 + 1e-9) * excess / self.links[from].capacity {
-                pauses.push((from, time, number));
+            let time =
+                |bytes| self.time_in_turn(inlet, bytes).max(self.time_while_paused(inlet, bytes));
+            let backlog = inlet.bytes * (1.0 - inlet.arrival / time(inlet.bytes));
+            if backlog > buffer {
+                pauses.push((from, time(inlet.bytes * (1.0 - buffer / inlet.in_flight)), number));
             }
         }
         let mut has_spread = false;
