@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 import railsim as rs
 from railsim.fabric.topologies.graphs import graph_cluster
+from railsim.hardware.technology import TechnologyName
 
 SEEDS = range(10)
 Time = Callable[[rs.Cluster, int], float]
@@ -69,7 +70,7 @@ def hashing() -> None:
 
 def beside(cluster: rs.Cluster, victim: rs.Workload, noise: rs.Workload, seed: int) -> float:
     together = rs.simulate(cluster, [victim, noise], seed=seed, tolerance=0).ops
-    return together["finish"][0] / rs.simulate(cluster, victim, seed=seed).time
+    return float(together["finish"][0]) / rs.simulate(cluster, victim, seed=seed).time
 
 
 def incast(cluster: rs.Cluster, senders: int, seed: int) -> float:
@@ -85,14 +86,16 @@ def sharing() -> None:
     built = rs.fat_tree(rs.domain("dgx-h100", size=1), gpus=64, radix=20, oversubscription=4)
     links = built.links.filter(pl.col("kind") != "domain").drop("link", "kind")
     raw = graph_cluster("raw streams", links, "dgx-h100")
-    for technology, measured in (("roce", "4 to 13"), ("ultra_ethernet", "1")):
+    by_technology: dict[TechnologyName, str] = {"roce": "4 to 13", "ultra_ethernet": "1"}
+    for technology, measured in by_technology.items():
         cluster = raw.with_technology(technology, queue_pairs=1)
         figures = [incast(cluster, 7, seed) for seed in SEEDS]
         report(f"MRC: a flow beside a 7-to-1 incast, {technology}", measured, figures)
     for label, cluster, measured in (("raw", raw, "paused 10%"), ("NCCL's", built, "no pause")):
         figures = [incast(cluster.with_technology("roce"), 16, seed) for seed in SEEDS]
         report(f"Meta: a flow beside a 16-to-1 incast of {label} sends", measured, figures)
-    for technology, measured in (("roce", "over 3.9"), ("infiniband", "about 1")):
+    by_technology = {"roce": "over 3.9", "infiniband": "about 1"}
+    for technology, measured in by_technology.items():
         cluster, figures = rs.rail_optimized("dgx-h100", gpus=512, technology=technology), []
         for seed in SEEDS[:3]:
             servers = np.random.default_rng(seed).permutation(512 // 8)

@@ -8,6 +8,7 @@ import typer
 from railsim.cli import options
 from railsim.cli.output import show, span
 from railsim.explore.rail_only_map import TIMES, rail_only_map
+from railsim.hardware.technology import technology_of
 
 _HEADINGS = {
     "saved_paper": "saves,\npaper",
@@ -29,11 +30,17 @@ def map_savings(
         list[str] | None, typer.Option(help="Catalogue entries; by default H100 and GB200.")
     ] = None,
     radix: Annotated[int, typer.Option(help="Ports a switch.")] = 64,
+    technology: Annotated[str, typer.Option(help=options.TECHNOLOGY)] = "infiniband",
+    queue_pairs: Annotated[int | None, typer.Option(help=options.QUEUE_PAIRS)] = None,
     as_json: options.Json = False,
     as_csv: options.Csv = False,
 ) -> None:
     """Show at which sizes rail-only saves money, and what it costs in time."""
-    tables = [rail_only_map(name, radix=radix) for name in domain or ["dgx-h100", "gb200-nvl72"]]
+    chosen = technology_of(technology).name
+    tables = [
+        rail_only_map(name, radix=radix, technology=chosen, queue_pairs=queue_pairs)
+        for name in domain or ["dgx-h100", "gb200-nvl72"]
+    ]
     if as_json or as_csv:
         show(pl.concat(tables), as_json=as_json, as_csv=as_csv)
         return

@@ -12,6 +12,7 @@ from railsim._base.errors import InputError
 from railsim.fabric import Cluster, rail_only, rail_optimized
 from railsim.fabric.topologies.domains import whole_domains
 from railsim.hardware import Domain
+from railsim.hardware.technology import TechnologyName
 from railsim.pricing import cost
 from railsim.tenancy.kinds import usual_model, usual_plan
 from railsim.training import train_step
@@ -20,11 +21,18 @@ from railsim.workloads import collective
 _FEWEST_GPUS, _MOST_GPUS, _MOST_SIZES = 512, 65_536, 1000
 _PRICED_A_DOUBLING = 6
 _BYTES_A_PAIR = 2**20
+_Options = dict[str, Any]
+"""Those of the builders."""
 TIMES = ("dense_step", "moe_step", "all_to_all", "all_to_all_nic_down")
 
 
 def rail_only_map(
-    domain: str | Domain = "dgx-h100", *, gpus: Iterable[int] | None = None, radix: int = 64
+    domain: str | Domain = "dgx-h100",
+    *,
+    gpus: Iterable[int] | None = None,
+    radix: int = 64,
+    technology: TechnologyName = "infiniband",
+    queue_pairs: int | None = None,
 ) -> pl.DataFrame:
     """Rail-only against rail-optimized with the software that ships, in a row for each size.
 
@@ -36,20 +44,22 @@ def rail_only_map(
         gpus: the sizes to try. By default each doubling from 512 to 65,536, and both sides of
             each size at which a network needs another tier of switches. Each pod that opens moves
             the saving too, so the default also prices sizes in between, with nulls for times.
+        radix, technology, queue_pairs: as in `rail_only`.
     """
     unit = hardware.domain(domain)
+    options = {"radix": radix, "technology": technology, "queue_pairs": queue_pairs}
     if gpus is None:
-        timed = _timed_sizes(unit, radix)
-        return _table(unit, radix, sorted(timed | _even_steps(unit, _PRICED_A_DOUBLING)), timed)
+        timed = _timed_sizes(unit, options)
+        return _table(unit, options, sorted(timed | _even_steps(unit, _PRICED_A_DOUBLING)), timed)
     if not (sizes := at_most("gpus", gpus, _MOST_SIZES) if is_list(gpus) else []):
         raise InputError(f"{shown('gpus', gpus)} lists no size. Give some, such as [1024, 4096].")
     if min(sizes := [whole_domains("gpus", size, unit) for size in sizes]) == unit.size:
         raise InputError(f"gpus={unit.size} is one domain, which needs no network. Use more.")
-    return _table(unit, radix, sizes, timed=set(sizes))
+    return _table(unit, options, sizes, timed=set(sizes))
 
 
-def _pair(domain: Domain, gpus: int, radix: int) -> list[Cluster]:
-    return [build(domain, gpus=gpus, radix=radix) for build in (rail_only, rail_optimized)]
+def _pair(domain: Domain, gpus: int, options: _Options) -> list[Cluster]:
+    return [build(domain, gpus=gpus, **options) for build in (rail_only, rail_optimized)]
 
 
 def _even_steps(domain: Domain, a_doubling: int) -> set[int]:
@@ -59,20 +69,20 @@ def _even_steps(domain: Domain, a_doubling: int) -> set[int]:
     return {max(gpus // domain.size, 2) * domain.size for gpus in sizes}
 
 
-def _timed_sizes(domain: Domain, radix: int) -> set[int]:
+def _timed_sizes(domain: Domain, options: _Options) -> set[int]:
     doublings = _even_steps(domain, 1)
-    designs = (one.design for gpus in doublings for one in _pair(domain, gpus, radix))
+    designs = (one.design for gpus in doublings for one in _pair(domain, gpus, options))
     fullest = {one.gpus + one.headroom for one in designs if one}
     at_steps = {gpus + more for gpus in fullest for more in (0, domain.size)}
     return doublings | {gpus for gpus in at_steps if min(doublings) <= gpus < max(doublings)}
 
 
-def _table(domain: Domain, radix: int, sizes: list[int], timed: set[int]) -> pl.DataFrame:
-    return pl.DataFrame([_row(domain, gpus, radix, gpus in timed) for gpus in sizes])
+def _table(domain: Domain, options: _Options, sizes: list[int], timed: set[int]) -> pl.DataFrame:
+    return pl.DataFrame([_row(domain, gpus, options, gpus in timed) for gpus in sizes])
 
 
-def _row(domain: Domain, gpus: int, radix: int, is_timed: bool) -> dict[str, Any]:
-    only, full = pair = _pair(domain, gpus, radix)
+def _row(domain: Domain, gpus: int, options: _Options, is_timed: bool) -> dict[str, Any]:
+    only, full = pair = _pair(domain, gpus, options)
     tiers = [int(cluster.fabric.tier.max()) for cluster in pair]
     row: dict[str, Any] = {"domain": domain.name, "gpus": gpus}
     row |= {"tiers": tiers[0], "tiers_with_spine": tiers[1]}

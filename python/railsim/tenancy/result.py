@@ -168,6 +168,9 @@ class Tenancy(Summarized):
             )
         elif versions and apart and cluster.relay in ("domain", "job"):
             notes.append("Serving is taken to forward between rails, which DeepEP V1 does not.")
+        packets = cluster.fabric.packets
+        if packets and packets.pause_buffer and packets.routing == "ecmp":
+            notes.append("Jobs slow each other by sharing links. PFC's pauses are left out.")
         if not cluster.is_clos and len(cluster.fabric.direct_links):
             notes.append("In this graph, shortest paths may lead through other jobs' GPUs.")
         return tuple(notes)

@@ -60,7 +60,11 @@ class Simulator:
             lowered = lower(drained, assembled.patterns, self.settings, assembled.tasks)
             detoured = self._run(workloads, assembled._replace(lowered=lowered))
         # Detours add latency, and can cross other calls. A switch takes them only where they pay.
-        return detoured if detoured.time < shortest.time * (1 - 1e-9) else shortest
+        if detoured.time < shortest.time * (1 - 1e-9):
+            return detoured
+        lacks = detoured.playback.lowered.lacks_detours
+        as_asked = replace(shortest.playback.lowered, settings=self.settings, lacks_detours=lacks)
+        return replace(shortest, playback=replace(shortest.playback, lowered=as_asked))
 
     def play_alone(self, request: Request, algorithm: str | Schedule = "auto") -> Result:
         """Plays one collective with nothing beside it."""
