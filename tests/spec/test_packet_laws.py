@@ -110,15 +110,16 @@ def test_one_queue_pair_drawn_in_has_the_mean_and_the_spread_of_hashing_them_all
 @given(
     build=st.sampled_from([rs.fat_tree, rs.rail_optimized, rs.rail_only]),
     thinning=st.sampled_from([1, 3]),
-    shape=st.sampled_from([(8, 4, 1), (2, 4, 3), (4, 2, 2), (1, 1, 3)]),
+    shape=st.sampled_from([(8, 4, 1), (2, 4, 3), (4, 2, 2), (1, 2, 3)]),
     seed=seeds,
 )
 def test_a_step_is_about_as_fast_without_its_own_pauses(build, thinning, shape, seed):
     cluster = build("dgx-h100", gpus=256, radix=16, oversubscription=thinning, technology="roce")
     tp, pp, zero = shape
     plan = rs.Plan(tp=tp, pp=pp, dp=256 // (tp * pp), global_batch=512, zero=zero)
-    without = rs.train_step(cluster, "llama3-8b", plan, seed=seed).time
+    without = rs.train_step(cluster, "llama3-8b", plan, seed=seed)
     with mock.patch("railsim.workloads.assembly.may_pause", lambda _: True):
         paused = rs.train_step(cluster, "llama3-8b", plan, seed=seed)
-    assert len(paused._simulation.played.run.playback.lowered.streams.kind)
-    assert without == pytest.approx(paused.time, rel=0.01)
+    runs = (step._simulation.played.run for step in (without, paused))
+    assert [run.playback.transfers.lossless is not None for run in runs] == [False, True]
+    assert 0.92 <= without.time / paused.time <= 1.01

@@ -76,10 +76,14 @@ def assemble(tuner: Tuner, workloads: Sequence[Ops], by_itself: Bools) -> Assemb
 def may_pause(workloads: Sequence[Ops]) -> bool:
     """Whether to follow the pauses between calls. Those of a lone training step are left out.
 
-    They would take far longer to follow than the step takes to play, and they hardly slow it.
+    They take up to thirty times as long to follow as the step takes to play, and slow it little.
+    A step has collectives in lockstep, and otherwise only sends between whole stages.
     """
-    sending = (call for call in workloads[0].calls if call.operation.op != COMPUTE.op)
-    return len(workloads) > 1 or not all(call.lockstep for call in sending)
+    sending = [call for call in workloads[0].calls if call.operation.op != COMPUTE.op]
+    others = [call for call in sending if not call.lockstep]
+    are_between_stages = all(call.operation.op == SEND and len(call.groups) > 1 for call in others)
+    is_step = are_between_stages and len(others) < len(sending)
+    return len(workloads) > 1 or not is_step
 
 
 class _Groups(NamedTuple):
