@@ -40,8 +40,8 @@ def collective(
     `fold=False` plays every flow by itself, for the same answer. `tolerance` is the relative error
     allowed in the time, for speed. Unset, the time is exact unless that would take over a second,
     and `notes` then says so; 0 is always exact. Across the parts of a mixed cluster, `without`
-    switches off any of
-    `"device_to_device"`, `"border_communicator"`, `"spreading"` and `"pipelining"`.
+    switches off any of `"device_to_device"`, `"border_communicator"`, `"spreading"` and
+    `"pipelining"`.
     """
     request = Request.checked(cluster, op, size, ranks, root)
     settings = Settings.checked(routing, seed, fold, tolerance)

@@ -91,6 +91,7 @@ def _best_step(whole: Cluster, cluster: Cluster, needs: Requirements, model: Mod
     else:
         best, method = best_step(whole, model, global_batch=batch), "simulate"
     settings = needs.settings.fair_to(cluster)
+    # The search has timed its pick with the default settings. Only a sprayed time has no seed.
     is_as_searched = settings.routing_on(cluster) == Settings().routing_on(cluster) == "spray"
     if is_as_searched and (best.method, cluster) == (method, whole):
         return best
