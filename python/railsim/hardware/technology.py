@@ -8,7 +8,6 @@ from railsim._base.checks import one_of, whole
 from railsim._base.resources import data_table
 
 TechnologyName = Literal["infiniband", "roce", "ultra_ethernet"]
-DEFAULT_TECHNOLOGY: TechnologyName = "infiniband"
 TECHNOLOGIES_FILE = "technologies.csv"
 MAX_QUEUE_PAIRS = 256
 

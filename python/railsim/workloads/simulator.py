@@ -37,34 +37,14 @@ class Simulator:
         self.cluster, self.settings = cluster, settings or Settings()
         self._tuner = Tuner(cluster, self.settings, winners)
         self._shortest = None
-        if self.settings.takes_detours:
+        if self.settings.takes_detours and not cluster.is_clos:
             self._shortest = Simulator(cluster, replace(self.settings, routing="spray"), winners)
 
     def play(self, *workloads: Ops) -> Run:
         """Plays workloads that share the network."""
-
-        def play_on(cluster: Cluster) -> Run:
-            tuner = self._tuner if cluster is self.cluster else Tuner(cluster, self.settings)
-            return self._run(workloads, _assembled_around_gaps(tuner, workloads))
-
         if self._shortest is None:
-            return with_best_drain(self.cluster, play_on, lambda run: run.time)
-        shortest = self._shortest.play(*workloads)
-        if self.cluster.is_clos:
-            return shortest
-        if sum(map(len, workloads)) == 1:
-            detoured = with_best_drain(self.cluster, play_on, lambda run: run.time)
-        else:
-            # Planning detours for each algorithm that the tuner tries would take too long.
-            assembled, drained = shortest.assembled, shortest.playback.lowered.cluster
-            lowered = lower(drained, assembled.patterns, self.settings, assembled.tasks)
-            detoured = self._run(workloads, assembled._replace(lowered=lowered))
-        # Detours add latency, and can cross other calls. A switch takes them only where they pay.
-        if detoured.time < shortest.time * (1 - 1e-9):
-            return detoured
-        lacks = detoured.playback.lowered.lacks_detours
-        as_asked = replace(shortest.playback.lowered, settings=self.settings, lacks_detours=lacks)
-        return replace(shortest, playback=replace(shortest.playback, lowered=as_asked))
+            return self._tuned_and_played(workloads)
+        return self._with_detours(workloads, self._shortest.play(*workloads))
 
     def play_alone(self, request: Request, algorithm: str | Schedule = "auto") -> Result:
         """Plays one collective with nothing beside it."""
@@ -100,6 +80,29 @@ class Simulator:
     def candidates(self, call: Call) -> list[Candidate]:
         """The schedules that the tuner tries for a call. Each can be timed at any size."""
         return self._tuner.candidates(call)
+
+    def _tuned_and_played(self, workloads: Sequence[Ops]) -> Run:
+        def play_on(cluster: Cluster) -> Run:
+            tuner = self._tuner if cluster is self.cluster else Tuner(cluster, self.settings)
+            return self._run(workloads, _assembled_around_gaps(tuner, workloads))
+
+        return with_best_drain(self.cluster, play_on, lambda run: run.time)
+
+    def _with_detours(self, workloads: Sequence[Ops], shortest: Run) -> Run:
+        """The run with detours, or the one on the `shortest` paths if that is no slower."""
+        if sum(map(len, workloads)) == 1:
+            detoured = self._tuned_and_played(workloads)
+        else:
+            # Planning detours for each algorithm that the tuner tries would take too long.
+            assembled, drained = shortest.assembled, shortest.playback.lowered.cluster
+            lowered = lower(drained, assembled.patterns, self.settings, assembled.tasks)
+            detoured = self._run(workloads, assembled._replace(lowered=lowered))
+        # Detours add latency, and can cross other calls. A switch takes them only where they pay.
+        if detoured.time < shortest.time * (1 - 1e-9):
+            return detoured
+        lacks = detoured.playback.lowered.lacks_detours
+        as_asked = replace(shortest.playback.lowered, settings=self.settings, lacks_detours=lacks)
+        return replace(shortest, playback=replace(shortest.playback, lowered=as_asked))
 
     def _run(self, workloads: Sequence[Ops], assembled: Assembled) -> Run:
         playback = play_tasks(assembled.lowered, assembled.tasks, assembled.protocols)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from railsim.fabric.topologies.clos import Clos
 from railsim.hardware import Domain
-from railsim.hardware.technology import DEFAULT_TECHNOLOGY, TechnologyName
+from railsim.hardware.technology import TechnologyName
 
 T = TypeVar("T")
 NETWORKS = ("rail-only", "rail-optimized", "fat-tree")
@@ -29,7 +29,7 @@ class Design:
     rails: int | None = None
     uplink_bandwidth: float | tuple[float, ...] | None = None
     leaves_per_nic: int = 1
-    technology: TechnologyName = DEFAULT_TECHNOLOGY
+    technology: TechnologyName = "infiniband"
     queue_pairs: int | None = None
 
     @property

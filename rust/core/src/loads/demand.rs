@@ -165,7 +165,9 @@ impl<'a> Demand<'a> {
                 let ports = &hashed[router.bundles.links.span(id as usize)];
                 let links = router.bundles.links[id as usize].iter().zip(ports);
                 uses.extend(links.map(|(&link, hashed)| (link, hashed * kept)));
-                cross(router, self.routing, id, load * (1.0 - kept), &mut uses);
+                if kept < 1.0 {
+                    cross(router, self.routing, id, load * (1.0 - kept), &mut uses);
+                }
                 total.add(uses.drain(..));
             }
         } else if latency.is_some() {

@@ -33,7 +33,6 @@ const IDLE_PRICE: f64 = 1e-4;
 const HALVINGS: usize = 12;
 
 /// A flow's shares of bundles, and the mean latency of its paths.
-#[derive(Clone)]
 pub struct Split {
     pub shares: Vec<Share>,
     pub latency: f64,
@@ -231,11 +230,7 @@ impl<'a> Links<'a> {
             each.map(|(&(id, _), by)| by * self.price_with(id as usize, part * by * demand.bytes))
                 .sum()
         };
-        let (mut part, mut too_much) = (if slope(1.0) <= 0.0 { 1.0 } else { 0.0 }, 1.0);
-        for _ in 0..if part == 1.0 { 0 } else { HALVINGS } {
-            let middle = f64::midpoint(part, too_much);
-            *(if slope(middle) > 0.0 { &mut too_much } else { &mut part }) = middle;
-        }
+        let part = where_it_turns(slope);
         for ((id, share), change) in shares.iter_mut().zip(&changes) {
             let id = *id as usize;
             *share += part * change;
@@ -247,4 +242,21 @@ impl<'a> Links<'a> {
         demand.split.latency += part * (seconds - demand.split.latency).max(0.0);
         changes.len() * HALVINGS / 2
     }
+}
+
+/// The share from 0 to 1 at which a rising slope passes zero, or 1 if it never does.
+fn where_it_turns(slope: impl Fn(f64) -> f64) -> f64 {
+    if slope(1.0) <= 0.0 {
+        return 1.0;
+    }
+    let (mut falling, mut rising) = (0.0, 1.0);
+    for _ in 0..HALVINGS {
+        let middle = f64::midpoint(falling, rising);
+        if slope(middle) > 0.0 {
+            rising = middle;
+        } else {
+            falling = middle;
+        }
+    }
+    falling
 }

@@ -73,7 +73,7 @@ struct Inlet {
     in_flight: f64,
     /// The share of its turns that it can use, given what its streams get on their other links.
     eagerness: f64,
-    /// The seconds in which the links before it could bring it a byte's stream, on average.
+    /// The seconds in which the links before it could bring its streams, weighed by their bytes.
     arrival: f64,
 }
 

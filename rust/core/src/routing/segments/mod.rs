@@ -150,21 +150,23 @@ impl<'a> Segments<'a> {
             known.bytes += share;
             return Some(latency);
         }
-        let planned = self.steering.detours.as_ref().and_then(|all| all.get(&(from, to)));
-        let split = match planned {
-            Some(split) => split.clone(),
-            None => {
-                let (shares, latency) = self.paths_between(from, to, zone)?;
-                Split { shares: shares.to_vec(), latency }
-            }
+        let mut take = |shares: &[Share]| {
+            shares.iter().for_each(|&(id, part)| cross(router, routing, id, share * part, uses));
         };
-        latency += split.latency;
-        if let Some(demands) = &mut self.demands {
-            demands.insert((from, to), Demand { from, to, bytes: share, split });
-        } else {
-            split.shares.iter().for_each(|&(id, by)| cross(router, routing, id, share * by, uses));
+        if let Some(split) = self.steering.detours.as_ref().and_then(|all| all.get(&(from, to))) {
+            take(&split.shares);
+            return Some(latency + split.latency);
         }
-        Some(latency)
+        let is_collecting = self.demands.is_some();
+        let (shares, between) = self.paths_between(from, to, zone)?;
+        if is_collecting {
+            let split = Split { shares: shares.to_vec(), latency: between };
+            let demand = Demand { from, to, bytes: share, split };
+            self.demands.get_or_insert_default().insert((from, to), demand);
+        } else {
+            take(shares);
+        }
+        Some(latency + between)
     }
 
     /// As `travel` inside a domain, by the shortest paths that pass none of the `barred` GPUs.
