@@ -108,7 +108,7 @@ def test_a_run_can_be_looked_at_midway():
 
 
 def test_a_tolerance_changes_single_flows_but_little_on_average():
-    workload = skewed_exchange(64)
+    workload = replace(skewed_exchange(64), task=np.zeros(64 * 64, np.int64))
     errors = np.abs(run(workload, tolerance=0.05).sent / run(workload).sent - 1)
     assert 1e-6 < errors.mean() < 0.05
 
@@ -129,7 +129,7 @@ def test_another_thread_runs_meanwhile_and_its_ctrl_c_stops_the_run(monkeypatch)
         reports.append(done)
         under_way.set()
 
-    monkeypatch.setattr(engine.Progress, "__call__", report)
+    monkeypatch.setattr(engine.Progress, "count", report)
     presser = threading.Thread(target=lambda: under_way.wait(60) and _thread.interrupt_main())
     presser.start()
     with pytest.raises(KeyboardInterrupt):

@@ -6,13 +6,13 @@ import numpy as np
 import polars as pl
 import pytest
 import railsim as rs
+from crowding_gaps import shortcuts
 from hypothesis import assume, given, target
 from hypothesis import strategies as st
 from railsim.fabric.topologies.graphs import graph_cluster
 from scipy import sparse
 from scipy.optimize import linprog
 from strategies import calls, clusters, flat_clusters, run
-from summing_gaps import summing
 
 LONE_GPU = rs.domain("dgx-h100", size=1)
 
@@ -107,7 +107,7 @@ def test_detours_deliver_every_byte_and_take_no_dead_link(data, is_summed):
     cluster = cluster.fail(links=trunks["link"].head(1))
     matrix, fabric = data.draw(matrices(cluster.n_gpus)), cluster.fabric
     matrix = np.where(matrix > 0, 1e9, 0) if is_summed else matrix
-    with summing() if is_summed else nullcontext():
+    with shortcuts() if is_summed else nullcontext():
         carried = rs.all_to_all_v(cluster, matrix, algorithm="direct", routing="nonminimal").links[
             "bytes"
         ]

@@ -6,12 +6,12 @@ import numpy as np
 import polars as pl
 import pytest
 import railsim as rs
+from crowding_gaps import shortcuts
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from railsim._base.errors import NoRouteError
 from railsim.engine import packets
 from strategies import assert_same, calls, clusters, flat_clusters, run
-from summing_gaps import summing
 
 technologies = st.sampled_from(["roce", "infiniband", "ultra_ethernet"])
 seeds = st.integers(0, 2**32)
@@ -85,7 +85,7 @@ def test_folding_changes_no_pause(cluster, seed):
 def test_summing_hashes_each_queue_pair_as_listing_does(call, seed):
     listed = run(call, routing="ecmp", seed=seed, tolerance=0)
     assume(listed.run.playback.lowered.cluster is call["cluster"])
-    with summing():
+    with shortcuts():
         at_once = run(call, routing="ecmp", seed=seed)
     assume(at_once.run.playback.lowered.cluster is call["cluster"])
     np.testing.assert_allclose(at_once.links["bytes"], listed.links["bytes"], rtol=1e-9)

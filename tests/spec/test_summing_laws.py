@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import railsim as rs
+from crowding_gaps import shortcuts
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from railsim._base.errors import NoRouteError
 from strategies import broken_meshes, calls, clusters, run
-from summing_gaps import gap, shared_exchanges, skewed_exchanges, small_exchanges, summing
 
 exchanges = calls(clusters(max_gpus=64, faults=True) | broken_meshes(), ops=["all_to_all"])
 routings = st.sampled_from(["spray", "ecmp"])
@@ -17,12 +17,12 @@ def both_ways(call):
     try:
         exact = rs.collective(**call, tolerance=0)
     except NoRouteError:
-        with summing(), pytest.raises(NoRouteError):
+        with shortcuts(), pytest.raises(NoRouteError):
             rs.collective(**call)
         assume(False)
     except rs.InputError:
         assume(False)
-    with summing():
+    with shortcuts():
         return exact, run(call)
 
 
@@ -64,34 +64,20 @@ def test_equal_flows_end_exactly_when_the_busiest_link_has_carried_its_load(call
     assert not any("estimate" in note for note in exact.notes)
 
 
-@given(case=skewed_exchanges())
-def test_unequal_flows_end_near_their_exact_time(case):
-    assert -0.14 <= gap(case) <= 0.05
-
-
-@given(case=shared_exchanges())
-def test_an_exchange_beside_another_workload_ends_near_its_exact_time(case):
-    assert -0.35 <= gap(case) <= 0.05
-
-
-@given(case=small_exchanges())
-def test_latency_is_at_most_a_little_overstated(case):
-    assert -1e-9 <= gap(case) <= 0.03
-
-
 @given(call=exchanges, seed=st.integers(0, 99), density=st.sampled_from([1.0, 0.3]))
-def test_a_matrix_is_summed_onto_the_same_links(call, seed, density):
+def test_a_matrix_in_lock_step_is_summed_onto_the_same_links(call, seed, density):
     cluster, ranks, random = call["cluster"], call["ranks"], np.random.default_rng(seed)
     assume(splits_alike(call | {"routing": "spray"}) and without_drains(call))
     shape = (len(ranks),) * 2
     matrix = 1e6 * random.lognormal(size=shape) * (random.random(shape) < density)
-    options = {"ranks": ranks, "algorithm": "direct"}
+    workload = rs.Workload()
+    workload.collective("all_to_all", matrix, ranks=ranks, algorithm="direct", lockstep=True)
     try:
-        exact = rs.all_to_all_v(cluster, matrix, **options, tolerance=0)
+        exact = rs.simulate(cluster, workload, tolerance=0)
     except NoRouteError:
         assume(False)
-    with summing():
-        summed = rs.all_to_all_v(cluster, matrix, **options)
+    with shortcuts():
+        summed = rs.simulate(cluster, workload)
     expected = pytest.approx(exact.links["bytes"].to_numpy(), rel=1e-9, abs=1e-3)
     assert summed.links["bytes"].to_numpy() == expected
 
@@ -100,19 +86,20 @@ def test_a_matrix_is_summed_onto_the_same_links(call, seed, density):
 def test_the_exchanges_of_a_step_move_in_step_so_summing_them_is_exact(routing):
     cluster = rs.rail_optimized("dgx-h100", gpus=128, radix=8).fail(nics=[3, 70], links=[300])
     step = [cluster, rs.model("mixtral-8x7b", experts=64), rs.Plan(dp=128, ep=64, global_batch=128)]
-    with summing():
+    with shortcuts():
         summed = rs.train_step(*step, routing=routing, skew=0.5)
     exact = rs.train_step(*step, routing=routing, skew=0.5, tolerance=0)
     assert summed.time == pytest.approx(exact.time, rel=1e-9)
     assert not any("summed" in note for note in summed.notes)
 
 
-def test_summing_crosses_the_border_of_a_mixed_cluster():
+def test_a_crowd_crosses_the_border_of_a_mixed_cluster():
     parts = [rs.rail_only("dgx-h100", gpus=32), rs.fat_tree("mi300x", gpus=24, radix=8)]
     call = {"cluster": rs.mixed(parts).fail(nics=[1, 40]), "op": "all_to_all", "size": 1e9}
     exact = rs.collective(**call, tolerance=0)
-    with summing():
+    with shortcuts():
         summed = rs.collective(**call)
-    assert any("summed" in note for note in summed.notes)
+    # The traffic within each part and that between them meet, so their sums do not hold.
+    assert any("steps of time" in note for note in summed.notes)
     assert summed.links["bytes"].to_list() == pytest.approx(exact.links["bytes"].to_list())
     assert summed.time == pytest.approx(exact.time, rel=0.01)

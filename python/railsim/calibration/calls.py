@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from railsim._base.checks import at_most
 from railsim._base.errors import InputError
+from railsim._base.progress import Progress
 from railsim.calibration.collectives import with_own_collectives
 from railsim.calibration.measurements import Measurements
 from railsim.calibration.own_steps import MAX_STEPS, OwnStep, with_own_steps
@@ -11,6 +12,7 @@ from railsim.fabric import Cluster, check_cluster
 from railsim.training import Plan
 
 
+@Progress("Calibrating")
 def calibrate(
     cluster: Cluster,
     measurements: Measurements | Iterable[OwnStep],

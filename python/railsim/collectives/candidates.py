@@ -23,12 +23,13 @@ from railsim.fabric.reach import may_need_framework, neighbours
 from railsim.schedules import Schedule
 from railsim.schedules.goals import PAIRWISE, SEND
 from railsim.schedules.protocol import Protocol
-from railsim.schedules.traffic import Pattern
+from railsim.schedules.traffic import Exchange, Pattern
 
 _MAX_DIRECT_RANKS = 64
 IN_PHASES = ("hierarchical", "two_phase")
 # At this size latency is far too small to blur the time that the bytes take.
 _HUGE = 1e18
+_OVER_LOCK_STEP = (0.33, 0.5, 0.7, 1.0, 1.4, 2.0, 3.0)
 
 
 def schedules_for(cluster: Cluster, call: Call, job: Ints | None) -> list[Schedule]:
@@ -198,6 +199,21 @@ class Candidate:
         lines = self._lines_under(tuple(protocols))
         return floats(sum((np.outer(sizes, slope) + wait).max(axis=1) for slope, wait in lines))
 
+    def likely_protocols(self, sizes: Floats) -> list[list[Protocol]]:
+        """The choices of protocols that could be fastest at any of these sizes.
+
+        A crowd is slow to play, but it takes only somewhat longer than its flows would in lock
+        step, under any protocol. So it has the protocols that win for those at like sizes.
+        """
+        has_exchange = any(isinstance(one.pattern, Exchange) for one in self.schedule.traffic)
+        choices = self.protocol_choices
+        if not (len(choices) > 1 and has_exchange and self.route() and self.lowered.crowds):
+            return choices
+        summed = replace(self, _lowered=replace(self.lowered, crowds={}), _lines={})
+        like = np.outer(sizes, _OVER_LOCK_STEP).ravel()
+        winners = np.argmin([summed.times(protocols, like) for protocols in choices], axis=0)
+        return [choices[winner] for winner in np.unique(winners)]
+
     def least_per_byte(self, protocols: Sequence[Protocol]) -> float:
         """The seconds that its busiest link needs for each byte of the size."""
         _, transfers = transfers_of(self.lowered, self.schedule.tasks_in(1), protocols)
@@ -215,10 +231,10 @@ class Candidate:
             task, timeline, transfers = played.kinds.rows, played.timeline, played.transfers
             sending = (timeline.sent - timeline.began) / _HUGE
             latency, in_turn = transfers.latency, np.zeros_like(sending)
-            if self.lowered.phases.any() or any(one.copying for one in protocols):
+            if played.lowered.phases.any() or any(one.copying for one in protocols):
                 # Forwarding and copying come after the sending, and grow with the size too.
                 empty = replace(tasks, size=tasks.size * 0)
-                latency = transfers_of(self.lowered, empty, protocols)[1].latency
+                latency = transfers_of(played.lowered, empty, protocols)[1].latency
                 in_turn = (transfers.latency - latency) / _HUGE
             # A transfer is sent once its bytes are, and its messages have been posted.
             slope = np.array([sending + in_turn, in_turn])

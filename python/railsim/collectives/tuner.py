@@ -4,9 +4,7 @@ Like NCCL's, the choice is made for a group alone on the cluster, whatever else 
 Groups of one shape share it, so a step of thousands of groups is tuned only a few times.
 """
 
-import os
 from collections.abc import Hashable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -14,6 +12,7 @@ import numpy as np
 
 from railsim._base.columns import Floats, Ints, ints
 from railsim._base.errors import NoRouteError
+from railsim._base.threads import count_threads, on_all_cores
 from railsim.collectives.candidates import (
     Candidate,
     by_framework,
@@ -101,11 +100,11 @@ class Tuner:
 
     def _fastest(self, call: Call, sizes: Floats, job: Ints | None) -> tuple[list[Choice], Ints]:
         candidates = self.candidates(call, job)
-        options = {candidate: candidate.protocol_choices for candidate in candidates}
+        distinct, place = np.unique(sizes, return_inverse=True)
+        options = {candidate: candidate.likely_protocols(distinct) for candidate in candidates}
         first, (protocols, *others) = next(iter(options.items()))
         if len(options) == 1 and not others and not first.schedule.pipelines:
             return [Choice(first, protocols, chunks=1)], np.zeros(len(sizes), np.int64)
-        distinct, place = np.unique(sizes, return_inverse=True)
         trials = _timed(options, distinct)
         if not any(trials.values()):
             raise next(one.refusal for one in options if one.refusal)
@@ -189,14 +188,13 @@ def _timed(
 def _route_some(candidates: list[Candidate]) -> int:
     """Routes the first candidate, or in a large group one for each core. Gives how many."""
     first = candidates[0]
-    # An exchange can take long to route, and only the main thread sees Ctrl-C.
+    # The core routes a large exchange on all cores by itself.
     if first.call.groups.size < _RANKS_WORTH_THREADS or first.schedule.op == "all_to_all":
         first.route()
         return 1
-    some = candidates[: os.cpu_count() or 1]
+    some = candidates[: count_threads()]
     _ = first.cluster.fabric.router  # It is built once, before the threads need it.
-    with ThreadPoolExecutor(len(some)) as threads:
-        return len([*threads.map(Candidate.route, some)])
+    return len(on_all_cores(Candidate.route, some, "algorithms"))
 
 
 def _is_hopeless(

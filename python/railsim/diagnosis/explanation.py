@@ -13,6 +13,7 @@ import polars as pl
 from railsim import hardware
 from railsim._base.display import Summarized
 from railsim._base.files import FilePath, as_path
+from railsim._base.progress import Progress
 from railsim._base.units import format_bandwidth
 from railsim.calibration.measurements import Given, Measurements
 from railsim.diagnosis.examiner import Examiner
@@ -139,6 +140,7 @@ class Explanation(Summarized):
         return facts
 
 
+@Progress("Explaining")
 def explain(
     cluster: str | Domain | Cluster | FilePath | None = None,
     measurements: Measurements | None = None,

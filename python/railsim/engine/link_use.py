@@ -26,7 +26,7 @@ def link_use(playback: Playback, intervals: int, per_link: bool) -> pl.DataFrame
         )
     edges = np.linspace(0.0, playback.time, count + 1)
     _, transfers = transfers_of(lowered, playback.tasks, playback.protocols, every_link=True)
-    carried = link_bytes_until(transfers, edges, tolerance=lowered.settings.tolerance or 0.0)
+    carried = link_bytes_until(transfers, edges, tolerance=lowered.tolerance)
     full = np.diff(carried, axis=0) / (lowered.capacity * (edges[1] or 1.0))
     if per_link:
         share = lowered.share[order] * lowered.capacity[class_of]

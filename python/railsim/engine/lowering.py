@@ -1,6 +1,6 @@
 """Routes patterns on a cluster and folds them into kinds of flows over classes of links."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +15,7 @@ from railsim._base.errors import NoRouteError, TooLargeError
 from railsim._base.extension import core
 from railsim.engine.packets import Streams
 from railsim.engine.router_options import RouterOptions
-from railsim.engine.settings import Settings
+from railsim.engine.settings import USUAL_TOLERANCE, Settings
 from railsim.fabric import Cluster, Fabric
 from railsim.fabric.graph import Zone
 from railsim.fabric.reach import no_route
@@ -31,13 +31,19 @@ class Lowered:
 
     cluster: Cluster
     settings: Settings
+    patterns: Sequence[Pattern]
+    options: RouterOptions
     steps: Floats
     """Of each pattern: its hops in a row inside domains, and across them."""
     phases: Floats
     """Of each pattern that a framework forwards: a byte's seconds on its busiest link inside
     domains, and on its busiest link across them. Zero for other patterns."""
-    is_estimate: bool
-    """Whether flows that go at their own rates were summed link by link."""
+    is_crowded: bool
+    """Whether playing it exactly would take too long."""
+    crowds: Mapping[int, core.Crowd]
+    """The kinds that stand for many flows of their own sizes."""
+    summed: Ints
+    """The kinds in which equal flows were summed. They are right only where they run alone."""
     is_planned: Bools
     """Of each pattern: whether nonminimal routing has planned its split over the paths."""
     lacks_detours: bool
@@ -68,6 +74,17 @@ class Lowered:
     share: Floats
     """Its share of what one member of its class carries: a member may bundle many links."""
 
+    @property
+    def tolerance(self) -> float:
+        """The error allowed in each task's finish."""
+        return self.settings.tolerance or USUAL_TOLERANCE * self.is_crowded
+
+    @cached_property
+    def unsummed(self) -> "Lowered":
+        """The same patterns, with no equal flows summed."""
+        options = self.options._replace(sums_equal_flows=False)
+        return _lowered(self.cluster, self.patterns, self.settings, options)
+
     @cached_property
     def kinds(self) -> Ragged:
         """The kinds of each pattern."""
@@ -95,7 +112,10 @@ class Lowered:
         fullest = pl.col("class").get(pl.col("total").arg_max()).over("kind", "sort", "is_real")
         rival = table.select(fullest).to_series().to_numpy()
         is_fuller = busy > busy[by_class.offsets[rival[owner]] + by_class.places]
-        return bools((sums(owner, is_fuller, len(rival)) > 0) | (rival == np.arange(len(rival))))
+        can_fill = (sums(owner, is_fuller, len(rival)) > 0) | (rival == np.arange(len(rival)))
+        # The flows of a crowd end one by one, so their sum says nothing about which link fills.
+        can_fill[self.classes.take(ints([*self.crowds])).values] = True
+        return bools(can_fill)
 
     def links_of(self, patterns: Ints) -> Ints:
         """The links that these patterns use."""
@@ -124,8 +144,14 @@ def lower(
     Nonminimal routing weighs patterns against each other by the sizes of their `tasks`.
     With `may_pause`, the patterns can pause each other on a lossless network that hashes.
     """
-    fabric = cluster.fabric
     options = RouterOptions.of(cluster, patterns, settings, tasks, may_pause)
+    return _lowered(cluster, patterns, settings, options)
+
+
+def _lowered(
+    cluster: Cluster, patterns: Sequence[Pattern], settings: Settings, options: RouterOptions
+) -> Lowered:
+    fabric = cluster.fabric
     if any(pattern.one_border_nic for pattern in patterns):
         fabric = fabric.with_one_border_nic
     lowered = _routed(cluster, fabric, patterns, settings, options)
@@ -159,7 +185,8 @@ def _routed(
     paths = Ragged(out.pop("path_links"), out.pop("path_offsets"))
     streams = Streams(kind, weight, part, paths).of_kinds(kind, weight)
     out["is_planned"] = _by_number(patterns, out["is_planned"])
-    lowered = Lowered(cluster, settings, steps, phases, streams=streams, classes=classes, **out)
+    out |= {"streams": streams, "classes": classes}
+    lowered = Lowered(cluster, settings, patterns, options, steps, phases, **out)
     return _with_phases(lowered, np.unique(forwarded)) if len(forwarded) else lowered
 
 
@@ -185,8 +212,16 @@ def _paced_by(real: Lowered, twin: Lowered) -> Lowered:
         np.append(real.classes.values, twin.classes.values + len(real.capacity)),
         np.append(real.classes.lengths, twin.classes.lengths),
     )
-    phases = np.maximum(real.phases, twin.phases)
-    return replace(real, phases=phases, classes=classes, **both)  # type: ignore[arg-type]
+    first = len(real.size)
+    return replace(
+        real,
+        phases=np.maximum(real.phases, twin.phases),
+        classes=classes,
+        is_crowded=real.is_crowded or twin.is_crowded,
+        crowds={**real.crowds, **{first + kind: one for kind, one in twin.crowds.items()}},
+        summed=np.append(real.summed, first + twin.summed),
+        **both,  # type: ignore[arg-type]
+    )
 
 
 def _merged(lowered: Lowered, patterns: Sequence[Pattern]) -> Lowered:
@@ -215,6 +250,8 @@ def _merged(lowered: Lowered, patterns: Sequence[Pattern]) -> Lowered:
     return replace(
         lowered,
         streams=streams.of_kinds(new[streams.kind], streams.weight * scale[streams.kind]),
+        crowds={int(new[kind]): one for kind, one in lowered.crowds.items()},
+        summed=new[lowered.summed],
         pattern=lowered.pattern[kept],
         size=lowered.size[kept],
         latency_inside=inside,
@@ -233,11 +270,12 @@ def too_large(flows: int, cluster: Cluster, settings: Settings) -> TooLargeError
     """The error for traffic with too little symmetry to play."""
     cures = ["routing='spray'"] if settings.is_hashed_on(cluster) else []
     cures += [] if settings.fold else ["fold=True"]
-    cures += [] if replace(settings, fold=True).may_sum else ["tolerance=None"]
+    cures += [] if replace(settings, fold=True).may_estimate else ["tolerance=None"]
     advice = f"Use {' and '.join(cures)}, or" if cures else "Use"
+    hint = " With lockstep=True, the flows of a Workload's all_to_all are summed and not played."
     problem = (
         f"{flows:,} flows one by one, and the limit is {MAX_FLOWS:,}"
         if flows
         else "more routes than fit in memory"
     )
-    return TooLargeError(f"This run would play {problem}. {advice} fewer ranks.")
+    return TooLargeError(f"This run would play {problem}. {advice} fewer ranks.{hint}")

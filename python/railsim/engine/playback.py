@@ -76,7 +76,7 @@ class Playback:
         A task goes on from where its least advanced flow is. One fully sent only has to arrive.
         """
         tasks, size = self.tasks, self.transfers.size[: len(self.kinds.values)]
-        left = bytes_left(self.transfers, moment, tolerance=self.lowered.settings.tolerance or 0.0)
+        left = bytes_left(self.transfers, moment, tolerance=self.lowered.tolerance)
         share = np.divide(left[: len(size)], size, out=np.zeros_like(size), where=size > 0)
         sent = self.sent <= moment
         return replace(
@@ -103,8 +103,31 @@ class Playback:
 def play_tasks(lowered: Lowered, tasks: Tasks, protocols: Sequence[Protocol]) -> Playback:
     """Plays the tasks to their end, within the tolerance of the settings they were lowered with."""
     kinds, transfers = transfers_of(lowered, tasks, protocols)
-    timeline = run(transfers, tolerance=lowered.settings.tolerance or 0.0)
-    return Playback(lowered, tasks, protocols, kinds, transfers, timeline)
+    timeline = run(transfers, tolerance=lowered.tolerance)
+    played = Playback(lowered, tasks, protocols, kinds, transfers, timeline)
+    if all(_sum_holds(played, kind) for kind in lowered.summed):
+        return played
+    return play_tasks(lowered.unsummed, tasks, protocols)
+
+
+def _sum_holds(played: Playback, summed: int) -> bool:
+    """Whether a kind of summed equal flows ended when the last of them would have."""
+    lowered, kind, timeline = played.lowered, played.kinds.values, played.timeline
+    began, sent, arrived = (
+        times[: len(kind)] for times in (timeline.began, timeline.sent, timeline.arrived)
+    )
+    own = np.flatnonzero(kind == summed)
+    # The sum has the latency of the farthest pair, which may not be among the last to be sent.
+    latency = np.fmax(lowered.latency_inside[summed], lowered.latency_across[summed])
+    if (lowered.settings.tolerance or np.inf) * arrived[own].min(initial=np.inf) < latency:
+        return False
+    is_used = np.zeros(len(lowered.capacity), np.bool_)
+    is_used[lowered.classes[summed]] = True
+    meets = sums(lowered.classes.rows, is_used[lowered.classes.values], len(lowered.size)) > 0
+    near = np.flatnonzero((kind >= 0) & meets[kind] & (sent > began))
+    begun = np.searchsorted(np.sort(began[near]), sent[own], side="left")
+    ended = np.searchsorted(np.sort(sent[near]), began[own], side="right")
+    return bool((begun - ended <= 1).all())
 
 
 def transfers_of(
@@ -161,6 +184,11 @@ def transfers_of(
         after_sent=after_sent,
         after_arrived=after_arrived,
         least_time=least_time,
+        task=np.append(task, len(tasks) + np.arange(extra)),
+        crowds={
+            int(transfer): lowered.crowds[kinds.values[transfer]]
+            for transfer in np.flatnonzero(np.isin(kinds.values, [*lowered.crowds]))
+        },
     )
     if lowered.cluster.fabric.packets is None:
         return kinds, transfers

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from railsim._base.columns import Floats, Ints, ints, sums
+from railsim.engine import transfers
 from railsim.engine.settings import Settings
 from railsim.fabric import Cluster
 from railsim.schedules.tasks import Tasks
@@ -13,7 +14,8 @@ from railsim.schedules.traffic import Exchange, Pattern, count_patterns
 
 # Listing this few flows is as quick as counting them from the structure.
 MAX_LISTED = 20_000
-# About a second's work, counted in links that routes use. Past it, exchanges are summed.
+# About a second's work, counted in links that routes use. Past it, exchanges are summed
+# or played in steps.
 EXACT_WORK = 12_000_000
 
 
@@ -53,6 +55,9 @@ class RouterOptions(NamedTuple):
     fold: bool
     most_listed: int
     budget: int | None
+    least_crowd: int
+    sums_equal_flows: bool = True
+    """Whether exchanges of equal flows are taken to meet no other traffic."""
 
     @staticmethod
     def of(
@@ -71,5 +76,6 @@ class RouterOptions(NamedTuple):
             lists_streams=may_pause and is_hashed and is_lossless,
             fold=settings.fold,
             most_listed=MAX_LISTED,
-            budget=EXACT_WORK if settings.may_sum else None,
+            budget=EXACT_WORK if settings.may_estimate else None,
+            least_crowd=transfers.LEAST_CROWD,
         )

@@ -8,8 +8,10 @@ from railsim.engine.transfers import check_tolerance
 from railsim.fabric import Cluster
 
 RoutingName = Literal["spray", "ecmp", "nonminimal"]
-# A caller who asks for a smaller error than this gets every flow played.
-_SUMMING_TOLERANCE = 0.01
+USUAL_TOLERANCE = 0.03
+"""It holds where none is given, and playing exactly would take long."""
+# For a smaller error than this, steps would be so short that playing exactly is quicker.
+_LEAST_TOLERANCE = 0.001
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,9 @@ class Settings:
         )
 
     @property
-    def may_sum(self) -> bool:
-        """Whether an exchange that is slow to play may be summed link by link."""
-        return self.fold and (self.tolerance is None or self.tolerance >= _SUMMING_TOLERANCE)
+    def may_estimate(self) -> bool:
+        """Whether an exchange that is slow to play exactly may be summed, or played in steps."""
+        return self.fold and (self.tolerance is None or self.tolerance >= _LEAST_TOLERANCE)
 
     @property
     def takes_detours(self) -> bool:

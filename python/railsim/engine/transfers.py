@@ -1,18 +1,22 @@
 """The flow engine: max-min fair sharing of links among a DAG of transfers and delays."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from railsim._base.checks import number
-from railsim._base.columns import Floats, Ragged, floats, sums
+from railsim._base.columns import Floats, Ints, Ragged, floats, ints, sums
 from railsim._base.errors import InputError
 from railsim._base.extension import core
+from railsim._base.progress import Progress
 from railsim.engine.packets import Lossless, Spraying
-from railsim.engine.progress import Progress
 
 MAX_TOLERANCE = 0.5
 MAX_SAMPLES = 250_000_000
+# Fewer flows of one task are quicker to play exactly than in steps.
+LEAST_CROWD = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +41,17 @@ class Transfers:
     """Those whose last byte must have arrived."""
     least_time: Floats = field(default_factory=lambda: floats([]))
     """The least time from the beginning to the last byte sent. It may be left empty."""
+    task: Ints = field(default_factory=lambda: ints([]))
+    """Only the last finish of each task is held to a tolerance. Left empty, each is its own."""
+    crowds: Mapping[int, core.Crowd] = field(default_factory=dict)
+    """The transfers that stand for many flows, each of which goes at its own rate."""
     spraying: Spraying | None = None
     """Without this and `lossless`, the flows are pure fluid."""
     lossless: Lossless | None = None
+
+    def progress(self) -> Progress:
+        in_crowds = sum(crowd.flows for crowd in self.crowds.values())
+        return Progress("Simulating", len(self.size) + in_crowds, "flows")
 
     def busy(self) -> Floats:
         """The seconds that each link needs for all its bytes, so that no run can be shorter."""
@@ -54,24 +66,36 @@ class Timeline:
     began: Floats
     sent: Floats
     arrived: Floats
+    doubt: float | None
+    """If it was played in steps: how far, relatively, the last halving of them moved any finish."""
+
+
+class Accuracy(NamedTuple):
+    tolerance: float
+    least_crowd: int
+
+    @staticmethod
+    def of(tolerance: float) -> "Accuracy":
+        return Accuracy(check_tolerance(tolerance), LEAST_CROWD)
 
 
 def check_tolerance(value: object) -> float:
-    """The relative error allowed in the last finish. Zero is exact."""
+    """The relative error allowed in each task's finish. Zero is exact."""
     return number("tolerance", value, most=MAX_TOLERANCE)
 
 
 def run(transfers: Transfers, *, tolerance: float = 0.0) -> Timeline:
     """Plays the transfers until the last has arrived."""
-    with Progress(len(transfers.size)) as progress:
-        return Timeline(*core.engine_run(transfers, check_tolerance(tolerance), progress))
+    with transfers.progress() as progress:
+        progress.count(0)
+        return Timeline(*core.engine_run(transfers, Accuracy.of(tolerance), progress.count))
 
 
 def bytes_left(transfers: Transfers, at: float, *, tolerance: float = 0.0) -> Floats:
     """The bytes that each transfer has yet to send at that moment."""
-    at, tolerance = number("at", at), check_tolerance(tolerance)
-    with Progress(len(transfers.size)) as progress:
-        return core.engine_bytes_left(transfers, at, tolerance, progress)
+    at, accuracy = number("at", at), Accuracy.of(tolerance)
+    with transfers.progress() as progress:
+        return core.engine_bytes_left(transfers, at, accuracy, progress.count)
 
 
 def link_bytes_until(transfers: Transfers, times: Floats, *, tolerance: float = 0.0) -> Floats:
@@ -85,8 +109,8 @@ def link_bytes_until(transfers: Transfers, times: Floats, *, tolerance: float = 
             f"Use {MAX_SAMPLES // links:,} times or fewer."
         )
     ascending, places = np.unique(times, return_inverse=True)
-    with Progress(len(transfers.size)) as progress:
+    with transfers.progress() as progress:
         rows = core.engine_link_bytes_until(
-            transfers, ascending.tolist(), check_tolerance(tolerance), progress
+            transfers, ascending.tolist(), Accuracy.of(tolerance), progress.count
         )
     return rows.reshape(len(ascending), links)[places]

@@ -10,6 +10,7 @@ import polars as pl
 from railsim._base.checks import is_list, shown
 from railsim._base.display import in_one_cell
 from railsim._base.errors import InputError, NoRouteError, TooLargeError
+from railsim._base.threads import on_all_cores
 from railsim._base.units import format_time
 from railsim.fabric import Cluster, check_cluster
 from railsim.hardware.technology import TechnologyName
@@ -52,8 +53,8 @@ def compare(
     if not listed:
         raise InputError(f"{shown('clusters', clusters)} lists no cluster. Give one or more.")
     priced, asked = load_prices(prices), Settings.checked(routing, seed, tolerance=tolerance)
-    rows = []
-    for cluster in (one.with_technology(technology, queue_pairs=queue_pairs) for one in listed):
+
+    def row_of(cluster: Cluster) -> dict[str, Any]:
         bill, settings = cost(cluster, prices=priced), asked.fair_to(cluster)
         row: dict[str, Any] = {"name": cluster.name, "gpus": cluster.n_gpus}
         row["technology"] = cluster.technology
@@ -73,7 +74,10 @@ def compare(
                 row |= {"plan": plan_label(step.plan), "step_time": step.time, "mfu": step.mfu}
                 notes += step.notes
                 row["goodput"] = expected_goodput(cluster, step.plan.n_gpus)
-        rows.append(row | {"notes": in_one_cell(tuple(dict.fromkeys(notes)))})
+        return row | {"notes": in_one_cell(tuple(dict.fromkeys(notes)))}
+
+    alike = [one.with_technology(technology, queue_pairs=queue_pairs) for one in listed]
+    rows = on_all_cores(row_of, alike, "clusters")
     return pl.DataFrame(
         rows, schema_overrides={name: _TYPES[name] for name in rows[0] if name in _TYPES}
     )

@@ -9,6 +9,8 @@ import polars as pl
 from railsim import hardware
 from railsim._base.checks import at_most, is_list, shown
 from railsim._base.errors import InputError
+from railsim._base.progress import Progress
+from railsim._base.threads import on_all_cores
 from railsim.fabric import Cluster, rail_only, rail_optimized
 from railsim.fabric.topologies.domains import whole_domains
 from railsim.hardware import Domain
@@ -26,6 +28,7 @@ _Options = dict[str, Any]
 TIMES = ("dense_step", "moe_step", "all_to_all", "all_to_all_nic_down")
 
 
+@Progress("Trying sizes")
 def rail_only_map(
     domain: str | Domain = "dgx-h100",
     *,
@@ -78,7 +81,8 @@ def _timed_sizes(domain: Domain, options: _Options) -> set[int]:
 
 
 def _table(domain: Domain, options: _Options, sizes: list[int], timed: set[int]) -> pl.DataFrame:
-    return pl.DataFrame([_row(domain, gpus, options, gpus in timed) for gpus in sizes])
+    rows = on_all_cores(lambda gpus: _row(domain, gpus, options, gpus in timed), sizes, "sizes")
+    return pl.DataFrame(rows)
 
 
 def _row(domain: Domain, gpus: int, options: _Options, is_timed: bool) -> dict[str, Any]:

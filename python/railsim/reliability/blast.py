@@ -6,6 +6,7 @@ import polars as pl
 
 from railsim._base.checks import one_of
 from railsim._base.errors import InputError, NoRouteError
+from railsim._base.progress import Progress
 from railsim.fabric import Cluster, check_cluster
 from railsim.fabric.reach import connected_gpus
 from railsim.reliability.components import network_components, step_slowdown
@@ -22,6 +23,7 @@ _OPS = ("all_reduce", "all_to_all")
 _SCHEMA = {"part": pl.String, "count": pl.Int64, "gpus_lost": pl.Int64}
 
 
+@Progress("Failing parts")
 def blast_radius(
     cluster: Cluster,
     model: Model | str | None = None,

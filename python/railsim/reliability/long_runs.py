@@ -10,6 +10,7 @@ import polars as pl
 from railsim._base.checks import flag, number, one_of, whole
 from railsim._base.display import in_one_cell
 from railsim._base.errors import TooLargeError
+from railsim._base.progress import Progress, counted
 from railsim._base.units import DAY, parse_time
 from railsim.fabric import Cluster
 from railsim.reliability.hazards import Fleet, Hazard, hazards_of, stop_rate
@@ -25,6 +26,7 @@ MAX_FAILURES = 10_000_000
 _SURVEYED = 20
 
 
+@Progress("Simulating failures")
 def goodput(
     cluster: Cluster,
     model: Model | str,
@@ -86,7 +88,7 @@ def goodput(
     states = _time_by_state(hazards, regime, min(count, _SURVEYED), seed)
     pileups = Pileups.timed(step, hazards, states, cluster, policy, recover, seed)
     rows = []
-    for which in range(count):
+    for which in counted(range(count), "trials"):
         sheet = trial(hazards, regime, pileups, np.random.default_rng([seed, which]))
         shares = {use: min(max(time / duration, 0.0), 1.0) for use, time in sheet.seconds.items()}
         rows.append({"trial": which, **shares, "stops": sheet.stops})
@@ -97,7 +99,7 @@ def _time_by_state(
     hazards: Sequence[Hazard], regime: Regime, trials: int, seed: int
 ) -> dict[State, float]:
     seconds: dict[State, float] = defaultdict(float)
-    for which in range(trials):
+    for which in counted(range(trials), "trials"):
         for time, damage, _ in spells(hazards, regime, np.random.default_rng([seed, which])):
             seconds[damage.state] += time
     return seconds

@@ -9,6 +9,7 @@ from railsim._base.checks import instance
 from railsim._base.columns import Bools, sums
 from railsim._base.display import Summarized
 from railsim._base.errors import InputError, NoRouteError
+from railsim._base.progress import Progress
 from railsim._base.units import format_time, parse_time
 from railsim.fabric import Cluster, Zone, check_cluster
 from railsim.workloads import Result, Run, Simulator, collective
@@ -37,6 +38,7 @@ class Struck(Summarized):
         return {"time": format_time(self.time), "without it": format_time(self.healthy_time)}
 
 
+@Progress("Simulating")
 def strike(
     result: Result, damaged: Cluster, *, at: float | str, detection: float | str = 0.0
 ) -> Struck:

@@ -8,6 +8,7 @@ import numpy as np
 from railsim._base.checks import instance, one_of
 from railsim._base.columns import Ints
 from railsim._base.errors import InputError
+from railsim._base.progress import Progress
 from railsim._base.units import format_dollars
 from railsim.fabric import Cluster, check_cluster
 from railsim.fabric.faults import damaged
@@ -31,6 +32,7 @@ _WANTED = {
 }
 
 
+@Progress("Simulating")
 def replace_failed(
     cluster: Cluster, model: Model | str, plan: Plan, *, policy: str = "spare_domain"
 ) -> Step:

@@ -8,11 +8,8 @@ import polars as pl
 
 from railsim._base.files import FilePath
 from railsim._base.units import format_dollars, format_share, format_time, format_watts
-from railsim.charts.comparison import comparison_chart
-from railsim.charts.topology import topology
 from railsim.fabric import Cluster
 from railsim.pricing import PricesLike, cost
-from railsim.reports.page import Block, Heading, write_page
 
 FORMATS: dict[str, Callable[[Any], str]] = {
     "dollars": format_dollars,
@@ -27,6 +24,11 @@ def write_comparison(
     path: FilePath, title: str, clusters: Sequence[Cluster], table: pl.DataFrame, prices: PricesLike
 ) -> Path:
     """Writes the report on some clusters. `table` is what `compare` gave for them."""
+    # Altair takes a second or more to import, and a table in a terminal needs only `FORMATS`.
+    from railsim.charts.comparison import comparison_chart
+    from railsim.charts.topology import topology
+    from railsim.reports.page import Block, Heading, write_page
+
     written = [
         pl.col(column).map_elements(write, return_dtype=pl.String)
         for column, write in FORMATS.items()

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from railsim._base.checks import one_of, shown, whole
 from railsim._base.errors import InputError, NoRouteError, TooLargeError
+from railsim._base.progress import Progress
 from railsim._base.units import parse_time
 from railsim.collectives.request import Request
 from railsim.fabric import Cluster
@@ -32,6 +33,7 @@ _MAX_LP_VARIABLES_UNASKED = 20_000
 _MANY_DELIVERIES = 20_000
 
 
+@Progress("Synthesizing")
 def synthesize(
     cluster: Cluster,
     op: str,

@@ -13,6 +13,7 @@ from itertools import islice
 import numpy as np
 
 from railsim._base.columns import Floats, Ints, floats
+from railsim._base.progress import Progress
 from railsim.tenancy.jobs import Jobs, Program
 from railsim.tenancy.placement import FreeGpus
 from railsim.tenancy.sites import Site, Sites
@@ -67,6 +68,11 @@ class Scheduler:
         self._reservation = (-1, 0.0, 0)
 
     def run(self) -> History:
+        with Progress("Running jobs", len(self._durations), "jobs") as progress:
+            self._run(progress)
+        return self._history
+
+    def _run(self, progress: Progress) -> None:
         order = np.argsort(self._jobs.arrival, kind="stable")
         arrivals = deque(zip(self._jobs.arrival[order].tolist(), order.tolist(), strict=True))
         while (
@@ -81,7 +87,7 @@ class Scheduler:
             if self._changed > self._retime * self._held:
                 self._time_together()
             self._history.states.append((now, self._working, self._held - self._working, stranded))
-        return self._history
+            progress.count(len(self._history.gpus))
 
     def _next_finish(self) -> float:
         """Entries that a later timing has outdated are dropped on the way."""

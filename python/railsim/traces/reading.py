@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from railsim._base.checks import whole
 from railsim._base.errors import InputError
 from railsim._base.files import FilePath, as_path, located
+from railsim._base.progress import Progress
 from railsim.formats.traces.rank import RECV, RankTrace
 from railsim.formats.traces.simai import read_simai
 from railsim.formats.traces.sources import CHAKRA, GROUPS, KINETO, sources
@@ -34,6 +35,7 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
+@Progress("Reading")
 def read_trace(path: FilePath, *, dp: int | None = None) -> Trace:
     """A PyTorch profiler trace, a Chakra execution trace or a SimAI workload, for `simulate`.
 

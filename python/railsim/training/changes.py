@@ -11,6 +11,7 @@ from railsim import hardware
 from railsim._base.display import in_one_cell
 from railsim._base.divisors import divisors, either_side
 from railsim._base.errors import InputError
+from railsim._base.progress import Progress
 from railsim._base.units import format_bandwidth
 from railsim.fabric import Cluster
 from railsim.fabric.topologies.builders import rebuilt
@@ -26,6 +27,7 @@ _TYPES: dict[str, Any] = {"of": pl.String, "change": pl.String, "time": pl.Float
 _TYPES |= {"gain": pl.Float64, "memory": pl.Float64, "fits": pl.Boolean, "notes": pl.String}
 
 
+@Progress("Trying changes")
 def best_changes(cluster: Cluster, model: Model | str, plan: Plan, **options: Any) -> pl.DataFrame:
     """A row for each single change `of` the "plan" or the "network", the best first.
 

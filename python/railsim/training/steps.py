@@ -11,6 +11,7 @@ from railsim._base.checks import instance, one_of
 from railsim._base.columns import Ints
 from railsim._base.display import Summarized
 from railsim._base.errors import InputError
+from railsim._base.progress import Progress
 from railsim._base.units import format_time
 from railsim.collectives.backends import BACKENDS
 from railsim.fabric import Cluster, check_cluster
@@ -187,6 +188,7 @@ class Step(Summarized):
         }
 
 
+@Progress("Simulating")
 def train_step(
     cluster: Cluster,
     model: Model | str,

@@ -9,6 +9,7 @@ from railsim._base.checks import at_most, instance, is_list, one_of, shown
 from railsim._base.display import in_one_cell
 from railsim._base.errors import InputError
 from railsim._base.files import located
+from railsim._base.progress import Progress
 from railsim._base.units import parse_time
 from railsim.collectives.request import Request
 from railsim.engine.settings import RoutingName, Settings
@@ -21,6 +22,7 @@ from railsim.workloads.simulator import Simulator
 _DEFAULTS: dict[str, Any] = {"ranks": None, "root": 0, "algorithm": "auto", "start": 0.0}
 
 
+@Progress("Simulating")
 def concurrent(
     cluster: Cluster,
     jobs: Iterable[Mapping[str, Any]],

@@ -55,6 +55,7 @@ def simulate_flows(
         coefficient=np.ones(len(paths.values)),
         after_sent=Ragged.empty(flows.height),
         after_arrived=Ragged.empty(flows.height),
+        task=np.zeros(flows.height, np.int64),
     )
     if packets:
         transfers = _in_packets(transfers, packets)

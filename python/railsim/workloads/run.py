@@ -125,13 +125,7 @@ class Run(Summarized):
             notes.append(f"Recovery takes {count:,} slow links out of use, as that is faster.")
         if lowered.lacks_detours:
             notes.append("Some traffic is too large to plan detours for, and takes shortest paths.")
-        if lowered.is_estimate:
-            notes.append(
-                "The time is an estimate: an all-to-all was summed link by link, as playing each "
-                "flow would take long. tolerance=0 plays them all."
-            )
-        elif tolerance := self.settings.tolerance:
-            notes.append(f"The time is an estimate, within about {tolerance:.3g} of itself.")
+        notes += self._shortcuts()
         return tuple(notes)
 
     def link_use(self, *, intervals: int = 50, per_link: bool = False) -> pl.DataFrame:
@@ -224,6 +218,26 @@ class Run(Summarized):
                 "NCCL has no route for some messages. They need a framework that sends them to "
                 "another GPU of the job, and from there onward in a second call."
             )
+
+    def _shortcuts(self) -> Iterator[str]:
+        lowered, doubt = self.playback.lowered, self.playback.timeline.doubt
+        if len(lowered.summed):
+            yield (
+                "An all-to-all of equal flows was summed link by link. That is exact, except "
+                "that all its flows have the latency of the farthest pair."
+            )
+        if doubt is not None and doubt <= lowered.tolerance:
+            yield (
+                f"The times are estimates, each within about {100 * lowered.tolerance:.3g}% of "
+                "itself: crowded flows were played in steps of time. tolerance=0 is exact."
+            )
+        elif doubt is not None:
+            yield (
+                "The times are estimates, and some are very sensitive: crowded flows were played "
+                f"in steps of time, and the last halving of those moved a finish by {doubt:.0%}."
+            )
+        if lowered.options.lists_streams and (lowered.crowds or len(lowered.summed)):
+            yield "An all-to-all has too many flows to follow its pauses, so they are left out."
 
     def _beyond_measurements(self) -> Iterator[str]:
         largest = max(self.schedules, key=lambda schedule: schedule.n_ranks, default=None)

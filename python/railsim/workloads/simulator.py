@@ -7,6 +7,7 @@ import numpy as np
 
 from railsim._base.columns import Ints
 from railsim._base.errors import NoRouteError
+from railsim._base.progress import Progress
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.candidates import Candidate
 from railsim.collectives.request import Call, Request, check_algorithm
@@ -40,6 +41,7 @@ class Simulator:
         if self.settings.takes_detours and not cluster.is_clos:
             self._shortest = Simulator(cluster, replace(self.settings, routing="spray"), winners)
 
+    @Progress("Simulating")
     def play(self, *workloads: Ops) -> Run:
         """Plays workloads that share the network."""
         if self._shortest is None:

@@ -12,5 +12,6 @@ pub mod ragged;
 pub mod routing;
 pub mod shapes;
 pub mod synthesis;
+pub mod threads;
 pub mod traffic;
 pub mod verify;

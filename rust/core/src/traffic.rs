@@ -33,7 +33,7 @@ pub enum Body {
 pub struct Exchange {
     pub groups: Ragged<NodeId>,
     pub size: f64,
-    /// Each flow's multiple of `size`, by receiver and then by sender, if they differ.
+    /// Each flow's multiple of `size`, by sender and then by receiver, if they differ.
     pub shares: Option<Vec<f64>>,
     /// Whether to leave out the pairs within one partition.
     pub border_only: bool,
@@ -61,20 +61,31 @@ impl Exchange {
     /// The size of the flow between two places in a group of `ranks`.
     #[inline]
     pub fn size_between(&self, from: usize, to: usize, ranks: usize) -> f64 {
-        self.size * self.shares.as_ref().map_or(1.0, |shares| shares[to * ranks + from])
+        self.size * self.share_between(from, to, ranks)
     }
 
-    /// Calls `visit` with the ends of each flow, and what it has beyond its first `skipped` bytes.
+    #[inline]
+    pub fn share_between(&self, from: usize, to: usize, ranks: usize) -> f64 {
+        self.shares.as_ref().map_or(1.0, |shares| shares[from * ranks + to])
+    }
+
+    /// The share of the flow that `for_each_flow` visits first, if they differ.
+    pub fn first_share(&self) -> Option<f64> {
+        let (shares, ranks) = (self.shares.as_ref()?, self.groups[0].len());
+        let by_receiver = (0..ranks).flat_map(|to| shares[to..].iter().step_by(ranks));
+        by_receiver.copied().find(|&share| share > 0.0)
+    }
+
+    /// Calls `visit` with the ends and the size of each flow.
     pub fn for_each_flow(
         &self,
         router: &Router,
-        skipped: f64,
         mut visit: impl FnMut(NodeId, NodeId, f64) -> Result<(), LowerError>,
     ) -> Result<(), LowerError> {
         for group in self.groups.rows() {
             for (to, &dst) in group.iter().enumerate() {
                 for (from, &src) in group.iter().enumerate() {
-                    let size = self.size_between(from, to, group.len()) - skipped;
+                    let size = self.size_between(from, to, group.len());
                     if size > 0.0 && router.pairs(src, dst, self.border_only) {
                         visit(src, dst, size)?;
                     }
@@ -161,7 +172,7 @@ impl Budget {
 }
 
 /// The seconds that the links of a flow's slowest hops take.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Latency {
     /// Of the hops that stay in a domain, if it has any.
     pub inside: Option<f64>,
@@ -175,6 +186,12 @@ impl Latency {
     pub fn add_hop(&mut self, zone: Zone, seconds: f64) {
         let slowest = if zone == Zone::Inside { &mut self.inside } else { &mut self.across };
         *slowest = Some(slowest.map_or(seconds, |so_far| so_far.max(seconds)));
+    }
+
+    pub fn include(&mut self, other: Self) {
+        other.inside.into_iter().for_each(|seconds| self.add_hop(Zone::Inside, seconds));
+        other.across.into_iter().for_each(|seconds| self.add_hop(Zone::Network, seconds));
+        self.is_forwarded |= other.is_forwarded;
     }
 }
 

@@ -1,6 +1,5 @@
 //! Reads the columns of a Python object by attribute name.
 
-use numpy::ndarray::{ArrayView2, Axis};
 use numpy::{Element, PyReadonlyArray1};
 use pyo3::prelude::*;
 use railsim_core::ragged::Ragged;
@@ -40,15 +39,4 @@ pub fn ragged(owner: &Bound<'_, PyAny>, name: &str) -> PyResult<Ragged<u32>> {
     Ragged::new(indices(&rows, "values")?, indices(&rows, "offsets")?).ok_or_else(|| {
         InputError::new_err(format!("The offsets of {name} do not span its values."))
     })
-}
-
-/// A matrix, one column after another. It is read a few columns at a time, to stay in the cache.
-pub fn by_column(matrix: ArrayView2<f64>) -> Vec<f64> {
-    const COLUMNS: usize = 8;
-    let (rows, mut values) = (matrix.nrows(), vec![0.0; matrix.len()]);
-    let strips = matrix.axis_chunks_iter(Axis(1), COLUMNS);
-    for (strip, out) in strips.zip(values.chunks_mut((COLUMNS * rows).max(1))) {
-        strip.indexed_iter().for_each(|((row, column), &value)| out[column * rows + row] = value);
-    }
-    values
 }

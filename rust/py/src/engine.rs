@@ -1,11 +1,13 @@
 //! The flow engine. Runs leave the GIL to other threads, and listen for Ctrl-C.
 
+use std::collections::HashMap;
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
-use railsim_core::engine::{self, EngineError, Lossless, Spraying, Transfers, Watcher};
+use railsim_core::engine::{self, Accuracy, EngineError, Lossless, Spraying, Transfers, Watcher};
 
 use crate::columns::{InputError, column, indices, optional, ragged};
 
@@ -13,7 +15,28 @@ const TIME_BETWEEN_REPORTS: Duration = Duration::from_millis(100);
 
 type Floats<'py> = Bound<'py, PyArray1<f64>>;
 
+/// Flows that one transfer stands for. They are too many to cross into Python.
+#[pyclass(frozen, module = "railsim._core")]
+pub struct Crowd(pub Arc<engine::Crowd>);
+
+#[pymethods]
+impl Crowd {
+    #[getter]
+    fn flows(&self) -> usize {
+        self.0.count_flows()
+    }
+}
+
+/// A `railsim.engine.transfers.Accuracy`.
+fn read_accuracy(accuracy: &Bound<'_, PyAny>) -> PyResult<Accuracy> {
+    Ok(Accuracy {
+        tolerance: accuracy.getattr("tolerance")?.extract()?,
+        least_crowd: accuracy.getattr("least_crowd")?.extract()?,
+    })
+}
+
 fn read_transfers(transfers: &Bound<'_, PyAny>) -> PyResult<Transfers> {
+    let crowds: HashMap<u32, Py<Crowd>> = transfers.getattr("crowds")?.extract()?;
     Ok(Transfers {
         capacity: column(transfers, "capacity")?,
         size: column(transfers, "size")?,
@@ -24,6 +47,8 @@ fn read_transfers(transfers: &Bound<'_, PyAny>) -> PyResult<Transfers> {
         coefficient: column(transfers, "coefficient")?,
         after_sent: ragged(transfers, "after_sent")?,
         after_arrived: ragged(transfers, "after_arrived")?,
+        task: indices(transfers, "task")?,
+        crowds: crowds.iter().map(|(&transfer, crowd)| (transfer, crowd.get().0.clone())).collect(),
         spraying: optional(transfers, "spraying")?.map(read_spraying).transpose()?,
         lossless: optional(transfers, "lossless")?.map(read_lossless).transpose()?,
     })
@@ -73,25 +98,29 @@ fn watched<T: Send>(
 #[pyfunction]
 fn engine_run<'py>(
     transfers: &Bound<'py, PyAny>,
-    tolerance: f64,
+    accuracy: &Bound<'py, PyAny>,
     report: Py<PyAny>,
-) -> PyResult<(Floats<'py>, Floats<'py>, Floats<'py>)> {
+) -> PyResult<(Floats<'py>, Floats<'py>, Floats<'py>, Option<f64>)> {
+    let accuracy = read_accuracy(accuracy)?;
     let times = watched(transfers, &report, |transfers, watcher| {
-        engine::run(transfers, tolerance, watcher)
+        engine::run(transfers, accuracy, watcher)
     })?;
     let py = transfers.py();
-    Ok((times.began.into_pyarray(py), times.sent.into_pyarray(py), times.arrived.into_pyarray(py)))
+    let [began, sent, arrived] =
+        [times.began, times.sent, times.arrived].map(|one| one.into_pyarray(py));
+    Ok((began, sent, arrived, times.doubt))
 }
 
 #[pyfunction]
 fn engine_bytes_left<'py>(
     transfers: &Bound<'py, PyAny>,
     at: f64,
-    tolerance: f64,
+    accuracy: &Bound<'py, PyAny>,
     report: Py<PyAny>,
 ) -> PyResult<Floats<'py>> {
+    let accuracy = read_accuracy(accuracy)?;
     let left = watched(transfers, &report, |transfers, watcher| {
-        engine::bytes_left(transfers, at, tolerance, watcher)
+        engine::bytes_left(transfers, at, accuracy, watcher)
     })?;
     Ok(left.into_pyarray(transfers.py()))
 }
@@ -100,16 +129,18 @@ fn engine_bytes_left<'py>(
 fn engine_link_bytes_until<'py>(
     transfers: &Bound<'py, PyAny>,
     times: Vec<f64>,
-    tolerance: f64,
+    accuracy: &Bound<'py, PyAny>,
     report: Py<PyAny>,
 ) -> PyResult<Floats<'py>> {
+    let accuracy = read_accuracy(accuracy)?;
     let rows = watched(transfers, &report, |transfers, watcher| {
-        engine::link_bytes_until(transfers, &times, tolerance, watcher)
+        engine::link_bytes_until(transfers, &times, accuracy, watcher)
     })?;
     Ok(rows.into_pyarray(transfers.py()))
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Crowd>()?;
     module.add_function(wrap_pyfunction!(engine_run, module)?)?;
     module.add_function(wrap_pyfunction!(engine_bytes_left, module)?)?;
     module.add_function(wrap_pyfunction!(engine_link_bytes_until, module)?)

@@ -14,8 +14,15 @@ use pyo3::prelude::*;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// How many threads parallel work may use.
+#[pyfunction]
+fn count_threads() -> usize {
+    railsim_core::threads::count()
+}
+
 #[pymodule]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(count_threads, module)?)?;
     engine::register(module)?;
     synthesis::register(module)?;
     resources::register(module)?;

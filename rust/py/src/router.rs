@@ -1,8 +1,10 @@
 //! The router, and lowering onto it.
 
+use std::sync::Arc;
+
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1, PyReadonlyArray2};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{IntoPyDict, PyDict};
 use railsim_core::fabric::{Fabric, Gpu, Link, Relay, Zone};
 use railsim_core::lower::{DetourRequest, Lowered, Options, lower};
 use railsim_core::ragged::Ragged;
@@ -10,7 +12,8 @@ use railsim_core::routing::{self, Routing};
 use railsim_core::traffic::{Body, Exchange, Hop, LowerError, Pattern};
 use railsim_core::{bounds, graph, shapes};
 
-use crate::columns::{borrowed, by_column, column, indices, optional, ragged};
+use crate::columns::{borrowed, column, indices, optional, ragged};
+use crate::engine::Crowd;
 use crate::signals::Signals;
 
 pyo3::create_exception!(railsim._core, NoRoute, pyo3::exceptions::PyException);
@@ -44,7 +47,7 @@ impl Router {
             py.detach(|| lower(&self.0, &patterns, &options, &mut || signals.keep_going()));
         signals.raised?;
         match lowered {
-            Ok(lowered) => write_lowered(py, &lowered),
+            Ok(lowered) => write_lowered(py, lowered),
             Err(LowerError::NoRoute { src, dst }) => Err(NoRoute::new_err((src, dst))),
             Err(LowerError::TooManyFlows(count)) => Err(TooLarge::new_err(count)),
             Err(_) => Err(TooLarge::new_err(0)),
@@ -149,6 +152,8 @@ fn read_options(options: &Bound<'_, PyAny>) -> PyResult<Options> {
         fold: options.getattr("fold")?.extract()?,
         most_listed: options.getattr("most_listed")?.extract()?,
         budget: options.getattr("budget")?.extract()?,
+        sums_equal_flows: options.getattr("sums_equal_flows")?.extract()?,
+        least_crowd: options.getattr("least_crowd")?.extract()?,
     })
 }
 
@@ -172,7 +177,9 @@ fn read_body(pattern: &Bound<'_, PyAny>) -> PyResult<Body> {
         let border_only = pattern.getattr("border_only")?.extract()?;
         let paced = pattern.getattr("paced")?.extract()?;
         let shares: Option<PyReadonlyArray2<f64>> = pattern.getattr("shares")?.extract()?;
-        let shares = shares.map(|shares| by_column(shares.as_array()));
+        let shares = shares.map(|shares| {
+            shares.as_array().as_standard_layout().into_owned().into_raw_vec_and_offset().0
+        });
         return Ok(Body::Exchange(Exchange::new(groups, size, shares, border_only, paced)));
     }
     let (hops, pins) = (pattern.getattr("hops")?, pattern.getattr("pins")?);
@@ -193,7 +200,7 @@ fn read_body(pattern: &Bound<'_, PyAny>) -> PyResult<Body> {
     Ok(Body::Flows { size, hops, pins, apart })
 }
 
-fn write_lowered<'py>(py: Python<'py>, lowered: &Lowered) -> PyResult<Bound<'py, PyDict>> {
+fn write_lowered<'py>(py: Python<'py>, lowered: Lowered) -> PyResult<Bound<'py, PyDict>> {
     let out = PyDict::new(py);
     let ints = |name: &str, values: &mut dyn Iterator<Item = u32>| {
         out.set_item(name, PyArray1::from_iter(py, values.map(i64::from)))
@@ -222,7 +229,10 @@ fn write_lowered<'py>(py: Python<'py>, lowered: &Lowered) -> PyResult<Bound<'py,
     floats("stream_part", &mut streams.iter().map(|stream| stream.part))?;
     ints("path_offsets", &mut paths.offsets().iter().copied())?;
     ints("path_links", &mut paths.values().iter().copied())?;
-    out.set_item("is_estimate", lowered.is_estimate)?;
+    ints("summed", &mut lowered.summed.iter().copied())?;
+    let crowds = lowered.crowds.into_iter().map(|(kind, crowd)| (kind, Crowd(Arc::new(crowd))));
+    out.set_item("crowds", crowds.into_py_dict(py)?)?;
+    out.set_item("is_crowded", lowered.is_crowded)?;
     out.set_item("is_planned", PyArray1::from_slice(py, &lowered.is_planned))?;
     out.set_item("lacks_detours", lowered.lacks_detours)?;
     Ok(out)

@@ -1,9 +1,7 @@
 """The search over designs."""
 
 import math
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +11,8 @@ import polars as pl
 from railsim._base.checks import number, one_of, whole
 from railsim._base.columns import Bools, Floats
 from railsim._base.errors import InputError, TooLargeError
+from railsim._base.progress import Progress
+from railsim._base.threads import on_all_cores
 from railsim.explore.advise.appraisal import appraise
 from railsim.explore.advise.designs import Candidate, candidates_of
 from railsim.explore.advise.requirements import Models, Requirements, mix_of
@@ -39,6 +39,7 @@ MAX_ADVISED_GPUS = 2**20
 _MAX_SIMULATED_GPUS = 100_000
 
 
+@Progress("Trying designs")
 def advise(
     model: Models | None = None,
     *,
@@ -165,11 +166,7 @@ def _appraised(
         except InputError as refusal:
             return refusal
 
-    threads = ThreadPoolExecutor(os.cpu_count())
-    try:
-        outcomes = list(threads.map(attempt, candidates))
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+    outcomes = on_all_cores(attempt, candidates, "designs")
     rows = [outcome for outcome in outcomes if isinstance(outcome, dict)]
     refusals = [outcome for outcome in outcomes if isinstance(outcome, InputError)]
     return _best_first(rows, needs), refusals

@@ -6,6 +6,7 @@ from typing import Any
 import polars as pl
 
 from railsim._base.checks import one_of
+from railsim._base.progress import Progress
 from railsim._base.resources import data_table
 from railsim.papers.ledger import hetccl, rail_only, te_ccl
 from railsim.papers.ledger.findings import Figure, Findings
@@ -29,6 +30,7 @@ def claims(*, paper: str | None = None, prices: PricesLike = None) -> pl.DataFra
     return ledger(recomputed(paper, prices))
 
 
+@Progress("Recomputing claims")
 def recomputed(paper: str | None, prices: PricesLike) -> dict[str, Findings]:
     names = list(_PAPERS) if paper is None else [one_of("paper", paper, _PAPERS)]
     priced = load_prices(prices)

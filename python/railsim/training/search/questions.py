@@ -4,10 +4,11 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
+from threading import Condition
+from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache, cached
 
 from railsim._base.checks import one_of, whole
 from railsim._base.columns import Floats, Ints, floats, ints
@@ -29,7 +30,7 @@ from railsim.training.analytic.step_time import analytic_parts
 from railsim.training.experts import ExpertOptions, has_deepep
 from railsim.training.jobs import kernels_in
 from railsim.training.rank_map import Pool
-from railsim.training.search.candidates import lightest, placements, valid_plans
+from railsim.training.search.candidates import Kind, lightest, placements, valid_plans
 
 _SETTINGS = ["sequence_parallel", "overlap", "precision", "attention", "efficiency"]
 _SETTINGS += ["software", "gradients", "dispatch"]
@@ -112,6 +113,17 @@ def _checked(
     return tuple((name, code) for name, code in codes.items() if name in given), common
 
 
+class Room(NamedTuple):
+    """All of a pool that a ranking depends on."""
+
+    size: int
+    domains: int
+
+    @staticmethod
+    def of(pool: Pool) -> "Room":
+        return Room(pool.size, pool.domains)
+
+
 @dataclass(frozen=True, eq=False)
 class Candidates:
     plans: Plans
@@ -132,7 +144,7 @@ class Candidates:
         """The time if every dimension had a domain to itself."""
         return self.time(np.minimum(self.plans.degrees, network.size), network.at_best())
 
-    def best_placements(self, network: AlphaBetaModel, pool: Pool) -> tuple[Ints, Floats]:
+    def best_placements(self, network: AlphaBetaModel, pool: Room) -> tuple[Ints, Floats]:
         row, inside = placements(self.plans, pool.size, pool.domains)
         placed = self.take(row)
         time = placed.time(inside, network)
@@ -145,7 +157,7 @@ class Candidates:
         return inside[:, best], time[best]
 
 
-@lru_cache(maxsize=64)
+@cached(LRUCache(64), condition=Condition())
 def candidates_for(question: Question) -> tuple[Candidates, Floats]:
     """The plans that fit, in the order of their time on a network that costs nothing."""
     model, gpus, fixed = question.model, question.gpus, dict(question.fixed)
@@ -177,8 +189,20 @@ def candidates_for(question: Question) -> tuple[Candidates, Floats]:
     raise InputError(f"No plan on {gpus:,} GPUs has {fixed}. Fix fewer choices, or other values.")
 
 
+@cached(LRUCache(256), condition=Condition())
+def ranked_by_kind(
+    question: Question, kind: Kind, network: AlphaBetaModel, pool: Room, count: int
+) -> dict[Plan, float]:
+    """The fastest plans of each kind. Seeds and designs that look alike here share them."""
+    (found, floor), times = candidates_for(question), dict[Plan, float]()
+    kinds = kind(found.plans)
+    for rows in (np.flatnonzero(kinds == one) for one in np.unique(kinds)):
+        times |= ranked(found.take(rows), floor[rows], network, pool, count)
+    return times
+
+
 def ranked(
-    candidates: Candidates, floor: Floats, network: AlphaBetaModel, pool: Pool, count: int
+    candidates: Candidates, floor: Floats, network: AlphaBetaModel, pool: Room, count: int
 ) -> dict[Plan, float]:
     """The `count` fastest plans in closed form, each in its best placement, with its time.
 

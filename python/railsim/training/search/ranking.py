@@ -13,6 +13,7 @@ from railsim._base.checks import one_of, whole
 from railsim._base.columns import floats
 from railsim._base.display import in_one_cell
 from railsim._base.errors import InputError, NoRouteError
+from railsim._base.progress import Progress
 from railsim.collectives.backends import BACKENDS
 from railsim.fabric import Cluster, check_cluster
 from railsim.llm.model import Model, as_model
@@ -24,7 +25,7 @@ from railsim.training.jobs import Job
 from railsim.training.rank_map import Pool, map_ranks
 from railsim.training.search.candidates import Kind, as_one, by_shape, by_zero
 from railsim.training.search.crossings import divisible, ranked_across, with_batch
-from railsim.training.search.questions import Question, candidates_for, ranked
+from railsim.training.search.questions import Question, Room, candidates_for, ranked, ranked_by_kind
 from railsim.training.search.shortlist import Shortlist
 from railsim.training.steps import METHODS, Step, step_of
 from railsim.workloads import RoutingName, Settings, Simulator
@@ -38,6 +39,7 @@ _TYPES |= {"notes": pl.String, "gradients": pl.String, "etp": pl.Int64, "dp_shar
 _TYPES |= dict.fromkeys(["layers_per_stage", "batch_per_replica"], pl.List(pl.Int64))
 
 
+@Progress("Trying plans")
 def best_plans(
     cluster: Cluster,
     model: Model | str,
@@ -93,6 +95,7 @@ def best_plans(
     return pl.DataFrame(columns, schema_overrides=_TYPES).sort("time", maintain_order=True)[:top]
 
 
+@Progress("Trying plans")
 def best_step(
     cluster: Cluster,
     model: Model | str,
@@ -176,13 +179,9 @@ def _for_one_vendor(
     network = alpha_beta_of(cluster, pool.size, pool.gpus)
     for question in questions:
         try:
-            found, floor = candidates_for(question)
+            times |= ranked_by_kind(question, kind, network, Room.of(pool), count)
         except InputError as refusal:
             refusals.append(refusal)
-            continue
-        kinds = kind(found.plans)
-        for rows in (np.flatnonzero(kinds == one) for one in np.unique(kinds)):
-            times |= ranked(found.take(rows), floor[rows], network, pool, count)
     if len(refusals) == len(questions):
         raise refusals[0]
     return sorted(times, key=times.__getitem__)
@@ -205,9 +204,9 @@ def _for_mixed(cluster: Cluster, question: Question, count: int) -> list[Plan]:
         except InputError as refusal:
             refusals.append(refusal)
             continue
-        plans += ranked(found, floor, network, pool, count)
+        plans += ranked(found, floor, network, Room.of(pool), count)
         for rows in (np.flatnonzero(found.plans.pp == pp) for pp in np.unique(found.plans.pp)):
-            plans += ranked(found.take(rows), floor[rows], network, pool, _RUNNERS_UP)
+            plans += ranked(found.take(rows), floor[rows], network, Room.of(pool), _RUNNERS_UP)
     kept = [plan for plan in (with_batch(plan, batch) for plan in plans) if plan]
     if refusals and not kept:
         raise refusals[-1]

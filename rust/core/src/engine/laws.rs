@@ -6,7 +6,8 @@ use std::ops::ControlFlow;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{EngineError, Transfers, run, unwatched};
+use super::accuracy::finishes;
+use super::{Accuracy, EngineError, Transfers, run, unwatched};
 
 fn fair_rates(transfers: &Transfers, mut rising: Vec<usize>) -> Vec<f64> {
     let mut rates = vec![0.0; transfers.size.len()];
@@ -66,6 +67,13 @@ fn workloads() -> impl Strategy<Value = Transfers> {
     })
 }
 
+/// By task: how far, relatively, its finish is from the exact one if even few flows take steps.
+fn gaps(transfers: &Transfers, tolerance: f64) -> Vec<f64> {
+    let [quick, exact] = [Accuracy { tolerance, least_crowd: 12 }, Accuracy::EXACT]
+        .map(|accuracy| finishes(transfers, &run(transfers, accuracy, &mut unwatched).unwrap()));
+    quick.iter().zip(exact).map(|(quick, exact)| (quick / exact - 1.0).abs()).collect()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 128,
@@ -76,18 +84,35 @@ proptest! {
 
     #[test]
     fn local_repair_agrees_with_filling_from_scratch(transfers in workloads()) {
-        let sent = run(&transfers, 0.0, &mut unwatched).unwrap().sent;
+        let sent = run(&transfers, Accuracy::EXACT, &mut unwatched).unwrap().sent;
         for (ours, expected) in sent.iter().zip(sent_from_scratch(&transfers)) {
             prop_assert!((ours / expected - 1.0).abs() < 1e-9, "{ours} is not {expected}");
         }
     }
 
     #[test]
-    fn the_last_finish_is_within_the_tolerance(transfers in workloads(), tolerance in 0.001..0.2) {
-        let last = |tolerance| {
-            run(&transfers, tolerance, &mut unwatched).unwrap().sent.into_iter().fold(0.0, f64::max)
-        };
-        prop_assert!((last(tolerance) / last(0.0) - 1.0).abs() <= tolerance);
+    fn each_task_ends_within_the_tolerance(
+        mut transfers in workloads(),
+        tolerance in 0.001..0.2,
+        lone in 0..6_u32,
+    ) {
+        transfers.task = (0..transfers.size.len() as u32).map(|flow| flow.min(lone)).collect();
+        for gap in gaps(&transfers, tolerance) {
+            prop_assert!(gap <= tolerance, "a task is {gap} off");
+        }
+    }
+
+    #[test]
+    fn steps_bear_figures_that_lie_far_apart(
+        mut transfers in workloads(),
+        powers in prop::collection::vec(-40..40, 324),
+        spread in prop_oneof![Just(1), Just(4), Just(10)],
+    ) {
+        let figures = transfers.capacity.iter_mut().chain(&mut transfers.size);
+        figures.zip(powers).for_each(|(figure, power)| *figure *= 10_f64.powi(power / spread));
+        transfers.task = vec![0; transfers.size.len()];
+        let gap = gaps(&transfers, 0.01)[0];
+        prop_assert!(gap <= 0.01, "the last finish is {gap} off");
     }
 }
 
@@ -96,7 +121,7 @@ fn a_watcher_can_stop_a_run_midway() {
     let mut transfers = Transfers { capacity: vec![1.0], ..Transfers::default() };
     (1..=100_000).for_each(|size| transfers.push(f64::from(size), &[(0, 1.0)]));
     let mut done_at_the_stop = 0;
-    let outcome = run(&transfers, 0.0, &mut |done| {
+    let outcome = run(&transfers, Accuracy::EXACT, &mut |done| {
         done_at_the_stop = done;
         if done > 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });

@@ -28,15 +28,6 @@ pub struct Crossing {
     pub coefficient: f64,
 }
 
-/// Whether the search for guests that are a little too fast has been put off.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Review {
-    #[default]
-    NotNeeded,
-    Deferred,
-    Due,
-}
-
 /// All that a repair reads, in two cache lines.
 #[derive(Clone, Debug, Default)]
 #[repr(align(128))]
@@ -56,5 +47,4 @@ pub struct Link {
     /// How many repairs there had been when the monitor was last armed.
     pub armed_at: usize,
     pub is_delicate: bool,
-    pub review: Review,
 }

@@ -1,18 +1,22 @@
 //! Max-min fair sharing of links among a DAG of transfers and delays.
 //!
 //! `player` follows the dependencies and tells `sharing` when transfers begin; `sharing` keeps
-//! the rates fair and says when each has been sent. `spraying` and `pauses` add the waits
+//! the rates fair and says when each has been sent. Where very many flows of one task are under
+//! way and a tolerance is given, `stepping` takes its place. `spraying` and `pauses` add the waits
 //! that packets cause, for transfers that ask for them. The engine knows nothing of GPUs.
 //!
 //! ```
-//! use railsim_core::engine::{Transfers, run, unwatched};
+//! use railsim_core::engine::{Accuracy, Transfers, run, unwatched};
 //!
 //! let mut transfers = Transfers { capacity: vec![10.0], ..Transfers::default() };
 //! transfers.push(10.0, &[(0, 1.0)]);
 //! transfers.push(30.0, &[(0, 1.0)]);
-//! assert_eq!(run(&transfers, 0.0, &mut unwatched).unwrap().sent, [2.0, 4.0]);
+//! assert_eq!(run(&transfers, Accuracy::EXACT, &mut unwatched).unwrap().sent, [2.0, 4.0]);
 //! ```
 
+mod accuracy;
+pub mod crowd;
+mod crowding;
 mod footprint;
 mod group;
 mod heap;
@@ -25,6 +29,7 @@ mod repair;
 mod routes;
 mod sharing;
 mod spraying;
+mod stepping;
 mod transfers;
 
 #[cfg(test)]
@@ -32,6 +37,9 @@ mod laws;
 
 use std::ops::ControlFlow;
 
+pub use accuracy::Accuracy;
+use accuracy::Stepping;
+pub use crowd::Crowd;
 pub use pauses::Lossless;
 use player::Player;
 pub use spraying::Spraying;
@@ -43,6 +51,9 @@ pub struct Timeline {
     pub began: Vec<f64>,
     pub sent: Vec<f64>,
     pub arrived: Vec<f64>,
+    /// If any of it was played in steps: how far, relatively, a task's finish moved at most when
+    /// their length was last halved.
+    pub doubt: Option<f64>,
 }
 
 /// Hears, every few milliseconds of a long run, how many transfers are done. It may stop the run.
@@ -53,31 +64,35 @@ pub fn unwatched(_done: usize) -> ControlFlow<()> {
     ControlFlow::Continue(())
 }
 
-/// Plays the transfers until the last has arrived. A `tolerance` of zero is exact.
+/// Plays the transfers until the last has arrived.
 pub fn run(
     transfers: &Transfers,
-    tolerance: f64,
+    accuracy: Accuracy,
     watcher: Watcher,
 ) -> Result<Timeline, EngineError> {
     let routes = transfers.checked_routes()?;
-    let mut player = Player::new(transfers, &routes, tolerance)?;
-    player.play_until(f64::MAX, watcher)?;
-    Ok(player.into_timeline())
+    accuracy.refine(transfers, |stepping| {
+        let mut player = Player::new(transfers, &routes, stepping)?;
+        player.play_until(f64::MAX, watcher)?;
+        Ok((player.stepped_from, player.into_timeline()))
+    })
 }
 
-/// The bytes that each transfer has yet to send at a moment.
+/// The bytes that each transfer has yet to send at a moment. A crowd has as much of its size left
+/// as its slowest flow has.
 pub fn bytes_left(
     transfers: &Transfers,
     at: f64,
-    tolerance: f64,
+    accuracy: Accuracy,
     watcher: Watcher,
 ) -> Result<Vec<f64>, EngineError> {
     let routes = transfers.checked_routes()?;
-    let mut player = Player::new(transfers, &routes, tolerance)?;
+    let mut player = Player::new(transfers, &routes, accuracy.unchecked(transfers))?;
     player.play_until(at, watcher)?;
     let mut left = transfers.size.clone();
-    player.done_by(at).for_each(|transfer| left[transfer] = 0.0);
-    player.under_way(at).for_each(|(transfer, bytes)| left[transfer] = bytes);
+    let begun = player.done_by(at).chain(player.under_way(at).map(|(transfer, _)| transfer));
+    begun.for_each(|transfer| left[transfer] = 0.0);
+    player.under_way(at).for_each(|(transfer, bytes)| left[transfer] = left[transfer].max(bytes));
     Ok(left)
 }
 
@@ -85,29 +100,24 @@ pub fn bytes_left(
 pub fn link_bytes_until(
     transfers: &Transfers,
     times: &[f64],
-    tolerance: f64,
+    accuracy: Accuracy,
     watcher: Watcher,
 ) -> Result<Vec<f64>, EngineError> {
     let routes = transfers.checked_routes()?;
-    let mut player = Player::new(transfers, &routes, tolerance)?;
-    let carry = |row: &mut [f64], transfer: usize, bytes: f64| {
-        transfers.hops(transfer).for_each(|(link, share)| row[link as usize] += share * bytes);
-    };
+    let mut player = Player::new(transfers, &routes, accuracy.unchecked(transfers))?;
     let mut rows = Vec::with_capacity(times.len() * transfers.capacity.len());
     let mut of_finished = vec![0.0; transfers.capacity.len()];
     let mut counted = 0;
     for &time in times {
         player.play_until(time, watcher)?;
         player.report(watcher)?;
-        for &transfer in &player.finished()[counted..] {
-            carry(&mut of_finished, transfer as usize, transfers.size[transfer as usize]);
+        for transfer in player.finished()[counted..].iter().map(|&transfer| transfer as usize) {
+            transfers.carry(transfer, transfers.size[transfer], &mut of_finished);
         }
         counted = player.finished().len();
         let row = rows.len();
         rows.extend_from_slice(&of_finished);
-        for (transfer, left) in player.under_way(time) {
-            carry(&mut rows[row..], transfer, transfers.size[transfer] - left);
-        }
+        player.add_carried(time, &mut rows[row..]);
     }
     Ok(rows)
 }

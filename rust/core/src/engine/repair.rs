@@ -3,14 +3,12 @@
 //! A repair finds the link's fair level, gives its group that rate and takes in every faster
 //! guest, which may make further links dirty. In any order this ends: no repair sets a level below the
 //! lowest true one, so the link that has that level is soon right for good, and then the next.
-//!
-//! A tolerance is slack in what counts as fair: it allows errors of rate, and delays no event.
 
 use std::hint::black_box;
 
 use super::group::Group;
 use super::level::{Guest, fair_level};
-use super::link::{CompensatedSum, Crossing, Link, Review};
+use super::link::{CompensatedSum, Crossing, Link};
 use super::sharing::Sharing;
 
 /// Rates this close, relatively, are the same rate.
@@ -21,35 +19,27 @@ const MAX_ERROR_BOUND: f64 = 2e4;
 const SHORT_SUM: usize = 64;
 /// Smaller groups are walked member by member.
 const FEWEST_FOR_A_FOOTPRINT: usize = 8;
-/// Links with fewer flows are cheap to keep exact, whatever the tolerance.
-const FEWEST_FOR_SLACK: u32 = 16;
-/// The share of the tolerance that one link may use.
-const SLACK_PER_TOLERANCE: f64 = 0.8;
-/// Until a deferred review, guests may be too fast by this multiple of the slack.
-const SLACK_UNTIL_REVIEW: f64 = 8.0;
 
 impl Sharing<'_> {
     pub(super) fn repair(&mut self, link: usize) {
         self.repairs += 1;
         self.work += 16;
         let tie = self.tie();
-        let is_crowded = self.links[link].flows >= FEWEST_FOR_SLACK;
-        let slack = tie.max(if is_crowded { self.tolerance * SLACK_PER_TOLERANCE } else { 0.0 });
         self.guests.clear();
         let level = match self.gauged_level(link) {
-            Some(level) if self.can_leave_guests(link, level, slack) => level,
+            Some(level) if self.monitors.by_link[link].fastest <= level * (1.0 + tie) => level,
             _ => self.survey(link, tie),
         };
         let rate = self.monitors.rates[link];
         if self.links[link].group.members.is_empty() && self.guests.is_empty() {
             self.monitors.rates[link] = 0.0;
-        } else if (level - rate).abs() > slack * rate {
+        } else if (level - rate).abs() > tie * rate {
             self.set_rate(link, level);
         }
         if !self.guests.is_empty() {
             self.take_in_guests(link as u32, level.max(self.monitors.rates[link]) * (1.0 + tie));
         }
-        self.arm(link, slack);
+        self.arm(link, tie);
     }
 
     /// Should rounding ever make links dirty each other in a circle, ties widen until it stops.
@@ -82,25 +72,6 @@ impl Sharing<'_> {
         } else {
             (link.error_bound < MAX_ERROR_BOUND * spare).then(|| spare / link.own.value())
         }
-    }
-
-    /// Whether no guest is too fast, or none by so much that it cannot wait for the next review.
-    fn can_leave_guests(&mut self, link: usize, level: f64, slack: f64) -> bool {
-        let fastest = self.monitors.by_link[link].fastest;
-        if fastest <= level * (1.0 + slack) {
-            return true;
-        }
-        // A review waits for a small share of the life of even the youngest flow.
-        let review_at = self.now + self.tolerance * (self.now - self.began_at);
-        let review = &mut self.links[link].review;
-        let can_wait = review_at > self.now
-            && *review != Review::Due
-            && fastest <= level * (1.0 + slack * SLACK_UNTIL_REVIEW);
-        if can_wait && std::mem::replace(review, Review::Deferred) == Review::NotNeeded {
-            self.deferred.push(link as u32);
-            self.review_at = self.review_at.min(review_at);
-        }
-        can_wait
     }
 
     /// The link's fair level, from its flows. Leaves in `guests` those that are too fast, and
@@ -235,23 +206,17 @@ impl Sharing<'_> {
     }
 
     /// Sets the bounds within which whatever guests do leaves the link as good as fair.
-    pub(super) fn arm(&mut self, link: usize, slack: f64) {
+    pub(super) fn arm(&mut self, link: usize, tie: f64) {
         let (taken, rate) = (self.taken(link), self.monitors.rates[link]);
         let (monitor, link) = (&mut self.monitors.by_link[link], &mut self.links[link]);
         let used = link.own.value() * rate;
         link.expected = if rate > 0.0 { link.capacity - used } else { 0.0 };
         (monitor.excess, link.armed_at) = (taken - link.expected, self.repairs);
-        let patience = if link.review == Review::Deferred {
-            SLACK_UNTIL_REVIEW
-        } else {
-            link.review = Review::NotNeeded;
-            1.0
-        };
         if link.is_delicate {
             // No excess is within a negative leeway: every change marks it dirty.
             monitor.arm(-1.0, 0.0);
         } else if rate > 0.0 {
-            monitor.arm(used * slack, rate * (1.0 + slack * patience));
+            monitor.arm(used * tie, rate * (1.0 + tie));
         } else {
             monitor.arm(link.capacity * (1.0 + TIE), f64::INFINITY);
         }

@@ -13,7 +13,7 @@
 use super::footprint::Scratch;
 use super::heap::{Entry, Heap};
 use super::level::Guest;
-use super::link::{CompensatedSum, Crossing, Link, Review};
+use super::link::{CompensatedSum, Crossing, Link};
 use super::monitors::LinkMonitors;
 use super::routes::Routes;
 use super::transfers::EngineError;
@@ -26,8 +26,6 @@ pub type Pause<'a> = &'a mut dyn FnMut() -> Result<(), EngineError>;
 
 pub struct Sharing<'a> {
     pub(super) routes: &'a Routes,
-    /// It may be raised at any time.
-    pub tolerance: f64,
     pub(super) now: f64,
     pub(super) links: Vec<Link>,
     /// By link. Flows that are done stay listed until they are a fifth of the list.
@@ -42,11 +40,6 @@ pub struct Sharing<'a> {
     due_places: Vec<u32>,
     /// By link: the summed coefficients of the flows that are just beginning.
     beginning: Vec<f64>,
-    /// When a flow last began.
-    pub(super) began_at: f64,
-    /// Links whose review is put off, and until when.
-    pub(super) deferred: Vec<u32>,
-    pub(super) review_at: f64,
     /// Repairs so far, and how many there had been when rates were last fair.
     pub(super) repairs: usize,
     pub(super) fair_at: usize,
@@ -62,7 +55,6 @@ impl<'a> Sharing<'a> {
         let link = |(&capacity, &is_delicate)| Link { capacity, is_delicate, ..Link::default() };
         let mut sharing = Self {
             routes,
-            tolerance: 0.0,
             now: 0.0,
             links: routes.capacity.iter().zip(&routes.delicate).map(link).collect(),
             crossings: vec![Vec::new(); links],
@@ -72,9 +64,6 @@ impl<'a> Sharing<'a> {
             due: Heap::default(),
             due_places: vec![NOWHERE; links],
             beginning: vec![0.0; links],
-            began_at: 0.0,
-            deferred: Vec::new(),
-            review_at: f64::INFINITY,
             repairs: 0,
             fair_at: 0,
             scratch: Scratch::new(links),
@@ -85,9 +74,9 @@ impl<'a> Sharing<'a> {
         sharing
     }
 
-    /// When the next flow will be done, or the next review is due. Rates must be fair.
+    /// When the next flow will be done. Rates must be fair.
     pub fn next_event(&self) -> f64 {
-        self.due.least().map_or(f64::INFINITY, |group| group.key.min(self.review_at))
+        self.due.least().map_or(f64::INFINITY, |group| group.key)
     }
 
     /// The flows under way, with the bytes they have left at a moment before the next event.
@@ -96,18 +85,15 @@ impl<'a> Sharing<'a> {
         links.flat_map(move |link| self.links[link].group.bytes_left(self.monitors.rates[link], at))
     }
 
-    /// Moves on to `now`, and takes out every flow that is done by `horizon`.
+    /// Moves on to `now`, and takes out every flow that is done by `horizon`. It ends `now`.
     pub fn finish(
         &mut self,
         now: f64,
         horizon: f64,
-        done: &mut Vec<u32>,
+        done: &mut Vec<(u32, f64)>,
         pause: Pause,
     ) -> Result<(), EngineError> {
         self.now = now;
-        if now >= self.review_at {
-            self.review();
-        }
         while let Some(group) = self.due.least().filter(|group| group.key <= horizon) {
             let link = group.item as usize;
             let rate = self.monitors.rates[link];
@@ -115,7 +101,7 @@ impl<'a> Sharing<'a> {
             let mut next = self.links[link].group.members.least();
             while let Some(Entry { item: flow, .. }) = next {
                 self.take_out(flow, rate);
-                done.push(flow);
+                done.push((flow, now));
                 if done.len().is_multiple_of(FLOWS_BETWEEN_PAUSES) {
                     pause()?;
                 }
@@ -126,16 +112,17 @@ impl<'a> Sharing<'a> {
         Ok(())
     }
 
-    /// Puts each flow in the group of its likeliest bottleneck.
-    pub fn begin(&mut self, flows: &[u32], size: &[f64], pause: Pause) -> Result<(), EngineError> {
-        if flows.is_empty() {
-            return Ok(());
-        }
-        self.began_at = self.now;
-        self.review();
-        in_batches(flows, pause, |flow| self.cross_links(flow))?;
-        in_batches(flows, pause, |flow| self.guess_home(flow))?;
-        in_batches(flows, pause, |flow| self.move_in(flow, size[flow as usize]))
+    /// Puts each flow, given with its bytes, in the group of its likeliest bottleneck.
+    pub fn begin(
+        &mut self,
+        now: f64,
+        flows: &[(u32, f64)],
+        pause: Pause,
+    ) -> Result<(), EngineError> {
+        self.now = now;
+        in_batches(flows, pause, |flow, _| self.cross_links(flow))?;
+        in_batches(flows, pause, |flow, _| self.guess_home(flow))?;
+        in_batches(flows, pause, |flow, bytes| self.move_in(flow, bytes))
     }
 
     /// Repairs links until rates are fair, or `work` reaches `limit`. Returns whether they are.
@@ -172,14 +159,6 @@ impl<'a> Sharing<'a> {
         let group = &mut self.links[home as usize].group;
         group.advance(self.monitors.rates[home as usize], self.now);
         group.leave(flow, &self.routes.hops[flow as usize], &mut self.member_places)
-    }
-
-    fn review(&mut self) {
-        self.review_at = f64::INFINITY;
-        while let Some(link) = self.deferred.pop() {
-            self.links[link as usize].review = Review::Due;
-            self.monitors.mark_dirty(link);
-        }
     }
 
     fn cross_links(&mut self, flow: u32) {
@@ -268,9 +247,13 @@ impl<'a> Sharing<'a> {
     }
 }
 
-fn in_batches(flows: &[u32], pause: Pause, mut step: impl FnMut(u32)) -> Result<(), EngineError> {
+fn in_batches(
+    flows: &[(u32, f64)],
+    pause: Pause,
+    mut step: impl FnMut(u32, f64),
+) -> Result<(), EngineError> {
     for batch in flows.chunks(FLOWS_BETWEEN_PAUSES) {
-        batch.iter().for_each(|&flow| step(flow));
+        batch.iter().for_each(|&(flow, bytes)| step(flow, bytes));
         if batch.len() == FLOWS_BETWEEN_PAUSES {
             pause()?;
         }

@@ -5,6 +5,7 @@
 //! takes extra time only if the links had none to spare. With c = 2, links that were full with
 //! 100 packets each end 20 packet times late, and links that were half full end on time.
 
+use super::stepping::Stepper;
 use super::transfers::Transfers;
 
 #[derive(Clone, Debug, Default)]
@@ -24,25 +25,61 @@ pub struct SprayedLoads<'a> {
     under_way: Vec<f64>,
     /// By link: the bytes of the flows that have ended.
     ended: Vec<f64>,
-    /// By hop: what `ended` was for its link when its flow began.
+    /// By link. The two columns above count a crowd as ended, and these are its flows that are not.
+    in_crowds: Vec<Unfinished>,
+    /// By hop: the bytes that had ended on its link when its flow began.
     ended_before: Vec<f64>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Unfinished {
+    coefficient: f64,
+    bytes: f64,
 }
 
 impl<'a> SprayedLoads<'a> {
     pub fn new(transfers: &'a Transfers, spraying: &'a Spraying) -> Self {
         let by_link = vec![0.0; transfers.capacity.len()];
         let ended_before = vec![0.0; transfers.coefficient.len()];
-        Self { transfers, spraying, under_way: by_link.clone(), ended: by_link, ended_before }
-    }
-
-    pub fn begin(&mut self, flow: usize) {
-        for (hop, link, on_wire) in self.sprayed_hops(flow) {
-            self.under_way[link] += on_wire;
-            self.ended_before[hop] = self.ended[link];
+        let in_crowds = vec![Unfinished::default(); by_link.len()];
+        Self {
+            transfers,
+            spraying,
+            under_way: by_link.clone(),
+            ended: by_link,
+            in_crowds,
+            ended_before,
         }
     }
 
+    pub fn begin(&mut self, flow: usize) {
+        let is_crowd = self.transfers.crowd(flow as u32).is_some();
+        for (hop, link, on_wire) in self.sprayed_hops(flow) {
+            self.ended_before[hop] = self.ended[link] - self.in_crowds[link].bytes;
+            if is_crowd {
+                self.ended[link] += on_wire * self.transfers.size[flow];
+                self.in_crowds[link].bytes += on_wire * self.transfers.size[flow];
+            } else {
+                self.under_way[link] += on_wire;
+            }
+        }
+    }
+
+    /// Must be called before any transfer begins or ends after a step.
+    pub fn follow_crowds(&mut self, stepper: &Stepper) {
+        self.in_crowds.fill(Unfinished::default());
+        stepper.crowd_flows(|transfer, link, coefficient, bytes| {
+            let (unfinished, duty) =
+                (&mut self.in_crowds[link as usize], self.spraying.duty[transfer]);
+            unfinished.coefficient += coefficient * duty;
+            unfinished.bytes += bytes * duty;
+        });
+    }
+
     pub fn end(&mut self, flow: usize) {
+        if self.transfers.crowd(flow as u32).is_some() {
+            return;
+        }
         for (_, link, on_wire) in self.sprayed_hops(flow) {
             self.under_way[link] -= on_wire;
             self.ended[link] += on_wire * self.transfers.size[flow];
@@ -54,8 +91,10 @@ impl<'a> SprayedLoads<'a> {
         let late = self.sprayed_hops(flow).map(|(hop, link, _)| {
             let capacity = self.transfers.capacity[link];
             // Sharing is fair, so each flow that is still under way has sent about as much.
-            let unfinished = self.under_way[link].max(0.0) * self.transfers.size[flow];
-            let load = self.ended[link] - self.ended_before[hop] + unfinished;
+            let crowds = self.in_crowds[link];
+            let under_way = self.under_way[link].max(0.0) + crowds.coefficient;
+            let ended = (self.ended[link] - crowds.bytes - self.ended_before[hop]).max(0.0);
+            let load = ended + under_way * self.transfers.size[flow];
             let load = load.min(capacity * took * self.spraying.duty[flow]);
             (load + (self.spraying.scatter[link] * load).sqrt()) / capacity - took
         });

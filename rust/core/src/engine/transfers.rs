@@ -1,11 +1,15 @@
 //! What the engine plays, and what it refuses.
 
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
 use super::routes::Routes;
-use super::{Lossless, Spraying};
+use super::{Crowd, Lossless, Spraying};
 use crate::ragged::Ragged;
 
 /// Figures stay within this factor of one, so that no product of them overflows.
-const RANGE: f64 = 1e50;
+pub(super) const RANGE: f64 = 1e50;
 
 /// Links, and transfers over them. Every column but `capacity` and `coefficient` is by transfer.
 #[derive(Clone, Debug, Default)]
@@ -24,6 +28,11 @@ pub struct Transfers {
     pub coefficient: Vec<f64>,
     pub after_sent: Ragged<u32>,
     pub after_arrived: Ragged<u32>,
+    /// Of the transfers of one task, only the last finish is held to a tolerance. If this is left
+    /// empty, each is a task of its own.
+    pub task: Vec<u32>,
+    /// The transfers that stand for many flows.
+    pub crowds: FxHashMap<u32, Arc<Crowd>>,
     /// Without these two, the flows are pure fluid.
     pub spraying: Option<Spraying>,
     pub lossless: Option<Lossless>,
@@ -70,6 +79,23 @@ impl Transfers {
         self.links[transfer].iter().copied().zip(coefficients.iter().copied())
     }
 
+    /// Adds to a figure for each link what so many bytes of a transfer put on it.
+    pub(super) fn carry(&self, transfer: usize, bytes: f64, by_link: &mut [f64]) {
+        self.hops(transfer).for_each(|(link, share)| by_link[link as usize] += share * bytes);
+    }
+
+    pub(super) fn task_of(&self, transfer: u32) -> u32 {
+        self.task.get(transfer as usize).copied().unwrap_or(transfer)
+    }
+
+    pub(super) fn count_tasks(&self) -> usize {
+        self.task.iter().max().map_or(self.size.len(), |&last| last as usize + 1)
+    }
+
+    pub(super) fn crowd(&self, transfer: u32) -> Option<&Crowd> {
+        self.crowds.get(&transfer).map(Arc::as_ref)
+    }
+
     /// The transfers that one waits for, in either way.
     pub(super) fn awaited(&self, transfer: usize) -> impl Iterator<Item = u32> {
         self.after_sent[transfer].iter().chain(&self.after_arrived[transfer]).copied()
@@ -90,6 +116,7 @@ impl Transfers {
         let columns = [
             ("latency", self.latency.len(), count),
             ("start", self.start.len(), count),
+            ("task", if self.task.is_empty() { count } else { self.task.len() }, count),
             ("links", self.links.len(), count),
             ("after_sent", self.after_sent.len(), count),
             ("after_arrived", self.after_arrived.len(), count),

@@ -5,8 +5,6 @@
 //! senders. The searches run on all cores.
 
 use std::ops::Range;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::twins::Twins;
 use crate::fabric::{NodeId, Zone};
@@ -14,6 +12,7 @@ use crate::ragged::Ragged;
 use crate::routing::hashing::{Choices, Hashing};
 use crate::routing::segments::{Segments, Sender, Steering, cross};
 use crate::routing::{Router, Routing};
+use crate::threads;
 use crate::traffic::{KeepGoing, LowerError, Tally};
 
 /// Blocks are routed once they hold this many ends, which bounds the memory.
@@ -190,29 +189,16 @@ impl<'a> Demand<'a> {
         while self.shards.len() < count {
             self.shards.push(Shard::new(router, routing, self.steering.clone()));
         }
-        let idle =
-            Mutex::new(self.shards.iter_mut().zip(ends.chunks(ends.len().div_ceil(count).max(1))));
-        let has_stopped = AtomicBool::new(false);
-        let work = |keep_going: KeepGoing| {
-            while let Some((shard, ends)) = idle.lock().ok().and_then(|mut idle| idle.next()) {
-                for &(to, receivers) in ends {
-                    if !keep_going() {
-                        has_stopped.store(true, Ordering::Relaxed);
-                        return;
-                    }
+        let parts = self.shards.iter_mut().zip(ends.chunks(ends.len().div_ceil(count).max(1)));
+        let finished =
+            threads::map_while(parts.collect(), keep_going, |(shard, ends), keep_going| {
+                ends.iter().all(|&(to, receivers)| {
                     shard.route(&blocks, twins, zone, to, receivers);
-                }
-            }
-        };
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(count);
-        std::thread::scope(|scope| {
-            for _ in 1..threads {
-                scope.spawn(|| work(&mut || !has_stopped.load(Ordering::Relaxed)));
-            }
-            work(keep_going);
-        });
+                    keep_going()
+                })
+            });
         match self.shards.iter().find_map(|shard| shard.cut_off) {
-            _ if has_stopped.into_inner() => Err(LowerError::Interrupted),
+            _ if finished.contains(&false) => Err(LowerError::Interrupted),
             Some((src, dst)) => Err(LowerError::NoRoute { src, dst }),
             None => Ok(()),
         }

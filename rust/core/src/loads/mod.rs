@@ -29,11 +29,9 @@ pub struct Loads {
     pub latency: Latency,
 }
 
-/// Sums an exchange that the walker has entered. A flow counts as the `weight` of its size, and
-/// without one, every pair counts as 1.
+/// Sums an exchange that the walker has entered. Each flow counts as its share.
 pub fn sum(
     exchange: &Exchange,
-    weight: Option<impl Fn(f64) -> f64>,
     walker: &mut Walker,
     routing: Routing,
     total: &mut Tally,
@@ -57,16 +55,12 @@ pub fn sum(
         let mut ranks: Vec<usize> = (0..group.len()).collect();
         ranks.sort_by_key(|&rank| group[rank]);
         let gpus: Vec<NodeId> = ranks.iter().map(|&rank| group[rank]).collect();
-        let size =
-            |from: usize, to: usize| exchange.size_between(ranks[from], ranks[to], gpus.len());
-        match &weight {
-            Some(weight) => {
-                sum.pair_by_pair(&gpus, exchange.border_only, |a, b| weight(size(a, b)))?
-            }
-            None if gpus.len() < RANKS_WORTH_CLASSES => {
-                sum.pair_by_pair(&gpus, exchange.border_only, |_, _| 1.0)?
-            }
-            None => sum.class_by_class(&gpus, exchange.border_only)?,
+        if exchange.shares.is_some() || gpus.len() < RANKS_WORTH_CLASSES {
+            let share =
+                |from: usize, to: usize| exchange.share_between(ranks[from], ranks[to], gpus.len());
+            sum.pair_by_pair(&gpus, exchange.border_only, share)?;
+        } else {
+            sum.class_by_class(&gpus, exchange.border_only)?;
         }
     }
     sum.finish()

@@ -88,8 +88,9 @@ fn plan_together(
             Ok(())
         };
         match &pattern.body {
-            Body::Exchange(exchange) => exchange
-                .for_each_flow(router, 0.0, |src, dst, size| ask(src, dst, size * bytes[0]))?,
+            Body::Exchange(exchange) => {
+                exchange.for_each_flow(router, |src, dst, size| ask(src, dst, size * bytes[0]))?
+            }
             Body::Flows { size, hops, apart, .. } => {
                 for (flow, hops) in hops.rows().enumerate() {
                     let size = size[flow] * bytes[if *apart { flow } else { 0 }];

@@ -54,17 +54,15 @@ impl<'a, 'r, 'k> Lister<'a, 'r, 'k> {
         Ok(())
     }
 
-    /// Lists what each flow of an exchange has beyond its first `skipped` bytes.
     pub fn list_exchange(
         &mut self,
         number: u32,
         exchange: &Exchange,
-        skipped: f64,
         budget: &mut Budget,
     ) -> Result<(), LowerError> {
         let router = self.resources.router;
         self.walker.start_flow();
-        exchange.for_each_flow(router, skipped, |src, dst, size| {
+        exchange.for_each_flow(router, |src, dst, size| {
             if exchange.paced {
                 return budget.spend_on_route(self.hop(src, dst, size / exchange.size)?);
             }

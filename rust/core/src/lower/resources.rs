@@ -15,8 +15,6 @@ pub struct Resources<'a> {
     pub routing: Routing,
     /// The bundle of each link that some flow is pinned to.
     pinned: FxHashMap<LinkId, BundleId>,
-    /// Copies of resources that only set a pace. They are numbered after the real ones.
-    copies: Vec<u32>,
 }
 
 impl<'a> Resources<'a> {
@@ -41,19 +39,10 @@ impl<'a> Resources<'a> {
             Routing::Spray if splits_a_bundle => Routing::SprayOverLinks,
             other => other,
         };
-        Self { router, routing, pinned, copies: Vec::new() }
-    }
-
-    pub fn add_copy(&mut self, resource: u32) -> u32 {
-        self.copies.push(resource);
-        self.count() as u32 - 1
+        Self { router, routing, pinned }
     }
 
     pub fn count(&self) -> usize {
-        self.count_real() + self.copies.len()
-    }
-
-    fn count_real(&self) -> usize {
         match self.routing {
             Routing::Spray => self.router.bundles.all.len(),
             _ => self.router.fabric.links.len(),
@@ -66,7 +55,6 @@ impl<'a> Resources<'a> {
 
     /// The capacity of a resource, and one of its links.
     pub fn describe(&self, resource: u32) -> (f64, LinkId) {
-        let resource = self.original(resource);
         let (Router { fabric, bundles, .. }, at) = (self.router, resource as usize);
         match self.routing {
             Routing::Spray => (bundles.all[at].capacity, bundles.links[at][0]),
@@ -74,17 +62,9 @@ impl<'a> Resources<'a> {
         }
     }
 
-    /// The real resource that a copy stands for.
-    fn original(&self, resource: u32) -> u32 {
-        let copied = (resource as usize).checked_sub(self.count_real());
-        copied.map_or(resource, |copy| self.copies[copy])
-    }
-
     fn count_links(&self, resource: u32) -> u32 {
         match self.routing {
-            Routing::Spray => {
-                self.router.bundles.links[self.original(resource) as usize].len() as u32
-            }
+            Routing::Spray => self.router.bundles.links[resource as usize].len() as u32,
             _ => 1,
         }
     }
@@ -101,9 +81,8 @@ impl<'a> Resources<'a> {
         let link = &fabric.links[link as usize];
         let gpu = fabric.gpus.get(link.src.min(link.dst) as usize);
         let partition = gpu.map_or(0, |gpu| gpu.partition);
-        let is_copy = resource as usize >= self.count_real();
         let links = 2 * self.count_links(resource) + u32::from(self.router.is_one_of_many(link));
-        let label = [partition, link.kind, link.zone as u32, is_copy.into(), links].map(u64::from);
+        let label = [partition, link.kind, link.zone as u32, links].map(u64::from);
         mix_all([of_number(capacity), of_number(link.latency), mix_all(label)])
     }
 
@@ -119,9 +98,7 @@ impl<'a> Resources<'a> {
         let mut members = Vec::new();
         for (&resource, &class) in touched.iter().zip(&classes.class_of) {
             let Some(class) = number[class as usize] else { continue };
-            if resource as usize >= self.count_real() {
-                continue;
-            } else if self.routing != Routing::Spray {
+            if self.routing != Routing::Spray {
                 members.push(Member { link: resource, class, share: 1.0 });
                 continue;
             }

@@ -79,12 +79,13 @@ impl<'a> Pauses<'a> {
         self.streams -= streams;
     }
 
-    /// Holds the flows under way, given with their bytes left, if any have begun since last time.
-    /// Says whether it did so.
-    pub fn review(&mut self, now: f64, under_way: impl Iterator<Item = (usize, f64)>) -> bool {
-        if !self.has_newcomers || self.transfers < 2 || self.streams > self.visits_left {
-            return false;
-        }
+    /// Whether any flows have begun since the last review, and another can be afforded.
+    pub fn is_due(&self) -> bool {
+        self.has_newcomers && self.transfers >= 2 && self.streams <= self.visits_left
+    }
+
+    /// Holds the flows under way, which are given with their bytes left.
+    pub fn review(&mut self, now: f64, under_way: impl Iterator<Item = (usize, f64)>) {
         self.has_newcomers = false;
         self.visits_left -= self.streams;
         let lossless = self.lossless;
@@ -104,6 +105,5 @@ impl<'a> Pauses<'a> {
         for (flow, time) in owners.into_iter().zip(times) {
             self.held_until[flow] = self.held_until[flow].max(now + time);
         }
-        true
     }
 }

@@ -1,0 +1,106 @@
+"""A progress bar that only long calls pay for. A call has one, however many others it makes."""
+
+import sys
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import ContextDecorator
+from contextvars import ContextVar
+from typing import Self, TypeVar
+
+QUIET_SECONDS = 1.5
+_SECONDS_A_FRAME = 0.2
+_OUTERMOST: ContextVar["Progress | None"] = ContextVar("outermost", default=None)
+IS_ABANDONED: ContextVar[threading.Event | None] = ContextVar("is_abandoned", default=None)
+"""In a helper thread: set once nobody waits for its result any longer."""
+T = TypeVar("T")
+
+
+class Progress(ContextDecorator):
+    """A piece of work, as a `with` block or as a decorator. `count` says how much of it is done.
+
+    The outermost one shows a bar once it has proved to be long. If it has no `total`, the bar
+    shows the time so far, and the count of the work inside it.
+    """
+
+    def __init__(self, what: str, total: int | None = None, unit: str = "") -> None:
+        self._what, self._total, self._unit = what, total, unit
+        self._done, self._has_ended = 0, False
+        self._inside: Progress | None = None
+        self._painter: threading.Thread | None = None
+
+    def count(self, done: int) -> None:
+        stop_if_abandoned()
+        self._done = done
+        outermost = _OUTERMOST.get()
+        if outermost and (outermost._inside is None or outermost._inside._has_ended):
+            outermost._inside = self
+
+    def __enter__(self) -> Self:
+        outermost = _OUTERMOST.get()
+        self._token = _OUTERMOST.set(outermost or self)
+        if outermost is None and _is_watched():
+            self._wake = threading.Event()
+            self._painter = threading.Thread(target=self._paint, daemon=True)
+            self._painter.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _OUTERMOST.reset(self._token)
+        self._has_ended = True
+        if self._painter:
+            self._wake.set()
+            self._painter.join()
+
+    def _recreate_cm(self) -> "Progress":
+        """Each call of a decorated function gets a fresh one."""
+        return Progress(self._what, self._total, self._unit)
+
+    def _paint(self) -> None:
+        if self._wake.wait(QUIET_SECONDS):
+            return
+        # The text bar serves notebooks too: it needs no widgets, and leaves no dead one when saved.
+        from tqdm import tqdm
+
+        with tqdm(
+            total=self._total,
+            initial=self._done,
+            desc=self._what,
+            unit=f" {self._unit}",
+            unit_scale=(self._total or 0) >= 10_000,
+            bar_format=None if self._total else "{desc}: {elapsed}{postfix}",
+            leave=False,
+        ) as bar:
+            bar.start_t -= 0 if self._total else QUIET_SECONDS
+            while not self._wake.wait(_SECONDS_A_FRAME):
+                bar.n = self._done
+                bar.set_postfix_str("" if self._total else self._count_inside())
+
+    def _count_inside(self) -> str:
+        inside = self._inside
+        if inside is None or inside._has_ended:
+            return ""
+        return f"{inside._done:,} of {inside._total:,} {inside._unit}"
+
+
+def counted(items: Collection[T], unit: str) -> Iterator[T]:
+    """The items, with a count of them on the bar of the call at hand."""
+    progress = Progress("", len(items), unit)
+    for done, item in enumerate(items):
+        progress.count(done)
+        yield item
+    progress._has_ended = True
+
+
+class Abandoned(BaseException):
+    """Ends a helper thread."""
+
+
+def stop_if_abandoned() -> None:
+    """Long work calls this now and then, as the core does."""
+    if (is_abandoned := IS_ABANDONED.get()) and is_abandoned.is_set():
+        raise Abandoned
+
+
+def _is_watched() -> bool:
+    in_notebook = "ipykernel.zmqshell" in sys.modules and sys.modules["IPython"].get_ipython()
+    return bool(in_notebook) or (sys.stderr is not None and sys.stderr.isatty())
