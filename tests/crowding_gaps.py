@@ -1,9 +1,9 @@
 """Hunts for the op whose finish, in crowded traffic, is furthest from its exact one.
 
-python tests/crowding_gaps.py [examples of each sort] [tolerance]
+python tests/crowding_gaps.py
 """
 
-import sys
+import argparse
 from contextlib import contextmanager
 from unittest import mock
 
@@ -127,9 +127,12 @@ def hunt(cases, examples, tolerance):
 
 
 if __name__ == "__main__":
-    examples, tolerance = [*map(float, sys.argv[1:]), *[100, None][len(sys.argv) - 1 :]]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--examples", type=int, default=100, help="of each sort")
+    parser.add_argument("--tolerance", type=float)
+    options = parser.parse_args()
     print(f"{'an exchange':22}within 0.3%  too early   too late")
     for name, cases in SORTS.items():
-        gaps = hunt(cases, int(examples), tolerance)
+        gaps = hunt(cases, options.examples, options.tolerance)
         close = np.mean(np.abs(gaps) <= 0.003)
         print(f"{name:22}{close:11.0%}{gaps.min():+11.2%}{gaps.max():+11.2%}", flush=True)

@@ -43,6 +43,12 @@ def distinct_rows(matrix: Ints) -> tuple[Ints, Ints]:
     return first, place
 
 
+def _offsets(lengths: Ints) -> Ints:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, out=offsets[1:])
+    return offsets
+
+
 @dataclass(frozen=True, eq=False)
 class Ragged:
     """Lists of whole numbers. Row i is `values[offsets[i]:offsets[i + 1]]`."""
@@ -57,7 +63,7 @@ class Ragged:
 
     @staticmethod
     def sized(values: ArrayLike, lengths: ArrayLike) -> "Ragged":
-        return Ragged(ints(values), np.concatenate([ints([0]), np.cumsum(ints(lengths))]))
+        return Ragged(ints(values), _offsets(ints(lengths)))
 
     @staticmethod
     def empty(rows: int) -> "Ragged":
@@ -88,17 +94,17 @@ class Ragged:
 
     @property
     def lengths(self) -> Ints:
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     @property
     def rows(self) -> Ints:
         """The row of each value."""
-        return np.repeat(np.arange(len(self)), self.lengths)
+        return np.arange(len(self)).repeat(self.lengths)
 
     @property
     def places(self) -> Ints:
         """The place of each value in its row."""
-        return np.arange(len(self.values)) - np.repeat(self.offsets[:-1], self.lengths)
+        return np.arange(len(self.values)) - self.offsets[:-1].repeat(self.lengths)
 
     @property
     def following(self) -> Ints:
@@ -109,8 +115,8 @@ class Ragged:
     def spans(self, rows: Ints) -> "Ragged":
         """For each of `rows`, where its values lie in `values`."""
         lengths = self.lengths[rows]
-        offsets = np.concatenate([ints([0]), np.cumsum(lengths)])
-        shift = np.repeat(self.offsets[rows] - offsets[:-1], lengths)
+        offsets = _offsets(lengths)
+        shift = (self.offsets[rows] - offsets[:-1]).repeat(lengths)
         return Ragged(np.arange(offsets[-1]) + shift, offsets)
 
     def take(self, rows: Ints) -> "Ragged":

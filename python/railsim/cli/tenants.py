@@ -62,6 +62,7 @@ def tenants(
     placement, priced = one_of("placement", placement, PLACEMENTS), load_prices(prices)
     gpus = min(cluster.n_gpus for cluster in built)
     from_file = check_jobs(jobs, gpus) if jobs else None
+    common = Reference.of(reference, given.drawn(built, seed)[0])
 
     def draw(seed: int) -> list[tenancy.Tenancy]:
         clusters, settings = given.drawn(built, seed), Settings.checked(routing, seed)
@@ -69,7 +70,6 @@ def tenants(
             gpus=gpus, days=days, load=load, seed=seed, largest=largest
         )
         checked = check_jobs(mix, gpus).with_deepep(deepep)
-        common = Reference.of(reference, clusters[0])
         return [
             played(one, checked, common, settings.fair_to(one), placement, prices=priced)
             for one in clusters

@@ -20,7 +20,7 @@ from railsim.fabric import Cluster, Fabric
 from railsim.fabric.graph import Zone
 from railsim.fabric.reach import no_route
 from railsim.schedules.tasks import Tasks
-from railsim.schedules.traffic import Flows, Pattern, count_patterns
+from railsim.schedules.traffic import Exchange, Flows, Pattern, count_patterns
 
 MAX_FLOWS = core.MAX_FLOWS
 
@@ -177,7 +177,7 @@ def _routed(
     except core.NoRoute as error:
         raise no_route(cluster, *error.args) from None
     except core.TooLarge as error:
-        raise too_large(error.args[0], cluster, settings) from None
+        raise _too_large(error.args[0], cluster, patterns, settings) from None
     steps = _by_number(patterns, floats([pattern.steps for pattern in patterns]).reshape(-1, 2))
     classes = Ragged(out.pop("classes"), out.pop("offsets"))
     forwarded, phases = out.pop("forwarded"), np.zeros_like(steps)
@@ -266,13 +266,16 @@ def _by_number(patterns: Sequence[Pattern], values: NDArray[Any]) -> NDArray[Any
     return np.repeat(values, ints([count_patterns(pattern) for pattern in patterns]), axis=0)
 
 
-def too_large(flows: int, cluster: Cluster, settings: Settings) -> TooLargeError:
+def _too_large(
+    flows: int, cluster: Cluster, patterns: Sequence[Pattern], settings: Settings
+) -> TooLargeError:
     """The error for traffic with too little symmetry to play."""
     cures = ["routing='spray'"] if settings.is_hashed_on(cluster) else []
     cures += [] if settings.fold else ["fold=True"]
     cures += [] if replace(settings, fold=True).may_estimate else ["tolerance=None"]
     advice = f"Use {' and '.join(cures)}, or" if cures else "Use"
-    hint = " With lockstep=True, the flows of a Workload's all_to_all are summed and not played."
+    could_be_paced = any(isinstance(one, Exchange) and not one.paced for one in patterns)
+    hint = " In a Workload, lockstep=True makes an all_to_all one transfer." * could_be_paced
     problem = (
         f"{flows:,} flows one by one, and the limit is {MAX_FLOWS:,}"
         if flows

@@ -9,6 +9,7 @@ import numpy as np
 
 from railsim._base.columns import Bools, Floats, Ints, Ragged, floats, ints, sums
 from railsim._base.errors import TooLargeError
+from railsim._base.extension import core
 from railsim.engine.lowering import Lowered
 from railsim.engine.packets import Lossless, Spraying
 from railsim.engine.transfers import Timeline, Transfers, bytes_left, run
@@ -185,10 +186,7 @@ def transfers_of(
         after_arrived=after_arrived,
         least_time=least_time,
         task=np.append(task, len(tasks) + np.arange(extra)),
-        crowds={
-            int(transfer): lowered.crowds[kinds.values[transfer]]
-            for transfer in np.flatnonzero(np.isin(kinds.values, [*lowered.crowds]))
-        },
+        crowds=_crowds_by_transfer(lowered, kinds.values),
     )
     if lowered.cluster.fabric.packets is None:
         return kinds, transfers
@@ -196,6 +194,11 @@ def transfers_of(
     senders.kind[moving], senders.in_flight[moving] = kind, in_flight[protocol]
     senders.efficiency[moving] = efficiency[1][protocol]
     return kinds, _in_packets(transfers, lowered, senders)
+
+
+def _crowds_by_transfer(lowered: Lowered, kind: Ints) -> dict[int, core.Crowd]:
+    in_crowds = np.flatnonzero(np.isin(kind, [*lowered.crowds])).tolist() if lowered.crowds else []
+    return {transfer: lowered.crowds[kind[transfer]] for transfer in in_crowds}
 
 
 class _Senders(NamedTuple):

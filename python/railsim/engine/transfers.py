@@ -41,6 +41,8 @@ class Transfers:
     """Those whose last byte must have arrived."""
     least_time: Floats = field(default_factory=lambda: floats([]))
     """The least time from the beginning to the last byte sent. It may be left empty."""
+    copies: int = 1
+    """How many times the transfers repeat at the same sizes. `links` then lists only one copy's."""
     task: Ints = field(default_factory=lambda: ints([]))
     """Only the last finish of each task is held to a tolerance. Left empty, each is its own."""
     crowds: Mapping[int, core.Crowd] = field(default_factory=dict)
@@ -55,7 +57,7 @@ class Transfers:
 
     def busy(self) -> Floats:
         """The seconds that each link needs for all its bytes, so that no run can be shorter."""
-        on_wire = self.size[self.links.rows] * self.coefficient
+        on_wire = self.size[self.links.rows] * self.coefficient * self.copies
         return sums(self.links.values, on_wire, len(self.capacity)) / self.capacity
 
 

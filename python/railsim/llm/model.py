@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -287,6 +288,7 @@ class Model(Summarized):
         return facts
 
 
+@cache
 def catalogue() -> dict[str, dict[str, Any]]:
     """Each known model's `shape`, `published_parameters` and `source`."""
     return data_toml("models.toml")

@@ -154,9 +154,10 @@ def _in_rounds(
         least_time=tiled(np.hstack([part.least_time for part in parts]) * stretch[loop]),
         start=start,
         links=Ragged.sized(
-            np.tile(np.hstack(on), rounds), tiled(np.hstack([part.links.lengths for part in parts]))
+            np.hstack(on), np.hstack([*(part.links.lengths for part in parts), np.zeros(loops)])
         ),
-        coefficient=np.tile(np.hstack([part.coefficient for part in parts]), rounds),
+        coefficient=np.hstack([part.coefficient for part in parts]),
+        copies=rounds,
         after_sent=waits([first + sent.rows], [first + sent.values]),
         after_arrived=waits(
             [first + arrived.rows, marks, members[1:]],

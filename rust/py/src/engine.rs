@@ -47,6 +47,7 @@ fn read_transfers(transfers: &Bound<'_, PyAny>) -> PyResult<Transfers> {
         coefficient: column(transfers, "coefficient")?,
         after_sent: ragged(transfers, "after_sent")?,
         after_arrived: ragged(transfers, "after_arrived")?,
+        copies: transfers.getattr("copies")?.extract()?,
         task: indices(transfers, "task")?,
         crowds: crowds.iter().map(|(&transfer, crowd)| (transfer, crowd.get().0.clone())).collect(),
         spraying: optional(transfers, "spraying")?.map(read_spraying).transpose()?,

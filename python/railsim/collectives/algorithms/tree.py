@@ -49,7 +49,8 @@ class Trees(LockStep):
         src, dst = (children, parents) if self.reduces else (parents, children)
         share = np.broadcast_to(np.diff(self.grid.channel_edges)[:, None, None] / 2, src.shape)
         steps = steps_within(int(level.max(initial=-1)) + 1, self.grid.spans_domains)
-        return lock_step(src.ravel(), dst.ravel(), share.ravel(), steps)
+        # Edge by edge, the router reads each domain once and not once for each channel.
+        return lock_step(src.T.ravel(), dst.T.ravel(), share.T.ravel(), steps)
 
     def to_sends(self) -> Sends:
         (parents, children, level), edges = self._edges(), self.grid.channel_edges[:, None]

@@ -59,7 +59,7 @@ impl Footprint {
     ) -> &[Load] {
         self.most_members = self.most_members.max(members.len());
         if self.changes_left == 0 || self.most_members > members.len() * TURNOVER {
-            let hops = members.entries().iter().flat_map(|flow| &routes.hops[flow.item as usize]);
+            let hops = members.entries().iter().flat_map(|flow| routes.hops(flow.item as usize));
             self.loads.clear();
             hops.for_each(|hop| self.loads.push(load(hop, 1)));
             (self.merged, self.most_members) = (0, members.len());

@@ -96,7 +96,7 @@ impl<'a> Player<'a> {
             next_report: WORK_BETWEEN_REPORTS,
         };
         for transfer in (0..count).rev().filter(|&transfer| player.waiting[transfer] == 0) {
-            if routes.hops[transfer].is_empty() {
+            if routes.hops(transfer).is_empty() {
                 player.ready.push(transfer as u32);
             } else {
                 player.timetable.push((player.timeline.began[transfer].to_bits(), transfer as u32));
@@ -260,7 +260,7 @@ impl<'a> Player<'a> {
     fn release_ready(&mut self) {
         while let Some(transfer) = self.ready.pop() {
             let began = self.timeline.began[transfer as usize];
-            if self.routes.hops[transfer as usize].is_empty() {
+            if self.routes.hops(transfer as usize).is_empty() {
                 self.delays += 1;
                 self.mark_sent(transfer as usize, began, began);
             } else {

@@ -164,7 +164,7 @@ impl Sharing<'_> {
         // Undoing what the members' own link records is quicker than leaving it out.
         let before = self.monitors.by_link[link];
         for member in members.entries() {
-            let hops = &self.routes.hops[member.item as usize];
+            let hops = self.routes.hops(member.item as usize);
             let changes = hops.iter().map(|hop| (hop.link, hop.coefficient * change));
             self.monitors.record_all(changes, rate);
             self.work += hops.len();
@@ -174,7 +174,7 @@ impl Sharing<'_> {
 
     fn take_in_guests(&mut self, link: u32, too_fast: f64) {
         // Reading all their routes first lets the cache misses overlap.
-        let first_link = |guest: &Guest| self.routes.hops[guest.flow as usize][0].link;
+        let first_link = |guest: &Guest| self.routes.hops(guest.flow as usize)[0].link;
         black_box(self.guests.iter().map(first_link).max());
         for place in 0..self.guests.len() {
             let Guest { flow, rate, .. } = self.guests[place];
@@ -192,7 +192,7 @@ impl Sharing<'_> {
         let (old, rate) = (self.monitors.rates[from as usize], self.monitors.rates[link as usize]);
         let bytes_left = self.leave(flow);
         self.join(flow, link, bytes_left);
-        for hop in &self.routes.hops[flow as usize] {
+        for hop in self.routes.hops(flow as usize) {
             if hop.link == link {
                 self.links[link as usize].own.add(hop.coefficient);
                 self.monitors.record(link, -hop.coefficient * old, 0.0);

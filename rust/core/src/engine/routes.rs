@@ -20,17 +20,29 @@ pub struct Routes {
     pub capacity: Vec<f64>,
     /// By link: whether its coefficients lie so far apart that its sums must be made afresh.
     pub delicate: Vec<bool>,
-    /// By transfer, with no link twice. A pure delay has none.
-    pub hops: Ragged<Hop>,
+    pub transfers: usize,
+    hops: Ragged<Hop>,
+}
+
+/// Where a transfer's links are, if transfers repeat after so many `rows`.
+#[inline]
+pub fn row_of(transfer: usize, rows: usize) -> usize {
+    if transfer < rows { transfer } else { transfer % rows }
 }
 
 impl Routes {
+    /// No link comes twice. A pure delay has none.
+    #[inline]
+    pub fn hops(&self, transfer: usize) -> &[Hop] {
+        &self.hops[row_of(transfer, self.hops.len())]
+    }
+
     pub fn of(transfers: &Transfers) -> Self {
         let mut hops = merged_hops(transfers);
         let matters = links_that_can_fill(&transfers.capacity, &hops);
         let mut numbers = vec![UNSEEN; transfers.capacity.len()];
         let mut capacity = Vec::new();
-        let mut offsets = vec![0; transfers.size.len() + 1];
+        let mut offsets = vec![0; transfers.links.len() + 1];
         hops.retain(|hop| matters[hop.link as usize]);
         for hop in &mut hops {
             let number = &mut numbers[hop.link as usize];
@@ -44,7 +56,7 @@ impl Routes {
         (1..offsets.len()).for_each(|row| offsets[row] += offsets[row - 1]);
         let delicate = delicate_links(capacity.len(), &hops);
         let hops = Ragged::new(hops, offsets).expect("the offsets were counted from the hops");
-        Self { capacity, delicate, hops }
+        Self { capacity, delicate, transfers: transfers.size.len(), hops }
     }
 }
 
@@ -52,7 +64,7 @@ impl Routes {
 fn merged_hops(transfers: &Transfers) -> Vec<Hop> {
     let mut hops: Vec<Hop> = Vec::with_capacity(transfers.coefficient.len());
     let mut latest = vec![UNSEEN; transfers.capacity.len()];
-    for flow in 0..transfers.size.len() {
+    for flow in 0..transfers.links.len() {
         let first = hops.len() as u32;
         for (link, coefficient) in transfers.hops(flow) {
             let place = &mut latest[link as usize];

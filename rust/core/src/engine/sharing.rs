@@ -51,7 +51,7 @@ pub struct Sharing<'a> {
 
 impl<'a> Sharing<'a> {
     pub fn new(routes: &'a Routes) -> Self {
-        let (links, flows) = (routes.capacity.len(), routes.hops.len());
+        let (links, flows) = (routes.capacity.len(), routes.transfers);
         let link = |(&capacity, &is_delicate)| Link { capacity, is_delicate, ..Link::default() };
         let mut sharing = Self {
             routes,
@@ -144,7 +144,7 @@ impl<'a> Sharing<'a> {
     }
 
     pub(super) fn join(&mut self, flow: u32, link: u32, bytes_left: f64) {
-        let hops = &self.routes.hops[flow as usize];
+        let hops = self.routes.hops(flow as usize);
         let group = &mut self.links[link as usize].group;
         group.advance(self.monitors.rates[link as usize], self.now);
         group.join(flow, hops, bytes_left, &mut self.member_places);
@@ -158,11 +158,11 @@ impl<'a> Sharing<'a> {
         self.monitors.mark_dirty(home);
         let group = &mut self.links[home as usize].group;
         group.advance(self.monitors.rates[home as usize], self.now);
-        group.leave(flow, &self.routes.hops[flow as usize], &mut self.member_places)
+        group.leave(flow, self.routes.hops(flow as usize), &mut self.member_places)
     }
 
     fn cross_links(&mut self, flow: u32) {
-        for hop in &self.routes.hops[flow as usize] {
+        for hop in self.routes.hops(flow as usize) {
             let (link, coefficient) = (hop.link as usize, hop.coefficient);
             self.crossings[link].push(Crossing { flow, coefficient });
             self.links[link].flows += 1;
@@ -172,7 +172,7 @@ impl<'a> Sharing<'a> {
     }
 
     fn guess_home(&mut self, flow: u32) {
-        let links = self.routes.hops[flow as usize].iter().map(|hop| hop.link as usize);
+        let links = self.routes.hops(flow as usize).iter().map(|hop| hop.link as usize);
         let (level, link) = links
             .map(|link| (self.guess_level(link), link))
             .min_by_key(|(level, _)| level.to_bits())
@@ -194,7 +194,7 @@ impl<'a> Sharing<'a> {
         let home = self.home[flow as usize];
         let rate = self.monitors.rates[home as usize];
         self.join(flow, home, size);
-        for hop in &self.routes.hops[flow as usize] {
+        for hop in self.routes.hops(flow as usize) {
             self.beginning[hop.link as usize] = 0.0;
             if hop.link == home {
                 self.links[home as usize].own.add(hop.coefficient);
@@ -209,7 +209,7 @@ impl<'a> Sharing<'a> {
         self.leave(flow);
         let gone = self.links.len() as u32;
         let home = std::mem::replace(&mut self.home[flow as usize], gone);
-        for hop in &self.routes.hops[flow as usize] {
+        for hop in self.routes.hops(flow as usize) {
             let link = &mut self.links[hop.link as usize];
             let crossings = &mut self.crossings[hop.link as usize];
             link.flows -= 1;

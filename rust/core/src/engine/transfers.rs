@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::routes::Routes;
+use super::routes::{Routes, row_of};
 use super::{Crowd, Lossless, Spraying};
 use crate::ragged::Ragged;
 
@@ -23,11 +23,14 @@ pub struct Transfers {
     pub least_time: Vec<f64>,
     /// The earliest moment to begin.
     pub start: Vec<f64>,
+    /// A row for each transfer, or if there are `copies` of the same transfers, for those of one.
     pub links: Ragged<u32>,
     /// Parallel to the values of `links`: at rate r a transfer uses `coefficient` × r of the link.
     pub coefficient: Vec<f64>,
     pub after_sent: Ragged<u32>,
     pub after_arrived: Ragged<u32>,
+    /// How many times the transfers repeat, with the same links and sizes. 0 stands for 1.
+    pub copies: usize,
     /// Of the transfers of one task, only the last finish is held to a tolerance. If this is left
     /// empty, each is a task of its own.
     pub task: Vec<u32>,
@@ -75,8 +78,9 @@ impl Transfers {
 
     /// The `(link, coefficient)` pairs of a transfer.
     pub fn hops(&self, transfer: usize) -> impl Iterator<Item = (u32, f64)> + Clone {
-        let coefficients = &self.coefficient[self.links.span(transfer)];
-        self.links[transfer].iter().copied().zip(coefficients.iter().copied())
+        let row = row_of(transfer, self.links.len());
+        let coefficients = &self.coefficient[self.links.span(row)];
+        self.links[row].iter().copied().zip(coefficients.iter().copied())
     }
 
     /// Adds to a figure for each link what so many bytes of a transfer put on it.
@@ -117,7 +121,7 @@ impl Transfers {
             ("latency", self.latency.len(), count),
             ("start", self.start.len(), count),
             ("task", if self.task.is_empty() { count } else { self.task.len() }, count),
-            ("links", self.links.len(), count),
+            ("links", self.links.len() * self.copies.max(1), count),
             ("after_sent", self.after_sent.len(), count),
             ("after_arrived", self.after_arrived.len(), count),
             ("coefficient", self.coefficient.len(), self.links.values().len()),
@@ -136,7 +140,7 @@ impl Transfers {
         figure("size", self.size[flow])?;
         figure("latency", self.latency[flow])?;
         figure("start", self.start[flow])?;
-        for (link, coefficient) in self.hops(flow) {
+        for (link, coefficient) in self.hops(flow).take_while(|_| flow < self.links.len()) {
             figure("coefficient", coefficient)?;
             let Some(&capacity) = self.capacity.get(link as usize) else {
                 return Err(EngineError::NoSuchLink { flow, link, links: self.capacity.len() });

@@ -42,11 +42,11 @@ pub struct Moving {
 /// Calls a pass that is compiled for the flock's width, if that is one of the usual.
 macro_rules! by_width {
     ($moving:ident.$pass:ident $arguments:tt) => {
+        by_width!($moving.$pass $arguments, 1 2 3 4 5 6 7 8 9 10 11 12)
+    };
+    ($moving:ident.$pass:ident $arguments:tt, $($width:literal)*) => {
         match $moving.flock.width {
-            1 => $moving.$pass::<1> $arguments,
-            2 => $moving.$pass::<2> $arguments,
-            3 => $moving.$pass::<3> $arguments,
-            4 => $moving.$pass::<4> $arguments,
+            $($width => $moving.$pass::<$width> $arguments,)*
             _ => $moving.$pass::<0> $arguments,
         }
     };
