@@ -40,6 +40,7 @@ bench: setup
 	$(BIN)/python benchmarks/engine.py $(SIZES)
 	$(BIN)/python benchmarks/scale.py $(SIZES)
 	$(BIN)/python benchmarks/damage.py
+	$(BIN)/python benchmarks/crowded.py $(SIZES)
 	$(BIN)/python tests/crowding_gaps.py
 	$(BIN)/python benchmarks/workloads.py
 	$(BIN)/python benchmarks/traces.py

@@ -123,10 +123,10 @@ def against_simgrid(name: str, gpus: int = 128) -> None:
     matrix = 1e6 * np.random.default_rng(0).lognormal(0, case.skewed, (len(ranks),) * 2)
     ask = partial(rs.all_to_all_v, cluster, matrix, ranks=ranks, routing="ecmp", algorithm="direct")
     with mock.patch.object(router_options, "EXACT_WORK", 0):
-        began, summed = time.process_time(), ask()
+        began, ours = time.process_time(), ask()
         seconds = time.process_time() - began
     theirs = simgrid.play(*single_paths(ask(fold=False)), "Full")
-    gap = summed.time / theirs.finish.max() - 1
+    gap = ours.time / theirs.finish.max() - 1
     times = f"{seconds:8.3f}{theirs.cpu_seconds:9.1f}{theirs.cpu_seconds / seconds:8.0f}×"
     print(f"{name:26}{times}{gap:+9.2%}")
 
@@ -159,7 +159,7 @@ if __name__ == "__main__":
     if wanted in "simgrid":
         if missing := simgrid.build():
             sys.exit(print(f"No comparison with SimGrid: {missing}."))
-        print(f"\n{'128 GPUs, hashed':26}  summed  SimGrid    ratio      gap")
+        print(f"\n{'128 GPUs, hashed':26}    ours  SimGrid    ratio      gap")
         # A detour around a weak NIC splits a flow over many paths, which SimGrid cannot play.
         for name in ("log-normal matrix", "1% of cables dead", "a random half", "hashed"):
             against_simgrid(name)

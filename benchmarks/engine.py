@@ -66,19 +66,27 @@ def _cells(case: Case, ours: Measured) -> Row:
     }
 
 
-def against_simgrid(cases: list[Case], mode: str) -> Iterator[Row]:
-    for case in cases:
+def against_simgrid(cases: list[tuple[Case, list[float]]], mode: str) -> Iterator[Row]:
+    """Each case comes with its tolerances. Under one, only the last finish has to agree."""
+    for case, tolerances in cases:
         traffic = case()
-        ours, theirs = measure(traffic), simgrid.play(*traffic, mode)
-        gap = np.abs(ours.finish / theirs.finish - 1).max()
-        if not gap <= AGREEMENT:
-            sys.exit(f"{name_of(case)}: finish times differ from SimGrid's by {gap:.1e}")
-        yield _cells(case, ours) | {
-            "SimGrid": f"{theirs.cpu_seconds:.3g} s",
-            "its peak": f"{theirs.peak_bytes / 1e6:.0f} MB",
-            "ratio": f"{theirs.cpu_seconds / ours.cpu_seconds:,.0f}×",
-            "largest gap": f"{gap:.0e}",
-        }
+        theirs = simgrid.play(*traffic, mode)
+        for tolerance in tolerances:
+            ours = measure(traffic, tolerance)
+            ratios = (
+                ours.finish.max() / theirs.finish.max()
+                if tolerance
+                else ours.finish / theirs.finish
+            )
+            if not (gap := np.abs(ratios - 1).max()) <= (tolerance or AGREEMENT):
+                sys.exit(f"{name_of(case)}: finish times differ from SimGrid's by {gap:.1e}")
+            yield _cells(case, ours) | {
+                "tolerance": f"{tolerance:g}",
+                "SimGrid": f"{theirs.cpu_seconds:.3g} s",
+                "its peak": f"{theirs.peak_bytes / 1e6:.0f} MB",
+                "ratio": f"{theirs.cpu_seconds / ours.cpu_seconds:,.0f}×",
+                "gap": f"{gap:.0e}",
+            }
 
 
 def errors(cases: list[Case], tolerances: list[float]) -> Iterator[Row]:
@@ -133,16 +141,16 @@ def main() -> None:
     parser.add_argument("--simgrid", choices=["Full", "Lazy", "off"], default="Full")
     options = parser.parse_args()
     if options.full:
-        compared = [equal(256), stream(1024, 20_480), skewed(128)]
+        compared = [(equal(256), [0.0]), (stream(1024, 20_480), [0.0]), (skewed(128), [0.0, 0.01])]
         sizes, streams, exact_sizes = [256, 1024], [20_480, 327_680], [128, 256]
     else:
-        compared = [equal(96), stream(256, 5120), skewed(64)]
+        compared = [(equal(96), [0.0]), (stream(256, 5120), [0.0]), (skewed(64), [0.0, 0.01])]
         sizes, streams, exact_sizes = [128, 256], [5120, 20_480], [64, 128]
 
     if obstacle := ("--simgrid is off" if options.simgrid == "off" else simgrid.build()):
         print(f"No comparison with SimGrid: {obstacle}.")
     else:
-        show("Exact runs, in CPU seconds", against_simgrid(compared, options.simgrid))
+        show("Against SimGrid, in CPU seconds", against_simgrid(compared, options.simgrid))
     series = [
         ([equal(gpus) for gpus in sizes], 0.0),
         ([stream(1024, flows) for flows in streams], 0.0),

@@ -38,10 +38,10 @@ def collective(
     on a network that is no Clos.
 
     `fold=False` plays every flow by itself, for the same answer. `tolerance` is the relative error
-    allowed in the time, for speed. Unset, the time is exact unless that would take over a second,
-    and `notes` then says so; 0 is always exact. Across the parts of a mixed cluster, `without`
-    switches off any of `"device_to_device"`, `"border_communicator"`, `"spreading"` and
-    `"pipelining"`.
+    allowed in each op's finish, for speed. Unset, times are exact unless that would take over a
+    second. They are then within 3%, and `notes` says so. 0 is always exact. Across the parts of a
+    mixed cluster, `without` switches off any of `"device_to_device"`, `"border_communicator"`,
+    `"spreading"` and `"pipelining"`.
     """
     request = Request.checked(cluster, op, size, ranks, root)
     settings = Settings.checked(routing, seed, fold, tolerance)

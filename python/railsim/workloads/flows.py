@@ -33,7 +33,8 @@ def simulate_flows(
     arrived: the latencies of its path after that byte was sent. Figures are bytes, seconds and
     bytes per second, or strings with units.
 
-    With a `tolerance` such as 0.01, large runs are faster and the last finish is about that close.
+    With a `tolerance` such as 0.01, crowded runs are faster and the last finish is that close.
+    Most single flows are too, but a few can be far off.
 
     With a `technology`, the flows are streams of its packets, and a path must list its links in
     order from the sender. Each packet has a header, and waits for its own time at each switch. On

@@ -8,8 +8,10 @@ use super::moving::Usage;
 
 /// A link settles its credit at no more than this share of its bandwidth.
 const MOST_REPAID: f64 = 0.05;
-/// The factor by which a link's caution falls while its corrections point one way.
-const BOLDER: f64 = 0.4;
+/// The share of its caution that a link drops while its corrections point one way. Each overshoot
+/// makes it slower to do so, or links in a row could swing against each other for ever.
+const BOLDNESS: f64 = 0.6;
+const CARE_AN_OVERSHOOT: f64 = 0.3;
 const LEAST_WEIGHT_IF_OVERFULL: f64 = 0.3;
 
 #[derive(Clone, Copy, Default)]
@@ -23,6 +25,8 @@ struct Link {
     was_spare: f64,
     /// At 1 a correction expects all its flows to follow, and at 0 only those whose rate it sets.
     caution: f64,
+    /// How often its corrections have changed direction in this step.
+    overshoots: f64,
 }
 
 /// How far the levels were from fair, on the worst link.
@@ -127,7 +131,7 @@ impl Levels {
             let link = &mut self.links[number];
             let unsent = link.credit + (self.capacity[number] - link.usage.load) * length;
             link.credit = if link.usage.held > 0.0 { unsent } else { unsent.min(0.0) };
-            link.was_spare = 0.0;
+            (link.was_spare, link.overshoots) = (0.0, 0.0);
         }
     }
 }
@@ -139,17 +143,16 @@ impl Link {
         let Usage { load, held, fastest } = self.usage;
         let spare = room - load;
         // At this level a link whose flows all end within the step also tells when they do. But a
-        // watched flow must find its rate, so its other links keep getting out of the way.
-        if held == 0.0 && (spare <= 0.0 || !self.carries_watched) {
+        // watched flow must find its rate, so its links stay bold while they take turns to hold it.
+        if held == 0.0 && !self.carries_watched {
             self.was_spare = 0.0;
             return fastest * (room / load);
         }
         let level = if held == 0.0 { fastest } else { level };
-        self.caution = match std::mem::replace(&mut self.was_spare, spare) * spare {
-            same_way if same_way > 0.0 => self.caution * BOLDER,
-            overshot if overshot < 0.0 => (self.caution / BOLDER).min(1.0),
-            _ => 1.0,
-        };
+        let agreement = std::mem::replace(&mut self.was_spare, spare) * spare;
+        self.overshoots += f64::from(agreement < 0.0);
+        let boldness = BOLDNESS / (1.0 + CARE_AN_OVERSHOOT * self.overshoots);
+        self.caution = if agreement > 0.0 { self.caution * (1.0 - boldness) } else { 1.0 };
         let following = held + self.caution * (load / level - held);
         (level + spare / following).max(level * (room / load).min(1.0) / 2.0)
     }

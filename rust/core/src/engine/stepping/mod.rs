@@ -10,29 +10,17 @@
 mod levels;
 mod moving;
 mod party;
+mod solving;
 
 use super::sharing::Pause;
 use super::transfers::{EngineError, RANGE, Transfers};
 use crate::threads;
 use levels::Levels;
-use moving::Moving;
+use moving::{Moving, allow_for_rising_rates};
 use party::{Owner, Party, flocks_of_crowd, flocks_of_flows};
 
-/// What may be left of a `Misfit` at a coarseness of 1.
-const LOAD_MISFIT: f64 = 0.05;
-const WATCHED_MISFIT: f64 = 0.05;
-/// Levels with this multiple of that misfit already show whether the step is too long.
-const ROUGHLY_FAIR: f64 = 3.0;
-/// A step's length times the change of a watched flow's rate bounds the error in its finish. At a
-/// coarseness of 1, that may be this share of the time so far.
-const WATCHED_ERROR: f64 = 0.1;
-/// Its rate may also change and change back, so a step is at most this share of the time to its end.
-const WATCHED_STEP: f64 = 0.5;
 /// A flow that joins a large task may wait for this share of a usual step.
 const JOINING_DELAY: f64 = 0.125;
-const FIRST_STEP: f64 = 0.01;
-const MOST_PASSES: usize = 40;
-const MOST_SHORTENINGS: usize = 12;
 const WORK_WORTH_THREADS: usize = 100_000;
 
 pub struct Stepper<'a> {
@@ -117,7 +105,7 @@ impl<'a> Stepper<'a> {
         ended: &mut Vec<(u32, f64)>,
         pause: Pause,
     ) -> Result<f64, EngineError> {
-        let usual = self.shortest(now, false, |step| step.usual);
+        let usual = self.bearable(now).usual;
         let end = next.map_or(end, |(transfer, moment)| {
             let task = self.transfers.task_of(transfer);
             let joins = self.parties.iter().any(|party| party.task == task && !party.is_watched());
@@ -175,78 +163,6 @@ impl<'a> Stepper<'a> {
         }
     }
 
-    /// Finds fair levels for a step of at most `longest` seconds, and gives its length.
-    fn solve(&mut self, now: f64, mut longest: f64, pause: Pause) -> Result<f64, EngineError> {
-        let mut rates_before = self.watched_rates();
-        let (mut passes, mut shortenings) = (0, 0);
-        loop {
-            let to_finish = self.shortest(now, true, |step| step.usual);
-            let life = now - self.began() + to_finish;
-            let length = longest.min(to_finish).min(WATCHED_STEP * self.coarseness * life);
-            self.weigh(length);
-            let misfit = self.levels.correct(length);
-            let unfair = (misfit.load / LOAD_MISFIT).max(misfit.watched_rate / WATCHED_MISFIT);
-            pause()?;
-            passes += 1;
-            if unfair <= ROUGHLY_FAIR * self.coarseness
-                && shortenings < MOST_SHORTENINGS
-                && let Some(shorter) = self.shorter_step(now, length, &rates_before)
-            {
-                (longest, passes, shortenings) = (shorter, 0, shortenings + 1);
-                // Before the first step rates are only guessed, so a very short one finds them.
-                if now == self.began() && !rates_before.is_empty() {
-                    longest *= FIRST_STEP;
-                    rates_before.clear();
-                }
-            } else if unfair <= self.coarseness || passes == MOST_PASSES {
-                return Ok(length);
-            }
-        }
-    }
-
-    /// The least of a figure over the tasks that are watched, or over the others.
-    fn shortest(&self, now: f64, watched: bool, figure: fn(party::Bearable) -> f64) -> f64 {
-        let parties = self.parties.iter().filter(|party| party.is_watched() == watched);
-        let steps = parties.map(|party| party.bearable(&self.levels.by_link, now, self.coarseness));
-        steps.map(figure).fold(f64::INFINITY, f64::min)
-    }
-
-    /// When the oldest task under way did.
-    fn began(&self) -> f64 {
-        self.parties.iter().map(|party| party.began).fold(f64::INFINITY, f64::min)
-    }
-
-    fn watched_rates(&self) -> Vec<f64> {
-        let watched = self.parties.iter().filter(|party| party.is_watched());
-        watched.flat_map(|party| party.sample(&self.levels.by_link)).map(|(_, rate)| rate).collect()
-    }
-
-    /// A better length, if the levels show that this step is too long.
-    fn shorter_step(&self, now: f64, length: f64, rates_before: &[f64]) -> Option<f64> {
-        let bearable = self.shortest(now, false, |step| step.longest);
-        if length > bearable {
-            return Some(bearable / 2.0);
-        }
-        let rates = self.watched_rates().into_iter().zip(rates_before);
-        let change = rates.map(|(rate, &before)| 1.0 - (rate / before).min(before / rate));
-        let allowed = WATCHED_ERROR * self.coarseness * (now + length - self.began());
-        let excess = change.fold(0.0, f64::max) * length / allowed;
-        // The change shrinks with the step too.
-        (excess > 1.0).then(|| length * (0.8 / excess.sqrt()).max(0.25))
-    }
-
-    fn weigh(&mut self, length: f64) {
-        let levels = &self.levels.by_link;
-        on_each(&mut self.parties, |Member { moving, is_watched, .. }| {
-            // A watched flow takes all that it can, or its links would not show its rate.
-            moving.weigh(levels, length, is_watched);
-        });
-        self.levels.start_pass();
-        for Member { moving, is_watched, .. } in members(&mut self.parties) {
-            moving.add_to(&mut self.levels, is_watched);
-        }
-    }
-
     fn advance(&mut self, now: f64, length: f64, ended: &mut Vec<(u32, f64)>) {
         let by_flock = on_each(&mut self.parties, |Member { owner, moving, is_watched }| {
             let (mut sent, before, mut last) = (Vec::new(), moving.len(), 0.0);
@@ -281,28 +197,6 @@ impl<'a> Stepper<'a> {
             }
         }
         ended.extend(crowds);
-    }
-}
-
-/// Turns the share of its quota that each ended flow needed into its share of the step. That is
-/// more, since all go faster as some end, as flows on one link would.
-fn allow_for_rising_rates(ended: &mut [(u32, f64)], going_on: usize) {
-    const PARTS: usize = 16;
-    if ended.is_empty() || going_on < ended.len() / 2 {
-        return;
-    }
-    let part_of = |share: f64| ((share * PARTS as f64) as usize).min(PARTS - 1);
-    let mut ending = [0.0; PARTS];
-    ended.iter().for_each(|&(_, share)| ending[part_of(share)] += 1.0);
-    let (mut sent, mut sending) = ([0.0; PARTS + 1], (going_on + ended.len()) as f64);
-    for part in 0..PARTS {
-        sent[part + 1] = sent[part] + sending - ending[part] / 2.0;
-        sending -= ending[part];
-    }
-    for (_, share) in ended {
-        let part = part_of(*share);
-        let within = *share * PARTS as f64 - part as f64;
-        *share = (sent[part] + within * (sent[part + 1] - sent[part])) / sent[PARTS];
     }
 }
 

@@ -165,6 +165,28 @@ impl Moving {
     }
 }
 
+/// Turns the share of its quota that each ended flow needed into its share of the step. That is
+/// more, since all go faster as some end, as flows on one link would.
+pub fn allow_for_rising_rates(ended: &mut [(u32, f64)], going_on: usize) {
+    const PARTS: usize = 16;
+    if ended.is_empty() || going_on < ended.len() / 2 {
+        return;
+    }
+    let part_of = |share: f64| ((share * PARTS as f64) as usize).min(PARTS - 1);
+    let mut ending = [0.0; PARTS];
+    ended.iter().for_each(|&(_, share)| ending[part_of(share)] += 1.0);
+    let (mut sent, mut sending) = ([0.0; PARTS + 1], (going_on + ended.len()) as f64);
+    for part in 0..PARTS {
+        sent[part + 1] = sent[part] + sending - ending[part] / 2.0;
+        sending -= ending[part];
+    }
+    for (_, share) in ended {
+        let part = part_of(*share);
+        let within = *share * PARTS as f64 - part as f64;
+        *share = (sent[part] + within * (sent[part + 1] - sent[part])) / sent[PARTS];
+    }
+}
+
 fn lowest(uses: &[(u32, f64)], levels: &[f64]) -> f64 {
     uses.iter().map(|&(link, _)| levels[link as usize]).fold(f64::INFINITY, least)
 }

@@ -11,6 +11,8 @@ const SAMPLE: usize = 256;
 const FLOWS_A_FLOCK: usize = 1 << 16;
 /// Steps get cheaper as flows end, so the share that may end in one falls with this power of them.
 const REFINEMENT: f64 = 0.1;
+/// A smaller task is as cheap as the end of one this large, and gets the same steps.
+const LEAST_PEAK: usize = 50_000;
 const MOST_ENDING: f64 = 0.8;
 
 /// These are shares of a task's age at a coarseness of 1. No step need be shorter than the first.
@@ -42,6 +44,14 @@ pub struct Bearable {
     pub longest: f64,
 }
 
+impl Bearable {
+    pub const ANY: Self = Self { usual: f64::INFINITY, longest: f64::INFINITY };
+
+    pub fn and(self, other: Self) -> Self {
+        Self { usual: self.usual.min(other.usual), longest: self.longest.min(other.longest) }
+    }
+}
+
 impl Party {
     pub fn len(&self) -> usize {
         self.flocks.iter().map(|(_, moving)| moving.len()).sum()
@@ -67,22 +77,26 @@ impl Party {
         })
     }
 
+    pub fn shortest_step(&self, now: f64, coarseness: f64) -> f64 {
+        SHORTEST_STEP * (coarseness * (now - self.began))
+    }
+
     /// A usual step ends about the share `coarseness` of a large task's flows.
     pub fn bearable(&self, levels: &[f64], now: f64, coarseness: f64) -> Bearable {
         let mut needs: Vec<f64> = self.sample(levels).map(|(left, rate)| left / rate).collect();
         needs.sort_unstable_by(f64::total_cmp);
         let (count, scale) = (needs.len() as f64, coarseness * (now - self.began));
-        if self.is_watched() {
-            return Bearable { usual: needs[0] + SHORTEST_STEP * scale, longest: f64::INFINITY };
-        }
-        let ending =
-            coarseness.min(MOST_ENDING) * (self.len() as f64 / self.peak as f64).powf(REFINEMENT);
+        let ending = coarseness.min(MOST_ENDING)
+            * (self.len() as f64 / self.peak.max(LEAST_PEAK) as f64).powf(REFINEMENT);
         let [some, most] =
             [ending, (1.0 + ending) / 2.0].map(|part| needs[(part * count) as usize]);
         // Those that end leave their bandwidth to the rest.
         let usual = needs.iter().map(|own| own.min(some)).sum::<f64>() / count;
         let longest = most.max(2.0 * LAST_STEP * scale);
-        Bearable { usual: usual.min(longest / 2.0).max(SHORTEST_STEP * scale), longest }
+        Bearable {
+            usual: usual.min(longest / 2.0).max(self.shortest_step(now, coarseness)),
+            longest,
+        }
     }
 }
 
