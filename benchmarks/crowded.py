@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import railsim as rs
+from railsim.workloads import RoutingName
 from timing import in_a_fresh_process, peak_bytes
 
 SIZE = 2**30
@@ -18,7 +19,7 @@ SIZE = 2**30
 class Case(NamedTuple):
     gpus: int
     has_company: bool
-    routing: str = "spray"
+    routing: RoutingName = "spray"
 
 
 def measured(case: Case, is_skewed: bool) -> tuple[float, float, float]:
@@ -32,8 +33,10 @@ def measured(case: Case, is_skewed: bool) -> tuple[float, float, float]:
         workload.send(0, gpus - 8, "1MB")
         workload.send(9, gpus // 2 + 1, "100MB", start="1ms")
         workload.collective("all_reduce", "16MB", ranks=range(0, gpus, 4))
-    options = {"routing": case.routing} if is_skewed else {}
-    assert rs.simulate(rs.rail_optimized("dgx-h100", gpus=gpus), workload, **options).time > 0
+    assert (
+        rs.simulate(rs.rail_optimized("dgx-h100", gpus=gpus), workload, routing=case.routing).time
+        > 0
+    )
     return time.perf_counter() - wall, time.process_time() - cpu, peak_bytes() / 1e9
 
 
@@ -46,7 +49,7 @@ if __name__ == "__main__":
         cases += [Case(1024, True, "ecmp"), Case(4096, True, "ecmp")]
     print(f"{'':32}   CPU  wall / CPU    GB  CPU over an even one alone")
     for case in cases:
-        _, even, _ = in_a_fresh_process(partial(measured, case._replace(has_company=False), False))
+        _, even, _ = in_a_fresh_process(partial(measured, Case(case.gpus, False), False))
         wall, cpu, peak = in_a_fresh_process(partial(measured, case, True))
         label = (
             f"{case.gpus:,} GPUs, {case.routing}, {'in company' if case.has_company else 'alone'}"

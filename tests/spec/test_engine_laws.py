@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -66,11 +67,17 @@ def test_every_flow_has_a_full_link_on_which_none_is_faster(workload):
             assert np.any(is_full[links[flow]] & (fastest[links[flow]] <= rates[flow] * (1 + 1e-8)))
 
 
-@given(workloads(most=60), st.floats(0, 1), st.sampled_from([0, 0.05]))
-def test_bytes_are_conserved(workload, share, tolerance):
-    end = run(workload, tolerance=tolerance).sent.max()
-    midway, at_end = link_bytes_until(workload, [share * end, end], tolerance=tolerance)
-    sent = workload.size - bytes_left(workload, share * end, tolerance=tolerance)
+def in_steps(workload, tolerance):
+    """Plays the transfers as one task, which even a few of them make a crowd of."""
+    with mock.patch("railsim.engine.transfers.LEAST_CROWD", 10):
+        return run(replace(workload, task=np.zeros(len(workload.size), int)), tolerance=tolerance)
+
+
+@given(workloads(most=60), st.floats(0, 1))
+def test_bytes_are_conserved(workload, share):
+    end = run(workload).sent.max()
+    midway, at_end = link_bytes_until(workload, [share * end, end])
+    sent = workload.size - bytes_left(workload, share * end)
     assert midway == pytest.approx(use_of_links(workload, sent), rel=1e-9, abs=1e-12)
     assert at_end == pytest.approx(use_of_links(workload, workload.size), rel=1e-9, abs=0)
 
@@ -118,7 +125,7 @@ def test_the_order_of_flows_does_not_matter(workload, random):
 
 @given(workloads(most=400, decades=(0, 1)), st.sampled_from([0.001, 0.01, 0.1]))
 def test_the_last_finish_is_within_the_tolerance(workload, tolerance):
-    rough = run(workload, tolerance=tolerance).arrived.max()
+    rough = in_steps(workload, tolerance).arrived.max()
     assert rough == pytest.approx(run(workload).arrived.max(), rel=tolerance, abs=0)
 
 

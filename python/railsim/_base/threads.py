@@ -10,7 +10,8 @@ from railsim._base.extension import core
 from railsim._base.progress import IS_ABANDONED, Progress
 
 _SECONDS_BETWEEN_LOOKS = 0.05
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def count_threads() -> int:

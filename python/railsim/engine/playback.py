@@ -106,29 +106,30 @@ def play_tasks(lowered: Lowered, tasks: Tasks, protocols: Sequence[Protocol]) ->
     kinds, transfers = transfers_of(lowered, tasks, protocols)
     timeline = run(transfers, tolerance=lowered.tolerance)
     played = Playback(lowered, tasks, protocols, kinds, transfers, timeline)
-    if all(_sum_holds(played, kind) for kind in lowered.summed):
+    if not len(lowered.summed) or _sums_hold(played):
         return played
     return play_tasks(lowered.unsummed, tasks, protocols)
 
 
-def _sum_holds(played: Playback, summed: int) -> bool:
-    """Whether a kind of summed equal flows ended when the last of them would have."""
+def _sums_hold(played: Playback) -> bool:
+    """Whether each kind of summed equal flows ended when the last of them would have."""
     lowered, kind, timeline = played.lowered, played.kinds.values, played.timeline
-    began, sent, arrived = (
-        times[: len(kind)] for times in (timeline.began, timeline.sent, timeline.arrived)
-    )
-    own = np.flatnonzero(kind == summed)
-    # The sum has the latency of the farthest pair, which may not be among the last to be sent.
-    latency = np.fmax(lowered.latency_inside[summed], lowered.latency_across[summed])
-    if (lowered.settings.tolerance or np.inf) * arrived[own].min(initial=np.inf) < latency:
-        return False
-    is_used = np.zeros(len(lowered.capacity), np.bool_)
-    is_used[lowered.classes[summed]] = True
-    meets = sums(lowered.classes.rows, is_used[lowered.classes.values], len(lowered.size)) > 0
-    near = np.flatnonzero((kind >= 0) & meets[kind] & (sent > began))
-    begun = np.searchsorted(np.sort(began[near]), sent[own], side="left")
-    ended = np.searchsorted(np.sort(sent[near]), began[own], side="right")
-    return bool((begun - ended <= 1).all())
+    began, sent = timeline.began[: len(kind)], timeline.sent[: len(kind)]
+    uses, moving = lowered.classes, np.flatnonzero((kind >= 0) & (sent > began))
+    transfers_of_kind = Ragged.grouped(kind[moving], moving, len(lowered.size))
+    kinds_on_class = Ragged.grouped(uses.values, uses.rows, len(lowered.capacity))
+    for summed in lowered.summed:
+        own = transfers_of_kind[summed]
+        # The sum has the latency of the farthest pair, which may not be among the last to be sent.
+        latency = np.fmax(lowered.latency_inside[summed], lowered.latency_across[summed])
+        if ((lowered.settings.tolerance or np.inf) * timeline.arrived[own] < latency).any():
+            return False
+        near = transfers_of_kind.take(np.unique(kinds_on_class.take(uses[summed]).values)).values
+        begun = np.searchsorted(np.sort(began[near]), sent[own], side="left")
+        ended = np.searchsorted(np.sort(sent[near]), began[own], side="right")
+        if (begun - ended > 1).any():
+            return False
+    return True
 
 
 def transfers_of(

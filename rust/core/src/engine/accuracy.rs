@@ -18,8 +18,9 @@ struct Care {
 /// The last finish of a lone task depends little on what each of its flows gets, and halving the
 /// steps about halves its error.
 const ALONE: Care = Care { coarseness: 0.8, agreement: 0.5 };
-/// Halving removes as little as a fifth of a ring's error, whose bottleneck keeps moving.
-const IN_COMPANY: Care = Care { coarseness: 0.6, agreement: 0.2 };
+/// Halving removes little of a ring's error, whose bottleneck keeps moving, and two runs with longer
+/// steps than these can agree on a finish that is several percent off.
+const IN_COMPANY: Care = Care { coarseness: 0.4, agreement: 0.15 };
 
 impl Care {
     fn of(transfers: &Transfers) -> Self {
