@@ -21,13 +21,19 @@ const ALONE: Care = Care { coarseness: 0.8, agreement: 0.5 };
 /// Halving removes little of a ring's error, whose bottleneck keeps moving, and two runs with longer
 /// steps than these can agree on a finish that is several percent off.
 const IN_COMPANY: Care = Care { coarseness: 0.4, agreement: 0.15 };
+/// Whether a link pauses turns on the bytes that its flows have left at one moment.
+const WITH_PAUSES: Care = Care { coarseness: 0.2, ..IN_COMPANY };
 
 impl Care {
     fn of(transfers: &Transfers) -> Self {
         let sizes = (0..).zip(&transfers.size).filter(|&(_, &size)| size > 0.0);
         let mut tasks = sizes.map(|(transfer, _)| transfers.task_of(transfer));
         let is_alone = tasks.next().is_none_or(|first| tasks.all(|task| task == first));
-        if is_alone { ALONE } else { IN_COMPANY }
+        match (is_alone, &transfers.lossless) {
+            (true, _) => ALONE,
+            (false, None) => IN_COMPANY,
+            (false, Some(_)) => WITH_PAUSES,
+        }
     }
 }
 
