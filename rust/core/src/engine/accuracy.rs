@@ -13,14 +13,16 @@ struct Care {
     coarseness: f64,
     /// The share of the tolerance by which the last halving may move a finish.
     agreement: f64,
+    /// The power of a smaller tolerance with which the first steps shorten.
+    power: f64,
 }
 
 /// The last finish of a lone task depends little on what each of its flows gets, and halving the
 /// steps about halves its error.
-const ALONE: Care = Care { coarseness: 0.8, agreement: 0.5 };
+const ALONE: Care = Care { coarseness: 0.8, agreement: 0.5, power: 0.5 };
 /// Halving removes little of a ring's error, whose bottleneck keeps moving, and two runs with longer
 /// steps than these can agree on a finish that is several percent off.
-const IN_COMPANY: Care = Care { coarseness: 0.4, agreement: 0.15 };
+const IN_COMPANY: Care = Care { coarseness: 0.4, agreement: 0.15, power: 1.0 };
 /// Whether a link pauses turns on the bytes that its flows have left at one moment.
 const WITH_PAUSES: Care = Care { coarseness: 0.2, ..IN_COMPANY };
 
@@ -90,8 +92,9 @@ impl Accuracy {
 
     fn after_halvings(self, halvings: usize, transfers: &Transfers) -> Option<Stepping> {
         (self.tolerance > 0.0 || !transfers.crowds.is_empty()).then(|| {
-            let share = (self.tolerance / USUAL_TOLERANCE).clamp(0.01, 1.0).sqrt();
-            let coarseness = Care::of(transfers).coarseness * share / f64::from(1 << halvings);
+            let care = Care::of(transfers);
+            let share = (self.tolerance / USUAL_TOLERANCE).clamp(0.01, 1.0).powf(care.power);
+            let coarseness = care.coarseness * share / f64::from(1 << halvings);
             Stepping { coarseness, least_crowd: self.least_crowd }
         })
     }
