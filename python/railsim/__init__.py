@@ -26,6 +26,7 @@ from railsim.fabric import (
 from railsim.formats.clusters import read_cluster
 from railsim.formats.jobs.hugging_face import read_model
 from railsim.formats.jobs.job import TrainingJob, read_job
+from railsim.formats.jobs.megatron.flags import megatron_flags
 from railsim.formats.msccl import read_msccl
 from railsim.formats.nccl_tests import read_nccl_tests
 from railsim.hardware import Domain, domain
@@ -102,6 +103,7 @@ __all__ = [
     "from_links",
     "goodput",
     "job_mix",
+    "megatron_flags",
     "mixed",
     "model",
     "play",

@@ -25,7 +25,8 @@ class MeasuredStep:
 
     @property
     def kind(self) -> str:
-        return kind_of(self.model, self.plan.software)
+        """Runs on software that railsim does not model are a kind apart, and are never fitted."""
+        return "unfitted" if self.row["unfitted"] else kind_of(self.model, self.plan.software)
 
     @property
     def labels(self) -> dict[str, str]:

@@ -19,6 +19,7 @@ from railsim._base.columns import Bools, Floats, floats, ints
 from railsim._base.files import write_whole
 from railsim._base.resources import data_table
 from railsim.calibration.published_steps import MeasuredStep, measured_steps
+from railsim.llm.dispatchers import dispatchers
 from railsim.llm.kernels import Kernels
 from railsim.llm.passes import work_of
 from railsim.training.accuracy import GROUP, scores
@@ -34,10 +35,12 @@ _STEP = 0.01
 _OUTLIER = 0.05
 # A constant one `spread` from its start costs as much as missing one group of runs by this much.
 _PULL = 0.03
+_TABLES = {"gpu_kernels.csv": "gpu", "software.csv": "software", "dispatchers.csv": "dispatch"}
+"""The files that hold constants, and the column that names their rows."""
 
 
 class Constant(NamedTuple):
-    """A column of `gpu_kernels.csv` or of `software.csv`, in the rows that share its value."""
+    """A column of one of `_TABLES`, in the rows that share its value."""
 
     column: str
     rows: tuple[str, ...]
@@ -51,11 +54,12 @@ _A100 = ("a100", "a100-40gb", "a800", "a100-pcie")
 _HOPPER = ("h100", "h200", "gh200", "h800", "h20", "h100-pcie")
 _B200, _B300 = ("b200", "gb200"), ("b300", "gb300")
 _BLACKWELL, _STACKS = _B200 + _B300, ("megatron", "fsdp", "torchtitan")
+_GRACE = ("gh200", "gb200", "gb300")
+# No step sustains more of the peak than the best single product that was measured on a GB200.
+_BEST_ON_GB200 = 1822 / 2500
 CONSTANTS = (
-    *(
-        Constant("matmul_share", rows, 0.72, 1.2, 1)
-        for rows in (_A100, _HOPPER, ("b200", "b300"), ("gb200",), ("gb300",))
-    ),
+    *(Constant("matmul_share", rows, 0.72, 1.2, 1) for rows in (_A100, _HOPPER, ("b200", "b300"))),
+    *(Constant("matmul_share", rows, 0.72, 1.2, _BEST_ON_GB200) for rows in zip(_GRACE[1:])),
     *(Constant("fp8_speed", rows, 0.95, 1.15, 1.1) for rows in (_HOPPER, _BLACKWELL)),
     *(Constant("fp4_speed", rows, 0.8, 1.3, 1.1) for rows in (_B200, _B300)),
     *(Constant("memory_share", rows, 0.8, 1.15, 1) for rows in (_A100, _HOPPER, _BLACKWELL)),
@@ -64,7 +68,7 @@ CONSTANTS = (
     *(Constant("ramp", rows, 64, 2) for rows in (_A100, _HOPPER, _BLACKWELL)),
     Constant("attention_ramp", _A100 + _HOPPER + _BLACKWELL, 256, 3),
     *(Constant("softmax", rows, 32, 3) for rows in (_A100 + _HOPPER, _BLACKWELL)),
-    Constant("host_speed", ("gh200", "gb200", "gb300"), 1, 1.5),
+    Constant("host_speed", _GRACE, 1, 1.5),
     *(Constant("matmul_speed", rows, 1, 1.1) for rows in zip(_STACKS[1:])),
     Constant("attention_speed", ("torchtitan",), 1, 1.3),
     *(Constant("stream_bytes", rows, 1.3, 2) for rows in zip(_STACKS[1:])),
@@ -76,8 +80,14 @@ CONSTANTS = (
     Constant("overlap_bytes", _STACKS, 2, 2),
     Constant("expert_speed", _STACKS, 0.9, 1.2, 1),
     Constant("expert_bytes", _STACKS, 2, 2),
-    Constant("sort_bytes", _STACKS, 16, 2),
+    Constant("fused_speed", _STACKS, 0.9, 1.2, 1),
     Constant("host_expert", _STACKS, 1e-5, 3),
+    Constant("host_overlap", _STACKS, 5e-4, 3),
+    Constant("ungraphed_share", _STACKS, 0.5, 1.5, 1),
+    Constant("padded_share", _STACKS, 0.5, 2, 1),
+    Constant("sort_bytes", ("all_to_all",), 12, 2),
+    Constant("sort_bytes", ("deepep", "hybridep"), 6, 2),
+    *(Constant("host_pass", rows, 2e-3, 3) for rows in zip(dispatchers())),
 )
 
 
@@ -107,11 +117,14 @@ class ReplayedStep:
 
     def _kernels(self, constants: Sequence[Constant], values: Floats) -> Kernels:
         [kernels], pairs = self.job.kernels, [*zip(constants, values, strict=True)]
-        of_gpu, of_stack = (
+        dispatch = self.job.plan.dispatch
+        of_gpu, of_stack, of_dispatcher = (
             {one.column: value for one, value in pairs if name in one.rows}
-            for name in (kernels.gpu.name, kernels.software.software)
+            for name in (kernels.gpu.name, kernels.software.software, dispatch)
         )
-        return replace(kernels, software=replace(kernels.software, **of_stack), **of_gpu)
+        software = replace(kernels.software, **of_stack)
+        dispatcher = replace(kernels.dispatchers[dispatch], **of_dispatcher)
+        return replace(kernels, software=software, dispatchers={dispatch: dispatcher}, **of_gpu)
 
 
 @dataclass(eq=False)
@@ -126,13 +139,14 @@ class Fit:
         self.start, self.most = np.log([(one.start, one.most) for one in self.constants]).T
         self.measured = np.log([one.run.time for one in self.replays])
         self.offsets = np.zeros(len(self.replays))
+        self.is_fitted = np.array([one.run.kind != "unfitted" for one in self.replays])
 
     def solved(self) -> Floats:
-        logs, every = self.start, np.ones(len(self.replays), np.bool_)
+        logs, rows = self.start, self.is_fitted
         for _ in range(2):
-            logs = self.refined(logs, every, rounds=5)
-            self.offsets += self.misses(logs, every) - self._linear(logs, every)[0]
-        return self.refined(logs, every, rounds=3)
+            logs = self.refined(logs, rows, rounds=5)
+            self.offsets[rows] += self.misses(logs, rows) - self._linear(logs, rows)[0]
+        return self.refined(logs, rows, rounds=3)
 
     def misses(self, logs: Floats, rows: Bools) -> Floats:
         """The logarithm of each simulated time over the measured one."""
@@ -180,21 +194,23 @@ class Fit:
         models = np.array([one.run.model.name for one in self.replays])
         misses = self.measured.copy()
         for name in np.unique(models):
-            without = self.refined(logs, models != name, rounds=2)
+            without = self.refined(logs, self.is_fitted & (models != name), rounds=2)
             misses[models == name] = self.misses(without, models == name)
         return misses
 
 
 def tables(values: Floats) -> dict[str, pl.DataFrame]:
-    """Both tables with these values. A GPU with no runs follows the H100, by its best matmul."""
-    files = {"gpu_kernels.csv": "gpu", "software.csv": "software"}
+    """The tables with these values. A GPU with no runs follows the H100, by its best matmul."""
     rows = {
-        name: {row[key]: row for row in data_table(name).to_dicts()} for name, key in files.items()
+        name: {row[key]: row for row in data_table(name).to_dicts()}
+        for name, key in _TABLES.items()
     }
     gpus, fitted = rows["gpu_kernels.csv"], set()
     for (column, names, *_), value in zip(CONSTANTS, values, strict=True):
         for name in names:
-            (gpus | rows["software.csv"])[name][column] = float(f"{value:.3g}")
+            (gpus | rows["software.csv"] | rows["dispatchers.csv"])[name][column] = float(
+                f"{value:.3g}"
+            )
             fitted.add((name, column))
     peaks, h100 = dict(data_table("gpus.csv").select("name", "bf16_tflops").rows()), gpus["h100"]
     sustained = h100["matmul_share"] * peaks["h100"] / h100["best_matmul_tflops"]

@@ -20,7 +20,7 @@ FORMATS = {
     "share": format_share,
     "gain": lambda gain: f"{round(gain, 3) + 0:+.1%}",
     "memory": lambda held: f"{held / 2**30:.1f} GiB",
-    "fits": lambda fits: "yes" if fits else "no",
+    **dict.fromkeys(["fits", "fused_experts"], lambda is_so: "yes" if is_so else "no"),
 }
 
 
@@ -29,16 +29,17 @@ def plan_job(
 ) -> None:
     """JSON and CSV list every change. The options are `train_step`'s."""
     job = job_on(path, given.gpus)
+    given, racks = given.in_powers_of_two()
     # Most clusters that exist are rail-optimized, and the step was measured on one that exists.
     cluster = given.holding(job.plan.n_gpus).one("rail-optimized")
     cluster, calibration = _calibrated(cluster, job)
     step = train_step(cluster, job.model, job.plan, **options)
     changes = best_changes(cluster, job.model, job.plan, **options)
-    notes = [*dict.fromkeys([*calibration, *job.notes, *step.notes])]
+    notes = [*dict.fromkeys([*racks, *calibration, *job.notes, *step.notes])]
     if cluster.design is None or cluster.faults:
         notes.append("Only a whole network from a builder can be changed, and this one is not.")
     title = f"{job.model._title()}, {job.plan._title()} of {cluster.name}: "
-    title += f"{format_time(step.time)} a step, MFU {step.mfu:.1%}"
+    title += f"{format_time(step.time)} a step, MFU {step.causal_mfu:.1%}"
     parts = step.time_breakdown.filter(pl.col("share") > 1e-9)
     if as_json or as_csv:
         spent = ", ".join(f"{part} {share:.1%}" for part, _, share in parts.rows())

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import wraps
@@ -105,6 +106,20 @@ class ClusterOptions:
             return self
         size = hardware.domain(self.domain, size=self.domain_size).size
         return replace(self, gpus=-(-gpus // size) * size)
+
+    def in_powers_of_two(self) -> tuple["ClusterOptions", list[str]]:
+        """As jobs use racks of 72: only 64 GPUs of each, if the count of GPUs asks for that.
+
+        The second value is a note that says so, or none.
+        """
+        size = hardware.domain(self.domain).size
+        if self.files or self.domain_size or not self.gpus or self.gpus % size == 0:
+            return self, []
+        used = 2 ** int(math.log2(size if self.gpus > size else max(self.gpus, 1)))
+        if size.bit_count() == 1 or self.gpus % used:
+            return self, []
+        note = f"The job uses {used} of the {size} GPUs of each {self.domain}."
+        return replace(self, domain_size=used), [note]
 
     def one(self, network: str = NETWORKS[0]) -> Cluster:
         """Of this network, unless the options say otherwise."""

@@ -11,14 +11,16 @@ from railsim._base.errors import InputError
 from railsim.cli import options
 from railsim.cli.job import FORMATS, plan_job
 from railsim.cli.output import show
-from railsim.training import best_plans
+from railsim.formats.jobs.megatron.flags import megatron_flags
+from railsim.llm.refusals import refusals
+from railsim.training import Model, Plan, best_plans
 
 _PLAN = "Plan"
-_SHOWN = ["tp", "pp", "dp", "cp", "ep", "microbatch", "interleave", "recompute", "zero"]
-_SHOWN_IF_SET = {"etp": None, "dp_shard": None, "dispatch": "all_to_all", "schedule": "1f1b"}
-_SHOWN += ["placement", "gpus", "time", "mfu", "memory"]
+_CHOICES = ["tp", "pp", "dp", "cp", "ep", "microbatch", "interleave", "recompute", "zero"]
+_SHOWN_IF_SET: dict[str, Any] = {"etp": None, "dp_shard": None, "dispatch": "all_to_all"}
+_SHOWN_IF_SET |= {"cuda_graphs": "none", "fused_experts": False, "schedule": "1f1b"}
 _OF_A_JOB = ["model", "global_batch", "seq_len", "tp", "pp", "dp", "cp", "ep", "zero", "precision"]
-_OF_A_JOB += ["overlap", "efficiency", "software"]
+_OF_A_JOB += ["overlap", "efficiency", "software", "cuda_graphs", "dispatch"]
 
 _Fixed = Annotated[int | None, typer.Option(help="Hold it fixed.", rich_help_panel=_PLAN)]
 
@@ -47,8 +49,16 @@ def plan(
         str, typer.Option(help="bf16, fp8 or fp4.", rich_help_panel=_PLAN)
     ] = "bf16",
     overlap: Annotated[
-        str, typer.Option(help="Traffic beside compute, as in tp,pp,dp.", rich_help_panel=_PLAN)
-    ] = "dp",
+        str | None,
+        typer.Option(help="Hold the traffic beside compute, as in tp,dp.", rich_help_panel=_PLAN),
+    ] = None,
+    cuda_graphs: Annotated[
+        str | None, typer.Option(help="Hold at none, partial or full.", rich_help_panel=_PLAN)
+    ] = None,
+    dispatch: Annotated[
+        str | None,
+        typer.Option(help="Hold at all_to_all, deepep or hybridep.", rich_help_panel=_PLAN),
+    ] = None,
     efficiency: Annotated[
         float, typer.Option(help="Your kernels' speed, up to 1.", rich_help_panel=_PLAN)
     ] = 1.0,
@@ -72,26 +82,36 @@ def plan(
     if model is None:
         raise InputError("Which model? Give --model, as in --model llama3-70b, or --job train.log.")
     shape = options.model_from(model, seq_len)
+    given, racks = given.in_powers_of_two()
     cluster = given.one()
     degrees = {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep, "zero": zero}
     fixed: dict[str, Any] = {name: value for name, value in degrees.items() if value is not None}
     fixed |= {"precision": precision, "overlap": overlap, "efficiency": efficiency}
-    fixed |= {"software": software, **step}
+    fixed |= {"software": software, "cuda_graphs": cuda_graphs, "dispatch": dispatch, **step}
     best = best_plans(cluster, shape, global_batch=global_batch, top=top, method=method, **fixed)
-    if as_csv:
-        best = best.drop("layers_per_stage").with_columns(pl.col("overlap").list.join(" "))
     title = f"{shape.name} on {cluster.n_gpus:,} GPUs of {cluster.name}, "
     title += f"batch {global_batch:,} of {shape.seq_len:,} tokens"
+    notes = [*racks, best["notes"][0] or "", *_flags(shape, Plan.from_row(best.row(0, named=True)))]
+    if not as_json:
+        best = best.with_columns(pl.col("overlap").list.join(" "))
+    if as_csv:
+        best = best.drop("layers_per_stage")
+    elif not as_json:
+        best = _for_people(best)
+    show(best, as_json=as_json, as_csv=as_csv, title=title, formats=FORMATS, notes=notes)
+
+
+def _for_people(best: pl.DataFrame) -> pl.DataFrame:
+    """The columns that say something. The MFU is Megatron's, which counts no masked scores."""
     unusual = [name for name, usual in _SHOWN_IF_SET.items() if best[name].ne_missing(usual).any()]
-    table = best if as_json or as_csv else best.select(*_SHOWN[:-5], *unusual, *_SHOWN[-5:])
-    show(
-        table,
-        as_json=as_json,
-        as_csv=as_csv,
-        title=title,
-        formats=FORMATS,
-        notes=[best["notes"][0] or ""],
-    )
+    results = ["gpus", "time", pl.col("causal_mfu").alias("mfu"), "memory"]
+    return best.select(*_CHOICES, "overlap", *unusual, "placement", *results)
+
+
+def _flags(model: Model, plan: Plan) -> list[str]:
+    if plan.software != "megatron" or plan.batch_per_replica or refusals(plan, model):
+        return []
+    return ["Megatron's flags for the first plan:", *megatron_flags(model, plan).splitlines()]
 
 
 def _refuse_what_a_job_says(context: typer.Context) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from railsim._base.checks import is_list, one_of, shown
 from railsim._base.columns import Ints
 from railsim._base.errors import InputError
-from railsim.collectives.deepep import MODES, deepep_of
+from railsim.collectives.deepep import KERNELS, deepep_of
 from railsim.collectives.messages import NO_MESSAGES, Messages, messages_of
 from railsim.collectives.nccl import PAIR_BY_PAIR, nccl_protocols
 from railsim.fabric import Cluster
@@ -115,8 +115,8 @@ def protocols_on(
     domain: Domain, op: str, algorithm: str, n_ranks: Any, n_domains: Any, messages: Messages
 ) -> list[Protocol]:
     """NCCL's protocols, unless the algorithm has kernels of its own."""
-    if algorithm in MODES.values():
-        return [deepep_of(algorithm).protocol(domain, n_ranks)]
+    if algorithm in KERNELS:
+        return [deepep_of(algorithm).protocol(algorithm, domain, n_domains)]
     protocols = nccl_protocols(domain, op, algorithm, n_ranks, n_domains)
     return [messages.added_to(one, domain.library) for one in protocols]
 

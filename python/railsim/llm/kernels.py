@@ -7,6 +7,7 @@ import numpy as np
 
 from railsim._base.resources import data_table
 from railsim.hardware import Gpu
+from railsim.llm.dispatchers import Dispatcher, dispatchers
 from railsim.llm.plan_table import Amount
 from railsim.llm.software import Software, software_of
 
@@ -20,6 +21,7 @@ class Kernels:
 
     gpu: Gpu
     software: Software
+    dispatchers: dict[str, Dispatcher]
     matmul_share: float
     fp8_speed: float
     """The share that FP8 products reach of their own peak, over `matmul_share`."""
@@ -82,7 +84,6 @@ def kernels_of(gpu: Gpu, software: str, is_ideal: bool = False) -> Kernels:
     """A GPU that the table lacks gets the row `other`."""
     rows = {row["gpu"]: row for row in data_table("gpu_kernels.csv").iter_rows(named=True)}
     row = rows.get(gpu.name, rows["other"])
-    names = [field.name for field in fields(Kernels)[2:-1]]
-    return Kernels(
-        gpu, software_of(software), is_ideal=is_ideal, **{name: row[name] for name in names}
-    )
+    names = [field.name for field in fields(Kernels)[3:-1]]
+    constants = {name: row[name] for name in names}
+    return Kernels(gpu, software_of(software), dispatchers(), is_ideal=is_ideal, **constants)

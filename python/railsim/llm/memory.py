@@ -10,6 +10,8 @@ from railsim.llm.plan_table import Amount, Blocks, Plans, Stages
 USABLE_SHARE = 0.93
 # Adam keeps an FP32 weight and two moments.
 _OPTIMIZER_BYTES = 12
+# A loss that is not fused holds one more copy of the logits, in FP32.
+_UNFUSED_LOGIT_BYTES = 4
 
 
 def memory_items(plans: Plans, stages: Stages) -> dict[str, Floats]:
@@ -92,6 +94,5 @@ def _unsharded_layer(plans: Plans) -> Floats:
 
 def _logits(plans: Plans) -> Floats:
     model = plans.model
-    return floats(
-        plans.software.logit_bytes * plans.tokens * model.vocab / plans.tp * (1 + model.mtp_layers)
-    )
+    width = plans.software.logit_bytes + (0 if plans.fuses_loss else _UNFUSED_LOGIT_BYTES)
+    return floats(width * plans.tokens * model.vocab / plans.tp * (1 + model.mtp_layers))

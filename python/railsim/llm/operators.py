@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from railsim.llm.dispatchers import Dispatcher
 from railsim.llm.kernels import Kernels, at_least
 from railsim.llm.plan import BYTES
 from railsim.llm.plan_table import Amount, Blocks, Plans
@@ -14,7 +15,7 @@ from railsim.llm.plan_table import Amount, Blocks, Plans
 _OPTIMIZER_BYTES = 38
 # Rail-only runs attention at this share of the peak, and all else at the peak.
 _PAPER_ATTENTION = 0.4
-# The loss of the stacks that came before flash attention makes several passes in FP32.
+# A loss that is not fused makes several passes in FP32.
 _UNFUSED_LOSS_BYTES = 44
 # The kernels that choose a token's experts, and those that sort it there and back.
 _ROUTING_KERNELS = 24
@@ -80,10 +81,24 @@ class Operators:
         """What a cost on the host takes on this one."""
         return seconds / self.kernels.host_speed
 
+    @property
+    def dispatcher(self) -> Dispatcher:
+        return self.kernels.dispatchers[self.plans.common.dispatch]
+
     def _pointwise(self, numbers: Amount, forward: float, backward: float, kernels: int) -> Passes:
         return self.stream(numbers * self.kernels.software.stream_bytes, forward, backward, kernels)
 
     def _linear(
+        self, tokens: Amount, inputs: Amount, outputs: Amount, precision: str, copies: Amount = 1
+    ) -> Passes:
+        """A product, and the casts that narrow its input and its output's gradient for it."""
+        product = self._product(tokens, inputs, outputs, precision, copies)
+        if precision == "bf16":
+            return product
+        moved = self.kernels.software.cast_bytes
+        return together(product, self.stream(moved, tokens * inputs, tokens * outputs, kernels=2))
+
+    def _product(
         self, tokens: Amount, inputs: Amount, outputs: Amount, precision: str, copies: Amount = 1
     ) -> Passes:
         """A product with a weight matrix, or with `copies` of them that share the tokens."""
@@ -94,23 +109,14 @@ class Operators:
         # The weights' gradients are added to their sum so far.
         summed = 2 * self.plans.gradient_bytes * weights
         to_weights = matmul(weights, tokens / copies, width * (x + y) + summed, precision)
-        passes = Passes(forward, to_inputs + to_weights, to_weights, launches=1)
-        if precision == "bf16":
-            return passes
-        return together(passes, self.stream(self.kernels.software.cast_bytes, x, y, kernels=2))
+        return Passes(forward, to_inputs + to_weights, to_weights, launches=1)
 
     def _split(
         self, matrices: list[tuple[int, int]], tokens: Amount, tp: Amount, copies: Amount = 1
     ) -> list[Passes]:
-        """The product with each matrix.
-
-        Tensor parallelism splits the last matrix by its inputs, and the others by their outputs.
-        """
-        *first, (inputs, outputs) = matrices
-        shapes = [*((k, n / tp) for k, n in first), (inputs / tp, outputs)]
-        products = (
-            self._linear(tokens, *shape, self.plans.common.precision, copies) for shape in shapes
-        )
+        """The product with one GPU's share of each matrix."""
+        precision, shapes = self.plans.common.precision, _shares_of(matrices, tp)
+        products = (self._linear(tokens, *shape, precision, copies) for shape in shapes)
         return [one.redone(self.plans.redone_products) for one in products]
 
     def mlp(self, width: int, tokens: Amount, tp: Amount, copies: Amount = 1) -> Sublayer:
@@ -140,18 +146,33 @@ class Operators:
 
     def routed_experts(self) -> Sublayer:
         """The experts on the GPU that gets the most tokens, with the router."""
-        plans, model, software = self.plans, self.plans.model, self.kernels.software
-        copies, local = plans.tokens / plans.tp * model.top_k * plans.etp, model.experts / plans.ep
-        first, rest, last = self.mlp(model.expert_ffn, copies * plans.busiest, plans.etp, local)
+        plans, model = self.plans, self.plans.model
+        copies = plans.tokens / plans.tp * model.top_k * plans.etp * plans.busiest
+        first, rest, last = self._experts(copies)
         router = self._linear(plans.tokens / plans.tp, model.hidden, model.experts, "bf16")
-        moved = software.sort_bytes * plans.busiest
+        moved = self.dispatcher.sort_bytes
         sorting = self.stream(copies * model.hidden, moved, moved, _ROUTING_KERNELS)
-        rest = rest.times(software.expert_bytes)._replace(launches=rest.launches)
+        # The host's time to launch these is part of the dispatcher's.
+        routing = together(router, sorting)._replace(launches=0)
+        return Sublayer(first, together(rest, routing), last)
+
+    def _experts(self, tokens: Amount) -> Sublayer:
+        plans, model, software = self.plans, self.plans.model, self.kernels.software
+        local = model.experts / plans.ep
+        if plans.common.fused_experts:
+            up, down = (
+                self._product(tokens, *shape, plans.common.precision, local).times(
+                    1 / software.fused_speed
+                )
+                for shape in _shares_of(model.mlp_matrices(model.expert_ffn), plans.etp)
+            )
+            return Sublayer(up, Passes(), down)
+        up, between, down = self.mlp(model.expert_ffn, tokens, plans.etp, local)
+        between = between.times(software.expert_bytes)._replace(launches=between.launches)
         if model.bias:
-            outputs = copies * plans.busiest * model.hidden
-            rest = together(rest, self.stream(outputs, *_EXPERT_BIAS_BYTES, kernels=4))
-        first, last = (self._grouped(products, local) for products in (first, last))
-        return Sublayer(first, together(rest, router, sorting), last)
+            biases = self.stream(tokens * model.hidden, *_EXPERT_BIAS_BYTES, kernels=4)
+            between = together(between, biases)
+        return Sublayer(self._grouped(up, local), between, self._grouped(down, local))
 
     def _grouped(self, products: Passes, experts: Amount) -> Passes:
         """Products that are launched expert by expert.
@@ -160,6 +181,8 @@ class Operators:
         """
         software = self.kernels.software
         host = self.host(experts * products.launches * software.host_expert)
+        if self.plans.common.cuda_graphs == "full":
+            host = 0.0
         forward, backward, weights, _ = products.times(
             np.where(experts > 1, 1 / software.expert_speed, 1)
         )
@@ -192,7 +215,7 @@ class Operators:
     def head(self) -> Passes:
         plans, model = self.plans, self.plans.model
         logits = self._linear(plans.tokens, model.hidden, model.vocab / plans.tp, "bf16")
-        moved = self.kernels.software.loss_bytes if plans.flash else _UNFUSED_LOSS_BYTES
+        moved = self.kernels.software.loss_bytes if plans.fuses_loss else _UNFUSED_LOSS_BYTES
         loss = self.stream(plans.tokens * model.vocab / plans.tp * moved, 0.7, 0.3, kernels=5)
         return together(logits, loss)
 
@@ -212,6 +235,12 @@ class Operators:
         return updates.plus(Blocks(embedding=self.host(self.kernels.software.host_step)))
 
 
+def _shares_of(matrices: list[tuple[int, int]], tp: Amount) -> list[tuple[Amount, Amount]]:
+    """Tensor parallelism splits the last matrix by its inputs, and the others by their outputs."""
+    *first, (inputs, outputs) = matrices
+    return [*((k, n / tp) for k, n in first), (inputs / tp, outputs)]
+
+
 class _AtPeak(Operators):
     """The compute model of Rail-only, for ideal clusters: FLOPs alone."""
 
@@ -221,10 +250,10 @@ class _AtPeak(Operators):
     def host(self, seconds: Amount) -> Amount:
         return 0.0
 
-    def _grouped(self, products: Passes, experts: Amount) -> Passes:
-        return products
+    def _experts(self, tokens: Amount) -> Sublayer:
+        return self.mlp(self.plans.model.expert_ffn, tokens, self.plans.etp)
 
-    def _linear(
+    def _product(
         self, tokens: Amount, inputs: Amount, outputs: Amount, precision: str, copies: Amount = 1
     ) -> Passes:
         seconds = 2 * tokens * inputs * outputs / self.kernels.peak(precision)

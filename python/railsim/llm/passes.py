@@ -3,40 +3,20 @@
 The simulated step and the closed form both read these lists, so they describe the same work.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import NamedTuple
 
 import numpy as np
 
 from railsim.llm.groups import Group
-from railsim.llm.kernels import Kernels, at_least
+from railsim.llm.host import Host, with_waits
+from railsim.llm.kernels import Kernels
 from railsim.llm.operators import Operators, Passes, Sublayer
 from railsim.llm.pipeline import BACKWARD, FORWARD
 from railsim.llm.plan_table import Amount, Blocks, Plans
+from railsim.llm.segments import Block, Segment, beside_another
 from railsim.llm.volumes import COMBINE, DISPATCH, layer_size
-
-
-class Segment(NamedTuple):
-    """A stretch of compute, and any collective that feeds it its input or drains its output."""
-
-    seconds: Amount
-    deferred: Amount = 0.0
-    """The part of `seconds` that forms the weights' gradients."""
-    group: Group | None = None
-    op: str = ""
-    size: Amount = 0.0
-    """Where it is zero there is no collective."""
-    feeds: bool = True
-    beside: Amount = 0.0
-    """The share of the compute that runs while the collective does."""
-
-    def times(self, factor: Amount) -> "Segment":
-        return self._replace(seconds=self.seconds * factor, deferred=self.deferred * factor)
-
-
-Block = list[Segment]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +25,9 @@ class Work:
 
     forward: tuple[Block, ...]
     backward: tuple[Block, ...]
+    paired_forward: tuple[Block, ...]
+    paired_backward: tuple[Block, ...]
+    """The same passes beside another microbatch's, if the plan overlaps the experts' traffic."""
     optimizer: Blocks
     """Seconds once a step."""
 
@@ -55,25 +38,6 @@ def work_of(plans: Plans, speeds: Mapping[Kernels, Amount]) -> Work:
     return reduce(_slower, each)
 
 
-def beside_another(block: Block, share: Amount = 1.0) -> Block:
-    """A pass that shares its GPU with another microbatch's, as under DualPipe.
-
-    Each one's compute hides the other's all-to-alls. Here its own compute stands in for the
-    other's: a `share` of all that hides nothing yet moves beside the all-to-alls, by their bytes.
-    """
-    exchanged = sum(one.size for one in block if one.group == "ep")
-    moved = [share * (exchanged > 0) * (1 - one.beside * (one.size > 0)) for one in block]
-    spare = sum(one.seconds * part for one, part in zip(block, moved, strict=True))
-
-    def rearranged(one: Segment, part: Amount) -> Segment:
-        gained = spare * one.size / np.maximum(exchanged, 1e-300) if one.group == "ep" else 0.0
-        seconds = one.seconds * (1 - part) + gained
-        beside = (one.seconds * one.beside + gained) / np.maximum(seconds, 1e-300)
-        return one._replace(seconds=seconds, beside=np.minimum(beside, 1.0))
-
-    return [*map(rearranged, block, moved)] if np.any(exchanged) else block
-
-
 @dataclass(frozen=True, eq=False)
 class _Layers:
     plans: Plans
@@ -82,12 +46,26 @@ class _Layers:
     def work(self, speed: Amount) -> Work:
         kernels, own = self.operators.kernels, self.plans.common.efficiency
         slowdown = 1 / (speed * own * (1.0 if kernels.is_ideal else kernels.gpu.kernel_speed))
-        forward, backward = ([self._dense(way), self._moe(way)] for way in (FORWARD, BACKWARD))
-        blocks = (
-            tuple([one.times(slowdown) for one in block] for block in self._with_ends(layers, way))
-            for way, layers in enumerate((forward, backward))
-        )
-        return Work(next(blocks), next(blocks), self.operators.optimizer().times(slowdown))
+
+        layers = [self._layers(way) for way in (FORWARD, BACKWARD)]
+
+        def passes(way: int, is_paired: bool = False) -> tuple[Block, ...]:
+            dense, (recomputed, own) = layers[way == BACKWARD]
+            moe = recomputed + (beside_another(own, self._held) if own and is_paired else own)
+            blocks = self._with_ends([dense, moe], way)
+            return tuple([one.times(slowdown) for one in block] for block in blocks)
+
+        forward, backward = paired_forward, paired_backward = passes(FORWARD), passes(BACKWARD)
+        if "ep" in self.plans.common.overlap:
+            paired_forward, paired_backward = passes(FORWARD, True), passes(BACKWARD, True)
+        optimizer = self.operators.optimizer().times(slowdown)
+        return Work(forward, backward, paired_forward, paired_backward, optimizer)
+
+    @property
+    def _held(self) -> float:
+        """The share of the multiprocessors that the experts' traffic takes from compute."""
+        kernels, taken = self.operators.kernels, self.operators.dispatcher.multiprocessors
+        return 0.0 if kernels.is_ideal else taken / kernels.multiprocessors
 
     def _with_ends(self, layers: list[Block], way: int) -> list[Block]:
         """All the kinds of block. The head's has the layers that predict further tokens too."""
@@ -104,46 +82,55 @@ class _Layers:
         blocks = [*layers, [_plain(self._embedding, way)], head]
         return [[*block, copy] if block else [] for block, copy in zip(blocks, copies, strict=True)]
 
-    def _dense(self, way: int) -> Block:
-        if self.plans.model.moe_layers == self.plans.model.layers:
-            return []
-        return self._layer(lambda way: self._tensor_parallel(self._mlp, [], way), self._mlp, way)
+    def _layers(self, way: int) -> tuple[Block, tuple[Block, Block]]:
+        """A dense layer, and an MoE layer in two parts: what it recomputes, and its own pass.
 
-    def _moe(self, way: int) -> Block:
-        if not self.plans.model.experts:
-            return []
-        return self._layer(self._experts, [*self._routed, *self._shared], way)
+        They are kept apart because no other microbatch runs beside a recomputation.
+        """
+        model, host = self.plans.model, Host(self.operators)
+        attention = host.launching([*self._attention, self._scores])
+        dense: tuple[Block, Block] = [], []
+        moe = dense
+        if model.moe_layers < model.layers:
+            seconds = host.layer(attention, host.launching(self._mlp), way)
+            dense = with_waits(*self._layer(self._dense_mlp, way), seconds)
+        if model.experts:
+            experts = host.launching([*self._routed, *self._shared]) + host.dispatching()
+            moe = with_waits(*self._layer(self._experts, way), host.layer(attention, experts, way))
+        return dense[0] + dense[1], moe
+
+    def _dense_mlp(self, way: int) -> Block:
+        return self._tensor_parallel(self._mlp, [], way)
 
     def _experts(self, way: int) -> Block:
         plans, (first, rest, last) = self.plans, _in_order(self._routed, way)
-        # The products stand beside the all-to-alls. Nothing hides the gathers between them.
         return [
-            self._with(first, "ep", DISPATCH),
+            self._with(Segment(0.0), "ep", DISPATCH),
+            first,
             self._with(Segment(0.0), "etp", "all_gather"),
             rest,
             self._with(Segment(0.0), "etp", "reduce_scatter", feeds=False),
-            self._with(last, "ep", COMBINE, feeds=False),
+            last,
+            self._with(Segment(0.0), "ep", COMBINE, feeds=False),
             *(self._tensor_parallel(self._shared, [], way) if plans.model.shared_ffn else []),
         ]
 
-    def _layer(self, mlp: Callable[[int], Block], its_parts: Iterable[Passes], way: int) -> Block:
+    def _layer(self, mlp: Callable[[int], Block], way: int) -> tuple[Block, Block]:
+        """What a pass through a layer recomputes first, and then the pass itself."""
+
         def attention(way: int) -> Block:
             return self._tensor_parallel(self._attention, self._scores_of(way), way)
 
-        layer = attention(way) + mlp(way) if way == FORWARD else mlp(way) + attention(way)
-        for sublayer, again in (
-            (mlp, self.plans.recomputes_mlp),
-            (attention, self.plans.recomputes_layers),
-        ):
-            if way == BACKWARD and again.any():
-                layer[:0] = [
-                    one.times(again)._replace(size=one.size * again) for one in sublayer(FORWARD)
-                ]
-        # The host launches ahead of the GPU, which waits only where it would finish first.
-        kernels = sum(part.launches for part in (*self._attention, self._scores, *its_parts))
-        host = self.operators.host(kernels * self.operators.kernels.software.host_launch)
-        busy = sum(one.seconds for one in layer)
-        return [*layer, Segment(at_least(busy, host * (1 + way)) - busy)]
+        if way == FORWARD:
+            return [], attention(way) + mlp(way)
+        sublayers = (attention, self.plans.recomputes_layers), (mlp, self.plans.recomputes_mlp)
+        recomputed = [
+            one.times(again)._replace(size=one.size * again)
+            for sublayer, again in sublayers
+            if again.any()
+            for one in sublayer(FORWARD)
+        ]
+        return recomputed, mlp(way) + attention(way)
 
     def _scores_of(self, way: int) -> Block:
         """Keys and values are gathered for each pass, and their gradients scattered."""
@@ -183,7 +170,7 @@ class _Layers:
             return compute
         size = layer_size(self.plans, group, op) * (ranks > 1) * where
         call = compute._replace(group=group, op=op, size=size, feeds=feeds)
-        if group not in self.plans.common.overlap:
+        if group == "ep" or group not in self.plans.common.overlap:
             return call
         moved = size * (1 - 1 / ranks)
         taken = operators.stream(moved, operators.kernels.software.overlap_bytes, 0, 0).forward
@@ -243,5 +230,7 @@ def _slower(one: Work, other: Work) -> Work:
     return Work(
         tuple(map(merged, one.forward, other.forward)),
         tuple(map(merged, one.backward, other.backward)),
+        tuple(map(merged, one.paired_forward, other.paired_forward)),
+        tuple(map(merged, one.paired_backward, other.paired_backward)),
         Blocks(*map(np.maximum, one.optimizer, other.optimizer)),
     )

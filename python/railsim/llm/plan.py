@@ -13,17 +13,19 @@ from railsim._base.columns import Ints, ints
 from railsim._base.display import Summarized
 from railsim._base.divisors import divisors, must_divide, use_nearest
 from railsim._base.errors import InputError
+from railsim.llm.dispatchers import dispatchers
 from railsim.llm.model import Model
 from railsim.llm.own_schedules import ScheduleFunction, pipeline_of
 from railsim.llm.pipeline import SCHEDULES, PipelineSchedule
 from railsim.llm.placement import Placement
-from railsim.llm.software import software_names, software_of
+from railsim.llm.software import software_names
 
 RECOMPUTE = ("none", "selective", "mlp", "full")
 BYTES = {"fp32": 4.0, "bf16": 2.0, "fp8": 1.0, "fp4": 0.5}
 PRECISIONS = ("bf16", "fp8", "fp4")
-DISPATCHES = ("all_to_all", "deepep")
+CUDA_GRAPHS = ("none", "partial", "full")
 KINDS = ("tp", "cp", "ep", "pp", "dp")
+_SWITCHES = ("sequence_parallel", "fused_experts", "fused_loss", "fp8_dispatch", "drops_tokens")
 MAX_DEGREE = 2**24
 MAX_BATCH = 2**26
 # The longest sequence that GPT-style models were trained on before flash attention.
@@ -43,7 +45,7 @@ class Plan(Summarized):
             "mlp" redoes the whole MLP too, with its experts and their all-to-alls.
         zero: ZeRO stage. 1 shards the optimizer, 2 the gradients too, 3 the weights too.
         overlap: the kinds of traffic that run beside compute, of tp, cp, ep, pp and dp.
-        precision: "bf16", or "fp8" or "fp4" for the layers' matrices. Dispatch is then in FP8.
+        precision: "bf16", or "fp8" or "fp4" for the layers' matrices.
         placement: an order, nearest first ("tp pp dp"), or the degrees inside a domain and the
             order across domains ("tp8 dp4 | dp pp"). By default "tp cp dp pp".
         layers_per_stage: by default as even as can be, sparing the last stage and the first.
@@ -57,11 +59,19 @@ class Plan(Summarized):
         gradients: "fp32" or "bf16", in memory and on the wire. By default the software's.
         etp: GPUs that split each expert. By default what ep leaves of tp. If given, etp and then
             ep are carved out of tp, cp and dp, as Megatron folds them.
-        dispatch: "all_to_all", or "deepep", in which a token crosses to each domain once.
+        dispatch: NCCL's "all_to_all", or "deepep" or "hybridep", in which a token crosses to each
+            domain once.
         schedule: "1f1b", "zero_bubble", "dualpipe", or a function of pp, interleave and the count
             of microbatches. It gives a table of `stage`, `chunk`, `microbatch` and `action`
             ("forward", "backward" or "weights"), with each stage's rows in turn.
         dp_shard: hybrid sharding. ZeRO shards over this many replicas, and the rest are copies.
+        cuda_graphs: what the host replays, and need not launch kernel by kernel. "partial" has
+            attention, dense MLPs and the router, and "full" the experts and their traffic too.
+        fused_experts: one kernel runs all of a GPU's experts, with their activation and casts.
+        fused_loss: if not, the loss makes more passes over the logits, and holds another copy.
+        fp8_dispatch: tokens go to their experts in FP8, as DeepSeek's do. Megatron sends BF16.
+        drops_tokens: each expert takes a fixed number of tokens, and the rest are dropped. The
+            capacity is taken to be the mean load.
     """
 
     tp: int = 1
@@ -88,13 +98,17 @@ class Plan(Summarized):
     dispatch: str = "all_to_all"
     schedule: str | ScheduleFunction = "1f1b"
     dp_shard: int | None = None
+    cuda_graphs: str = "none"
+    fused_experts: bool = False
+    fused_loss: bool = True
+    fp8_dispatch: bool = False
+    drops_tokens: bool = False
 
     def __post_init__(self) -> None:
         counts = ("tp", "pp", "dp", "cp", "ep", "microbatch", "interleave")
         clean = {name: whole(name, getattr(self, name), most=MAX_DEGREE) for name in counts} | {
             "global_batch": whole("global_batch", self.global_batch, most=MAX_BATCH),
             "recompute": one_of("recompute", self.recompute, RECOMPUTE),
-            "sequence_parallel": flag("sequence_parallel", self.sequence_parallel),
             "zero": whole("zero", self.zero, least=0, most=3),
             "overlap": _overlap(self.overlap),
             "precision": one_of("precision", self.precision, PRECISIONS),
@@ -104,8 +118,11 @@ class Plan(Summarized):
             "attention": one_of("attention", self.attention, ("auto", "flash", "unfused")),
             "efficiency": number("efficiency", self.efficiency, least=0.001, most=1.0),
             "software": one_of("software", self.software, software_names()),
-            "dispatch": one_of("dispatch", self.dispatch, DISPATCHES),
+            "dispatch": one_of("dispatch", self.dispatch, dispatchers()),
+            "cuda_graphs": one_of("cuda_graphs", self.cuda_graphs, CUDA_GRAPHS),
         }
+        for name in _SWITCHES:
+            clean[name] = flag(name, getattr(self, name))
         if self.gradients is not None:
             clean["gradients"] = one_of("gradients", self.gradients, ("fp32", "bf16"))
         if not callable(self.schedule):
@@ -216,8 +233,22 @@ class Plan(Summarized):
             + ", sequence parallel" * self.sequence_parallel,
             "overlap": ", ".join(self.overlap) or "none",
             "precision": self.precision,
+            **self._kernel_facts(),
             "placement": self.placement or "default",
         }
+
+    def _kernel_facts(self) -> dict[str, str]:
+        """Only what differs from the defaults."""
+        chosen = {
+            f"{self.cuda_graphs} CUDA graphs": self.cuda_graphs != "none",
+            f"dispatch by {self.dispatch}": self.dispatch != "all_to_all",
+            "FP8 dispatch": self.fp8_dispatch,
+            "fused experts": self.fused_experts,
+            "dropped tokens": self.drops_tokens,
+            "unfused loss": not self.fused_loss,
+        }
+        words = [name for name, is_chosen in chosen.items() if is_chosen]
+        return {"kernels": ", ".join(words)} if words else {}
 
 
 def uses_flash(model: Model, attention: str) -> bool:
@@ -235,8 +266,14 @@ def even_layers(model: Model, pp: Ints | int, stage: Ints) -> Ints:
 
 
 def displaced_layers(model: Model, pp: Ints | int) -> Ints:
-    """How many layers the last stage gives up: for each further token, a layer and a head."""
-    return ints(np.minimum(2 * model.mtp_layers, model.layers // pp - 1).clip(0))
+    """How many layers the last stage gives up, beyond the one that each end stage may.
+
+    For each further token it holds a layer and a head. If a middle stage still has room, that
+    stage takes one more, since the output head often costs as much as two layers.
+    """
+    further = 2 * model.mtp_layers
+    has_room = -(model.layers + further) % pp > 2
+    return ints(np.minimum(further + has_room, model.layers // pp - 1).clip(0))
 
 
 def check_plan(plan: Plan, model: Model, gpus: int) -> None:
@@ -285,25 +322,6 @@ def tensor_degrees(model: Model) -> list[int]:
     """Each GPU takes whole heads. Past the key-value heads, several GPUs share one of those."""
     keys = model.kv_heads
     return [n for n in divisors(model.heads) if keys % n == 0 or n % keys == 0]
-
-
-def refusals(plan: Plan, model: Model) -> list[str]:
-    """Why the plan's software would not run it, though it can be timed."""
-    software, found = software_of(plan.software), []
-    if (
-        software.whole_rounds
-        and plan.interleave > 1
-        and (plan.pp == 1 or plan.microbatches % plan.pp)
-    ):
-        found.append(
-            f"it interleaves only whole rounds of pp > 1 microbatches, and pp={plan.pp} has "
-            f"{plan.microbatches}"
-        )
-    if software.regathers and model.experts and plan.tp > 1 and not plan.sequence_parallel:
-        found.append("experts with tp > 1 need sequence_parallel")
-    if isinstance(plan.schedule, str) and plan.schedule not in software.schedules.split():
-        found.append(f"it has no {plan.schedule} schedule of its own")
-    return [f"{plan.software} would refuse this plan: {reason}." for reason in found]
 
 
 def _check_heads(tp: int, model: Model) -> None:

@@ -101,6 +101,17 @@ class Plans:
         return uses_flash(self.model, self.common.attention)
 
     @property
+    def fuses_loss(self) -> bool:
+        """The stacks that came before flash attention had no fused loss."""
+        return self.common.fused_loss and self.flash
+
+    @property
+    def overlaps_sends(self) -> Bools:
+        """Megatron turns that overlap off by itself in a pipeline that is not interleaved."""
+        is_plain = self.schedule == "1f1b" and not self.software.overlaps_plain_sends
+        return ((self.interleave > 1) | (not is_plain)) & ("pp" in self.common.overlap)
+
+    @property
     def recomputes_scores(self) -> Bools:
         return self.recomputes_layers if self.flash else self.recompute > 0
 
@@ -254,13 +265,36 @@ def typical_stages(plans: Plans) -> Stages:
     return Stages(own.times(1 / plans.pipeline.copies), own, in_flight, index, copies)
 
 
+def layers_by_chunk(model: Model, plan: Plan) -> Ints:
+    """The layers of each chunk. Chunk c is stage c % pp's.
+
+    Interleaved stages go at the pace of the longest chunk. So the chunks with the embedding and the
+    head are their stages' shortest, and the head's lacks all the layers that its stage gave up.
+    """
+    pp, v = plan.pp, plan.interleave
+    on_stage = ints(plan.layers_per_stage or even_layers(model, pp, np.arange(pp)))
+    layers = np.column_stack([_dealt(count, v) for count in on_stage])
+    layers[:, 0] = layers[::-1, 0]
+    if pp > 1 and v > 1:
+        last = int(layers_beside_head(model, pp, v, on_stage))
+        layers[:, -1] = np.append(_dealt(on_stage[-1] - last, v - 1), last)
+    return ints(layers.ravel())
+
+
+def layers_beside_head(model: Model, pp: Ints | int, interleave: Ints | int, layers: Ints) -> Ints:
+    """The layers of the model's last chunk, given a row of `layers` for each stage."""
+    given_up = np.minimum(layers.max(axis=0) - layers[-1], displaced_layers(model, pp) + 1)
+    return ints(np.maximum((layers[-1] + given_up) // interleave - given_up, 0))
+
+
+def _dealt(layers: int, chunks: int) -> Ints:
+    """As evenly as can be, the longer chunks first."""
+    return ints(layers // chunks + (np.arange(chunks) < layers % chunks))
+
+
 def chunks_of(model: Model, plan: Plan) -> Floats:
-    """The count of each kind of block in each chunk of layers. Chunk c is stage c % pp's."""
-    chunk = np.arange(plan.pp * plan.interleave)
-    turn, stage = np.divmod(chunk, plan.pp)
-    on_stage = plan.layers_per_stage or even_layers(model, plan.pp, np.arange(plan.pp))
-    each, spare = np.divmod(ints(on_stage)[stage], plan.interleave)
-    layers = each + (np.where(stage == 0, plan.interleave - 1 - turn, turn) < spare)
+    """The count of each kind of block in each chunk of layers."""
+    layers, chunk = layers_by_chunk(model, plan), np.arange(plan.pp * plan.interleave)
     moe = np.diff(np.append(0, np.cumsum(model.has_experts))[np.append(0, np.cumsum(layers))])
     return floats(np.column_stack([layers - moe, moe, chunk == 0, chunk == chunk[-1]]))
 

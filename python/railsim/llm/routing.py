@@ -17,7 +17,8 @@ class Routing:
     """Each expert's tokens over the mean, if they differ."""
     domains_per_token: int | None = None
     groups: tuple[int, int] | None = None
-    """The model's own limit: a token draws its experts from so many groups, of so many."""
+    """The model's own limit, where no other is given: a token's experts lie in so many groups,
+    of so many."""
 
     def busiest(self, ep: Ints) -> Floats:
         """For each ep, the most tokens that a GPU receives, over the mean."""
@@ -38,12 +39,17 @@ class Routing:
     def reached(self, share: Any, top_k: int, domains: Any) -> NDArray[np.float64]:
         """The chance that a token has an expert on some GPUs of one domain, which get `share`.
 
-        Under a limit a token picks its domains first, and then draws all its experts from those.
+        Under a limit a token picks the domains of its best experts. So each of those has one, and
+        the token draws the rest from them. A limit never makes it reach more.
         """
+        share = np.minimum(share, 1.0)
         limit = self.domains_per_token or np.inf
-        picked = np.minimum(limit / domains, self._in_chosen_group(domains))
-        picked = np.maximum(picked, np.minimum(share, 1.0))
-        return floats(picked * (1 - (1 - np.minimum(share / picked, 1.0)) ** top_k))
+        picked = np.clip(np.minimum(limit / domains, self._in_chosen_group(domains)), share, 1.0)
+        misses_best = 1 - np.minimum(share * domains, 1.0)
+        misses_rest = (1 - share / picked) ** np.maximum(top_k - picked * domains, 0)
+        return floats(
+            np.minimum(picked * (1 - misses_best * misses_rest), 1 - (1 - share) ** top_k)
+        )
 
     def _in_chosen_group(self, domains: Any) -> Any:
         """The chance that a domain holds part of a group which a token chose."""

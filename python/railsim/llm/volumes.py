@@ -66,5 +66,5 @@ def layer_size(plans: Plans, group: Group, op: str) -> Amount:
             # With no exchange before it, a token is gathered once, and copied to its experts later.
             return own * plans.etp * np.where(plans.ep > 1, top_k * plans.busiest, 1)
         case _:
-            is_narrow = op == DISPATCH and plans.common.precision != "bf16"
+            is_narrow = op == DISPATCH and plans.common.fp8_dispatch
             return own * top_k * (FP8_WITH_SCALES / 2 if is_narrow else 1.0)

@@ -24,6 +24,7 @@ _DEEPSEEK_PLAN = Plan(
     zero=1,
     precision="fp8",
     dispatch="deepep",
+    fp8_dispatch=True,
     schedule="dualpipe",
     overlap=("ep", "pp", "dp"),
 )

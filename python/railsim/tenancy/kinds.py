@@ -7,7 +7,7 @@ import numpy as np
 
 from railsim._base.columns import Ints, Ragged
 from railsim.collectives.algorithms.operation import Operation
-from railsim.collectives.deepep import MODES
+from railsim.collectives.deepep import MODES, algorithm_of
 from railsim.collectives.rank_grid import RankGrid
 from railsim.collectives.request import Call
 from railsim.collectives.tuner import shapes
@@ -83,9 +83,10 @@ def _exchanges(
     firsts, alike = shapes(cluster.fabric, groups)
     for number, first in enumerate(firsts):
         operations = dispatch.operations(RankGrid.of(cluster, groups[first]), shape.top_k)
+        own = ranks[alike == number]
         yield [
             Repeated(
-                Call(operations[name], ranks[alike == number], algorithm, lockstep=True),
+                Call(operations[name], own, algorithm_of(name, algorithm), lockstep=True),
                 numbers * shape.hidden * width,
                 shape.moe_layers,
             )

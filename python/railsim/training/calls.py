@@ -6,6 +6,7 @@ import numpy as np
 
 from railsim._base.columns import Ints, ints
 from railsim.collectives.algorithms.operation import Operation
+from railsim.collectives.deepep import algorithm_of
 from railsim.collectives.rank_grid import RankGrid
 from railsim.collectives.request import Call
 from railsim.llm.groups import Group
@@ -49,7 +50,7 @@ class StepCalls:
             partitions = self._job.cluster.fabric.partition_of[ranks]
             is_own = not (np.ptp(partitions, axis=2).any() or self._job.backend.carries_all)
             is_chosen = group == "ep" and is_own
-            algorithm = self._dispatch() if is_chosen else self._algorithm
+            algorithm = algorithm_of(op, self._dispatch()) if is_chosen else self._algorithm
             self._add(key, [Call(operation, groups, algorithm, lockstep=True) for groups in ranks])
         return self._numbers[key]
 

@@ -17,8 +17,10 @@ from railsim.fabric import Cluster
 from railsim.fabric.topologies.builders import rebuilt
 from railsim.fabric.topologies.design import NETWORKS, Design
 from railsim.llm.model import Model
-from railsim.llm.plan import DISPATCHES, KINDS, RECOMPUTE, Plan, refusals
-from railsim.training.experts import has_deepep
+from railsim.llm.plan import KINDS, RECOMPUTE, Plan, uses_flash
+from railsim.llm.refusals import refusals
+from railsim.llm.software import software_of
+from railsim.training.libraries import has_cuda, has_fused_experts
 from railsim.training.steps import Step, train_step
 
 Change = tuple[str, dict[str, Any]]
@@ -57,8 +59,8 @@ def best_changes(cluster: Cluster, model: Model | str, plan: Plan, **options: An
 
 def _replanned(cluster: Cluster, base: Step, changed: dict[str, Any], options: Any) -> Step:
     plan = replace(base.plan, **changed)
-    if len(refused := refusals(plan, base.model)) > len(refusals(base.plan, base.model)):
-        raise InputError(refused[0])
+    if refused := {*refusals(plan, base.model)} - {*refusals(base.plan, base.model)}:
+        raise InputError(min(refused))
     return train_step(cluster, base.model, plan, **options)
 
 
@@ -72,6 +74,7 @@ def _rebuilt(cluster: Cluster, changed: dict[str, Any]) -> Cluster:
 def _of_the_plan(model: Model, plan: Plan, cluster: Cluster) -> Iterator[Change]:
     yield from _regroupings(plan)
     has_fp8 = cluster.domain.gpu.fp8_flops > cluster.domain.gpu.flops
+    software = software_of(plan.software)
     chunks = divisors(max(model.layers // plan.pp, 1)) if plan.pp > 1 else []
     choices: dict[str, Any] = {
         "microbatch": _halved_and_doubled(plan.microbatch),
@@ -84,7 +87,10 @@ def _of_the_plan(model: Model, plan: Plan, cluster: Cluster) -> Iterator[Change]
         "gradients": ["bf16"],
         "precision": ["fp8"] if has_fp8 and plan.precision == "bf16" else [],
         "attention": ["flash"] if plan.attention == "unfused" else [],
-        "dispatch": DISPATCHES if plan.ep > 1 and has_deepep(cluster) else [],
+        "fused_loss": [True] if uses_flash(model, plan.attention) else [],
+        "dispatch": software.dispatchers.split() if plan.ep > 1 and has_cuda(cluster) else [],
+        "cuda_graphs": software.cuda_graphs.split() if has_cuda(cluster) else [],
+        "fused_experts": [True] if model.experts and has_fused_experts(cluster) else [],
     }
     for name, values in choices.items():
         for value in values:

@@ -7,7 +7,7 @@ import numpy as np
 from railsim._base.checks import one_of, whole
 from railsim._base.columns import Ints
 from railsim._base.errors import InputError, NoRouteError
-from railsim.collectives.deepep import MEASURED, MODES, deepep_of
+from railsim.collectives.deepep import MEASURED, MODES, algorithm_of, deepep_of
 from railsim.collectives.rank_grid import RankGrid
 from railsim.collectives.request import Request, check_ranks
 from railsim.fabric import Cluster, check_cluster
@@ -63,7 +63,7 @@ def expert_exchange(
     if request.spans_partitions:
         raise InputError("DeepEP runs within one vendor's GPUs. Name ranks of one part.")
     # Its kernels wait for the slowest rank.
-    call = request.call(dispatch.algorithm)._replace(lockstep=True)
+    call = request.call(algorithm_of(op, dispatch.algorithm))._replace(lockstep=True)
     remarks = (*_forwarding(cluster, gpus, grid, mode), *_accuracy(cluster, mode))
     run = Simulator(cluster, settings).play(Ops.lone(call, request.size))
     return Result(request, run, remarks=remarks)
@@ -86,7 +86,7 @@ def _forwarding(cluster: Cluster, gpus: Ints, grid: RankGrid, mode: str) -> tupl
 def _accuracy(cluster: Cluster, mode: str) -> tuple[str, ...]:
     if not cluster.has_overheads:
         return ()
-    if cluster.domain.name not in MEASURED[mode]:
+    if cluster.domain.name not in MEASURED:
         name = cluster.domain.name
         return (f"No measurement backs DeepEP's {mode} mode on {name}: it borrows the H100's.",)
     error = deepep_of(MODES[mode]).left_out_error

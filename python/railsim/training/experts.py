@@ -11,7 +11,7 @@ from railsim._base.errors import InputError
 from railsim.collectives.algorithms.all_to_all import relays
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.rank_grid import RankGrid
-from railsim.fabric import Cluster
+from railsim.llm.dispatchers import dispatchers
 from railsim.llm.model import Model
 from railsim.llm.plan import Plan
 from railsim.llm.routing import Routing
@@ -99,22 +99,18 @@ class ExpertOptions:
             raise InputError(
                 f"dispatch={plan.dispatch!r} has its own two hops. Use all_to_all='direct' with it."
             )
-        algorithm = plan.dispatch.replace("all_to_all", "two_phase" if self.two_phase else "direct")
+        algorithm = "two_phase" if self.two_phase else dispatchers()[plan.dispatch].algorithm
         return dispatch_of(self.routing, plan.ep, algorithm, self.traffic)
 
 
 def routing_of(model: Model, *, skew: float, limit: int | None, seed: int) -> Routing:
     limit = None if limit is None else whole("domains_per_token", limit)
-    groups = (model.groups_per_token, model.expert_groups) if model.expert_groups else None
+    has_groups = model.expert_groups and not limit
+    groups = (model.groups_per_token, model.expert_groups) if has_groups else None
     if not (skew := number("skew", skew, most=10)) or not model.experts:
         return Routing(None, limit, groups)
     popularity = np.random.default_rng(seed).lognormal(sigma=skew, size=model.experts)
     return Routing(tuple(popularity / popularity.mean()), limit, groups)
-
-
-def has_deepep(cluster: Cluster) -> bool:
-    """Its kernels are NVIDIA's alone, and an ideal cluster has no library at all."""
-    return cluster.has_overheads and cluster.domain.gpu.vendor == "nvidia"
 
 
 def dispatch_of(

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from railsim._base.columns import Floats, Ints, Ragged, floats
 from railsim.llm.groups import kind_of
-from railsim.llm.passes import Block, Segment, beside_another
 from railsim.llm.pipeline import FORWARD, WEIGHTS, PipelineOrder
 from railsim.llm.plan_table import Amount, Blocks, block_kinds, blocks_by_chunk
+from railsim.llm.segments import Block, Segment
 from railsim.llm.volumes import boundary_size
 from railsim.training.calls import StepCalls
 from railsim.training.dag import NONE, Dag
@@ -46,8 +46,7 @@ class PassActions(NamedTuple):
         work = replicas.healthy_work
         sorts = [work.forward, work.backward]
         if "ep" in replicas.plan.overlap or replicas.plan.schedule != "1f1b":
-            hide = beside_another if "ep" in replicas.plan.overlap else list
-            sorts += [tuple(map(hide, blocks)) for blocks in sorts]
+            sorts += [work.paired_forward, work.paired_backward]
             sorts += zip(*map(_halves, work.backward), strict=True)
         passes = [
             _actions(
@@ -69,8 +68,10 @@ class PassActions(NamedTuple):
     def count_ops(self, replicas: Job) -> int:
         """About how many ops one microbatch takes."""
         own = 1 + (self.columns[_Action._fields.index("partner_call")][:, 0] != NONE)
-        by_kind = np.bincount(self.rows.rows, own).reshape(-1, len(Blocks._fields))[:2].sum(axis=0)
+        by_kind = np.bincount(self.rows.rows, own).reshape(-1, len(Blocks._fields))
         plan, kinds = replicas.plan, block_kinds(replicas.model)
+        usual = _PAIRED if "ep" in plan.overlap else 0
+        by_kind = by_kind[usual : usual + 2].sum(axis=0)
         # ZeRO 2 and 3 move each block's gradients, and 3 its weights, for every microbatch.
         weights = len(kinds) * (0, 0, 1, 3)[plan.zero] * (1 + bool(replicas.model.experts))
         return int(by_kind[kinds].sum()) + weights + 2 * plan.pp * plan.interleave
@@ -151,7 +152,7 @@ class Pipeline:
         heads, last_visit = self.heads, self.visits.offsets[source[needs] + 1] - 1
         dag.wait(sends, self.tails[last_visit])
         dag.wait(heads[self.visits.offsets[needs]], sends)
-        if "pp" not in self.replicas.plan.overlap:
+        if not self.replicas.plans.overlaps_sends.all():
             return self.of_visit_on_stage(heads, 1)[last_visit], sends
         # A send was posted first, so it leaves first. The all-to-all's many flows would starve it.
         dag.wait(self._exchange_after(last_visit), sends)

@@ -17,7 +17,8 @@ from railsim.collectives.backends import BACKENDS
 from railsim.fabric import Cluster, check_cluster
 from railsim.llm.memory import memory_items
 from railsim.llm.model import Model, as_model
-from railsim.llm.plan import Plan, check_plan, refusals
+from railsim.llm.plan import Plan, check_plan
+from railsim.llm.refusals import refusals
 from railsim.training.accuracy import error_note, kind_of
 from railsim.training.analytic.alpha_beta import UNREACHABLE
 from railsim.training.analytic.coverage import formulas_hold, refuse_without_closed_form
@@ -25,6 +26,7 @@ from railsim.training.analytic.routed_costs import routed_costs
 from railsim.training.balance import balanced
 from railsim.training.experts import ExpertOptions
 from railsim.training.jobs import Job
+from railsim.training.libraries import has_fused_experts
 from railsim.training.playback import Simulation, simulate_step
 from railsim.training.rank_map import map_ranks
 from railsim.training.traffic import traffic_table
@@ -143,6 +145,8 @@ class Step(Summarized):
         if simulation and simulation.shorter:
             notes.append("The step is long, so its time is extended from two shorter runs.")
         notes += [*self.model.notes, *refusals(self.plan, self.model)]
+        if self.plan.fused_experts and self.model.experts and not has_fused_experts(job.cluster):
+            notes.append("Fused experts are timed, though their kernels need Blackwell GPUs.")
         if (speed := job.cluster.domain.gpu.kernel_speed) != 1 and not job.cluster.is_ideal:
             notes.append(
                 f"Kernels are calibrated to {speed:.2f} times the speed of the fitted ones."

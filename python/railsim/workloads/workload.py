@@ -90,7 +90,8 @@ class Workload(Summarized):
 
         With `lockstep`, all the flows of all the copies advance together, at the pace of the
         slowest, as those of a training step do. Otherwise each flow has its own rate. An all_to_all
-        may run DeepEP's kernels, with `algorithm` set to "deepep" or "deepep_latency".
+        may run DeepEP's kernels, with `algorithm` set to "deepep", "deepep_combine" or
+        "deepep_latency".
         """
         op, groups = one_of("op", op, OPERATIONS), self._groups("ranks", ranks)
         count = groups.shape[1]

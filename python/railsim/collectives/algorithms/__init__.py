@@ -15,7 +15,7 @@ from railsim.collectives.algorithms.ring import ring
 from railsim.collectives.algorithms.spanning_trees import spanning_trees
 from railsim.collectives.algorithms.tree import tree
 from railsim.collectives.backends import BACKENDS
-from railsim.collectives.deepep import MODES
+from railsim.collectives.deepep import KERNELS
 from railsim.collectives.rank_grid import RankGrid
 from railsim.schedules import Schedule
 from railsim.schedules.goals import PAIRWISE
@@ -55,9 +55,7 @@ ALGORITHMS = {
     )
     for name, backend in BACKENDS.items()
 }
-ALGORITHMS |= {
-    name: Algorithm(partial(without_nccl, name), ("all_to_all",)) for name in MODES.values()
-}
+ALGORITHMS |= {name: Algorithm(partial(without_nccl, name), ("all_to_all",)) for name in KERNELS}
 
 
 def algorithms_for(op: str) -> list[str]:
@@ -65,5 +63,5 @@ def algorithms_for(op: str) -> list[str]:
     return [
         name
         for name, algorithm in ALGORITHMS.items()
-        if op in algorithm.ops and not algorithm.crosses_vendors and name not in MODES.values()
+        if op in algorithm.ops and not algorithm.crosses_vendors and name not in KERNELS
     ]

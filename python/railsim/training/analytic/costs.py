@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from railsim._base.columns import Ints
+from railsim.collectives.deepep import algorithm_of
+from railsim.llm.dispatchers import dispatchers
 from railsim.llm.groups import Group
 from railsim.llm.placement import DIMENSIONS
 from railsim.llm.plan_table import Amount, Plans
@@ -43,7 +45,7 @@ def costs_of(
         if op == "reduce_scatter" and (group, "all_gather") in found:
             found[group, op] = found[group, "all_gather"]
         elif group == "ep":
-            found[group, op] = _exchange(plans, extent_of(group), size, network)
+            found[group, op] = _exchange(plans, op, extent_of(group), size, network)
         else:
             found[group, op] = network.gather(op, extent_of(group), size)
     return Costs(found, *network.send(extent_of("pp"), boundary_size(plans)))
@@ -78,16 +80,18 @@ def bucket_size(plans: Plans) -> Amount:
     return size * plans.summed_bytes
 
 
-def _exchange(plans: Plans, extent: Extent, size: Amount, network: AlphaBetaModel) -> AlphaBeta:
+def _exchange(
+    plans: Plans, op: str, extent: Extent, size: Amount, network: AlphaBetaModel
+) -> AlphaBeta:
     """A dispatch or a combine, at the pace of the GPU whose experts get the most tokens."""
     routing, top_k = plans.routing, plans.model.top_k
-    algorithm = plans.common.dispatch.replace("all_to_all", "direct")
+    algorithm = dispatchers()[plans.common.dispatch].algorithm
     if not routing.crosses_once(algorithm):
         cost = network.exchange(extent, size)
         return cost._replace(per_byte=cost.per_byte * plans.busiest)
     shares = (plans.busiest / plans.ep, 1 / extent.y)
     reached = (routing.reached(share, top_k, extent.y) / top_k for share in shares)
-    return network.exchange_on_rails(extent, size, algorithm, *reached)
+    return network.exchange_on_rails(extent, size, algorithm_of(op, algorithm), *reached)
 
 
 def _extent(

@@ -5,6 +5,7 @@ import numpy as np
 from railsim._base.columns import Bools, Ints, ints
 from railsim.collectives.algorithms import ALGORITHMS
 from railsim.collectives.backends import Backend
+from railsim.collectives.deepep import algorithm_of
 from railsim.collectives.rank_grid import RankGrid
 from railsim.fabric import Cluster
 from railsim.llm.placement import Placement
@@ -70,7 +71,8 @@ def _with_routing(
         for traffic in schedule.traffic:
             (src, dst, share), shares = traffic.pattern.pairs(), np.zeros((group.size, group.size))
             shares[src, dst] = share
-            cost = cost.plus(network.exchange_of(shares, group.shape[1], size, dispatch.algorithm))
+            kernels = algorithm_of(op, dispatch.algorithm)
+            cost = cost.plus(network.exchange_of(shares, group.shape[1], size, kernels))
         routed["ep", op] = cost
     return costs._replace(collectives=routed)
 

@@ -9,23 +9,25 @@ from collections import defaultdict
 
 import numpy as np
 
-from railsim._base.columns import Floats, Ints, floats
+from railsim._base.columns import Floats, Ints, floats, ints
 from railsim.llm.groups import kind_of
-from railsim.llm.passes import Segment, Work, beside_another
-from railsim.llm.plan_table import Amount, Blocks, Plans, Stages
+from railsim.llm.passes import Work
+from railsim.llm.plan_table import Amount, Blocks, Plans, Stages, layers_beside_head
+from railsim.llm.segments import Segment
 from railsim.llm.volumes import When, boundary_size, weight_calls
 from railsim.training.analytic.costs import Costs, bucket_size
 
 PARTS = ("compute", "tp", "cp", "ep", "pp", "dp", "bubble", "optimizer")
+Parts = dict[str, Amount]
+"""Seconds, by the names of `PARTS`."""
 
 
 def analytic_parts(
     plans: Plans, stages: Stages, work: Work, costs: Costs, pp_inside: Ints
 ) -> dict[str, Floats]:
     """The seconds of each of `PARTS`, for each plan. They sum to the step."""
-    forward, backward = (
-        _pass(plans, stages, work, costs, when) for when in ("forward", "backward")
-    )
+    blocks = [_blocks(plans, work, costs, when) for when in ("forward", "backward")]
+    forward, backward = (_on_stages(stages, each) for each in blocks)
     one_forward, one_backward = (floats(sum(parts.values())) for parts in (forward, backward))
     on_stage = one_forward + one_backward
     slowest = on_stage.argmax(axis=0)[None]
@@ -45,7 +47,7 @@ def analytic_parts(
     in_the_way = on_stage - unawaited * (forward.get("dp", 0.0) + backward.get("dp", 0.0))
     parts["bubble"] = (
         _bubble(plans, stages, in_the_way) * plans.pipeline.bubble(plans.pp, weights) + filling
-    )
+    ) + plans.microbatches * _behind_the_head(plans, stages, blocks, on_stage)
     for when, one_pass in (("start", one_forward), ("end", one_backward)):
         late, _ = _sync(plans, stages, costs, when, one_pass)  # type: ignore[arg-type]
         # A later stage starts later and ends sooner.
@@ -69,12 +71,23 @@ def count_buckets(plans: Plans, stages: Stages, work: Work, costs: Costs, when: 
 
 def _pass(plans: Plans, stages: Stages, work: Work, costs: Costs, when: When) -> dict[str, Floats]:
     """One microbatch's pass on each stage: its compute, and its waits for each kind of traffic."""
-    passes = getattr(work, when)
+    return _on_stages(stages, _blocks(plans, work, costs, when))
+
+
+def _on_stages(stages: Stages, blocks: list[Parts]) -> dict[str, Floats]:
+    names = dict.fromkeys(part for block in blocks for part in block)
+    return {part: stages.total(Blocks(*(block[part] for block in blocks))) for part in names}
+
+
+def _blocks(plans: Plans, work: Work, costs: Costs, when: When) -> list[Parts]:
+    """The same pass through a block of each kind."""
+    blocks = [_block(segments, costs) for segments in getattr(work, when)]
     if "ep" in plans.common.overlap:
         # The passes that fill and drain the pipeline have no other beside them.
         paired = 1 - np.minimum((plans.pp - 0.5) / plans.microbatches, 1)
-        passes = [beside_another(block, paired) for block in passes]
-    blocks = [_block(segments, costs) for segments in passes]
+        for block, segments in zip(blocks, getattr(work, f"paired_{when}"), strict=True):
+            for part, seconds in _block(segments, costs).items():
+                block[part] = block[part] + paired * (seconds - block[part])
     layer, embedding = blocks[1 if plans.model.experts else 0], blocks[2]
     beside = sum(layer.values())
     for group, op, sizes in weight_calls(plans, when):
@@ -87,13 +100,12 @@ def _pass(plans: Plans, stages: Stages, work: Work, costs: Costs, when: When) ->
         for block in blocks:
             block["dp"] = np.maximum(block["dp"] - beside, 0)
         embedding["dp"] = unhidden
-    names = dict.fromkeys(part for block in blocks for part in block)
-    return {part: stages.total(Blocks(*(block[part] for block in blocks))) for part in names}
+    return blocks
 
 
-def _block(segments: list[Segment], costs: Costs) -> dict[str, Amount]:
+def _block(segments: list[Segment], costs: Costs) -> Parts:
     """A block's compute, and what each kind of collective adds beyond the compute beside it."""
-    parts: dict[str, Amount] = defaultdict(float)
+    parts: Parts = defaultdict(float)
     for seconds, _, group, op, size, _, beside in segments:
         parts["compute"] = parts["compute"] + seconds
         if group and (group, op) in costs.collectives:
@@ -114,6 +126,24 @@ def _bubble(plans: Plans, stages: Stages, on_stage: Floats) -> Floats:
     return bubble
 
 
+def _behind_the_head(
+    plans: Plans, stages: Stages, passes: list[list[Parts]], on_stage: Floats
+) -> Floats:
+    """What each microbatch loses where the chunk with the output head is the longest of its round.
+
+    Interleaved stages keep in step chunk by chunk. So the others wait for that chunk, even if the
+    last stage has less to do in all.
+    """
+    v, layers = plans.interleave, ints(stages.layers)
+    if len(on_stage) == 1 or not (v > 1).any():
+        return np.zeros(len(plans))
+    each = Blocks(*(sum(a.values()) + sum(b.values()) for a, b in zip(*passes, strict=True)))
+    fewer = layers.max(axis=0) // v - layers_beside_head(plans.model, plans.pp, v, layers)
+    longer = each.head - fewer * (each.moe if plans.model.experts else each.dense)
+    others = on_stage[:-1].max(axis=0) + np.broadcast_to(longer, on_stage.shape)[-1]
+    return floats(np.maximum(others - on_stage.max(axis=0), 0) * (v > 1) * (plans.pp > 1))
+
+
 def _sends(plans: Plans, costs: Costs, pp_inside: Ints, slowest: Floats) -> tuple[Floats, Floats]:
     """What sends between stages add to the busy stage, and to filling and draining."""
     size, v, domains = boundary_size(plans), plans.interleave, -(-plans.pp // pp_inside)
@@ -121,9 +151,9 @@ def _sends(plans: Plans, costs: Costs, pp_inside: Ints, slowest: Floats) -> tupl
     slower = np.maximum(costs.send_over_border.of(size) - far, 0)
     # A stage beside a border between vendors sends over it one way, and within its part the other.
     steady = v * (2 * np.where(domains > 1, far, near) + slower) * (plans.pp > 1)
-    if "pp" in plans.common.overlap:
-        # Plain 1F1B has one microbatch of slack, so a stage still waits for every other send.
-        steady = np.maximum(steady / 2 * (v == 1), steady / 2 - slowest)
+    # Plain 1F1B has one microbatch of slack, so a stage still waits for every other send.
+    overlapped = np.maximum(steady / 2 * (v == 1), steady / 2 - slowest)
+    steady = np.where(plans.overlaps_sends, overlapped, steady)
     filling = 2 * (domains - 1) * far + 2 * (plans.pp - domains) * near + 2 * slower
     return floats(plans.microbatches * steady), filling
 

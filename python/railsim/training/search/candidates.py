@@ -13,7 +13,7 @@ from railsim._base.divisors import divisors
 from railsim.llm.groups import usual_etp
 from railsim.llm.memory import memory_held
 from railsim.llm.model import Model
-from railsim.llm.plan import RECOMPUTE, Plan, tensor_degrees
+from railsim.llm.plan import RECOMPUTE, Plan, even_layers, tensor_degrees
 from railsim.llm.plan_table import Plans, typical_stages
 
 MAX_MICROBATCH = 64
@@ -70,14 +70,12 @@ def valid_plans(like: Plans, gpus: int, fixed: Mapping[str, int], *, leave_idle:
     # Where dense and MoE layers alternate, other chunks would put the experts on a few stages.
     even &= (model.moe_every == 1) | (layers % (v * model.moe_every) == 0)
     count = common.global_batch // (rows["dp"] * rows["microbatch"])
-    runs = (pp > 1) & (count % pp == 0) | (v == 1) | (not like.software.whole_rounds)
     fills = even & (pp > 1) & (count >= pp)
     ends_alone = (pp > 1) & (v * pp <= model.layers + 2) & (v > 1)
-    runs &= ((v * pp <= model.layers) | ends_alone) & ((v == 1) | fills | ("interleave" in fixed))
+    runs = ((v * pp <= model.layers) | ends_alone) & ((v == 1) | fills | ("interleave" in fixed))
+    runs &= v <= even_layers(model, pp, pp - 1) + 1
     if like.pipeline.copies > 1:
         runs &= (v == 1) & (pp % 2 == 0) & (count % 2 == 0) & (count >= 2 * pp)
-    if like.software.regathers and model.experts and not common.sequence_parallel:
-        runs &= rows["tp"] == 1
     columns: dict[str, Any] = _kept(rows, runs)
     return replace(like, zero=0 * columns["tp"], recompute=0 * columns["tp"], **columns)
 

@@ -25,7 +25,8 @@ from railsim.training.jobs import Job
 from railsim.training.rank_map import Pool, map_ranks
 from railsim.training.search.candidates import Kind, as_one, by_shape, by_zero
 from railsim.training.search.crossings import divisible, ranked_across, with_batch
-from railsim.training.search.questions import Question, Room, candidates_for, ranked, ranked_by_kind
+from railsim.training.search.estimates import Room, ranked
+from railsim.training.search.questions import Question, candidates_for, ranked_by_kind
 from railsim.training.search.shortlist import Shortlist
 from railsim.training.steps import METHODS, Step, step_of
 from railsim.workloads import RoutingName, Settings, Simulator
@@ -60,7 +61,9 @@ def best_plans(
     """The fastest plans that fit in memory: a row each, for `Plan.from_row`.
 
     Every valid plan and placement is ranked in closed form, and the best are timed by `method`.
-    The options are `train_step`'s.
+    The options are `train_step`'s. The search assumes a well-tuned stack: it also chooses the
+    overlap, the CUDA graphs, the dispatcher and fused experts, where the software has them.
+
     A field of `Plan` as a keyword holds that choice fixed: `tp=8`, `precision="fp8"`. The
     placement and the uneven splits are always the search's own. Plans use every GPU, unless none
     can or the count suits the batch so badly that fewer are faster.
@@ -200,13 +203,14 @@ def _for_mixed(cluster: Cluster, question: Question, count: int) -> list[Plan]:
     for room, padded in product(sorted(rooms), sorted({batch, divisible(batch, question.gpus)})):
         common = dataclasses.replace(question.common, global_batch=padded)
         try:
-            found, floor = candidates_for(dataclasses.replace(question, common=common, room=room))
+            groups = candidates_for(dataclasses.replace(question, common=common, room=room))
         except InputError as refusal:
             refusals.append(refusal)
             continue
-        plans += ranked(found, floor, network, Room.of(pool), count)
-        for rows in (np.flatnonzero(found.plans.pp == pp) for pp in np.unique(found.plans.pp)):
-            plans += ranked(found.take(rows), floor[rows], network, Room.of(pool), _RUNNERS_UP)
+        plans += ranked(groups, question.tuning, network, Room.of(pool), count)
+        for pp in np.unique(np.hstack([group.plans.pp for group in groups])):
+            deep = [group.take(np.flatnonzero(group.plans.pp == pp)) for group in groups]
+            plans += ranked(deep, question.tuning, network, Room.of(pool), _RUNNERS_UP)
     kept = [plan for plan in (with_batch(plan, batch) for plan in plans) if plan]
     if refusals and not kept:
         raise refusals[-1]

@@ -49,10 +49,11 @@ class Shortlist:
 
 
 def _without_twins(plans: Iterable[Plan]) -> list[Plan]:
-    """The plans, less each that differs from an earlier one only in ZeRO 0 or 1."""
+    """The plans, less each that differs from an earlier one only in tuning or in ZeRO 0 or 1."""
     firsts: dict[Plan, Plan] = {}
     for plan in plans:
-        firsts.setdefault(replace(plan, zero=by_zero(plan)), plan)
+        untuned = replace(plan, overlap=(), cuda_graphs="none", dispatch="all_to_all")
+        firsts.setdefault(replace(untuned, fused_experts=False, zero=by_zero(plan)), plan)
     return list(firsts.values())
 
 

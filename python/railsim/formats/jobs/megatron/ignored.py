@@ -6,29 +6,26 @@ from railsim.formats.jobs.megatron.arguments import Arguments, flag_of
 
 # A log prints every argument, so these are told from their defaults. They are off by default.
 _SWITCHES = """
-    calculate_per_token_loss cross_entropy_loss_fusion ddp_average_in_collective
-    ddp_bucket_size ddp_num_buckets ddp_pad_buckets_for_high_nccl_busbw
-    ddp_reduce_scatter_with_fp32_accumulation defer_embedding_wgrad_compute delay_wgrad_compute
-    deterministic_mode disable_jit_fuser distribute_saved_activations enable_cuda_graph
-    enable_mhc_connections external_cuda_graph fine_grained_activation_offloading
+    calculate_per_token_loss ddp_average_in_collective ddp_bucket_size ddp_num_buckets
+    ddp_pad_buckets_for_high_nccl_busbw ddp_reduce_scatter_with_fp32_accumulation
+    defer_embedding_wgrad_compute delay_wgrad_compute deterministic_mode disable_jit_fuser
+    distribute_saved_activations enable_mhc_connections fine_grained_activation_offloading
     first_last_layers_bf16 fp32_residual_connection fp4_param_gather fp8_param_gather
     freeze_all_layers fsdp_double_buffer heterogeneous_layers_config_path
     hierarchical_context_parallel_sizes hybrid_context_parallel manual_gc
-    microbatch_group_size_per_vp_stage moe_expert_capacity_factor moe_grouped_gemm
-    moe_pad_expert_input_to_capacity moe_permute_fusion moe_router_dtype
+    microbatch_group_size_per_vp_stage moe_expert_capacity_factor moe_expert_rank_capacity_factor
+    moe_grouped_gemm moe_mlp_glu_interleave_size moe_paged_stash moe_permute_fusion moe_router_dtype
     moe_router_force_load_balancing moe_router_fusion moe_router_topk_limited_devices
     moe_shared_expert_overlap nccl_communicator_config_path nccl_ub optimizer_cpu_offload
     optimizer_cuda_graph overlap_p2p_comm_warmup_flush overlap_param_gather_with_optimizer_step
     profile qk_layernorm rampup_batch_size reset_attention_mask step_batch_size_schedule
-    tp_comm_overlap_cfg
-    tp_comm_overlap_rs_dgrad use_precision_aware_optimizer use_pytorch_profiler
+    tp_comm_overlap_cfg tp_comm_overlap_rs_dgrad use_precision_aware_optimizer use_pytorch_profiler
     use_ring_exchange_p2p use_sharp yaml_cfg
 """
 _DEFAULTS = dict.fromkeys(_SWITCHES.split(), "False") | {
     "cp_comm_type": "p2p",
     "cpu_offloading_num_layers": "0",
     "cross_entropy_fusion_impl": "native",
-    "cuda_graph_impl": "none",
     "distributed_backend": "nccl",
     "empty_unused_memory_level": "0",
     "fp8_recipe": "delayed",

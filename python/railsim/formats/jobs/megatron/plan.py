@@ -6,12 +6,13 @@ from typing import Any
 from railsim._base.checks import one_of, whole
 from railsim._base.errors import InputError
 from railsim.formats.jobs.megatron.arguments import Arguments
+from railsim.formats.jobs.megatron.kernels import kernel_settings
 from railsim.formats.jobs.megatron.stages import stages_of
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.llm.model import Model
 from railsim.llm.plan import Plan, check_plan
 
-_SHARDING = ("no_shard", "optim", "optim_grads", "optim_grads_params")
+SHARDING = ("no_shard", "optim", "optim_grads", "optim_grads_params")
 """By ZeRO stage."""
 
 
@@ -20,17 +21,17 @@ def plan_of(arguments: Arguments, model: Model, gpus: int | None) -> Plan:
     microbatch = arguments.count("micro_batch_size")
     fields: dict[str, Any] = degrees | stages_of(arguments, model, degrees["pp"])
     fields |= _sharding(arguments, degrees["dp"])
+    fields["precision"] = _precision(arguments)
+    fields |= kernel_settings(arguments, model, fields)
     is_tp_pp_dp = arguments.has("use_tp_pp_dp_mapping")
     plan = Plan(
         global_batch=arguments.count("global_batch_size", default=microbatch * degrees["dp"]),
         microbatch=microbatch,
-        recompute=_recompute(arguments, model.layers // degrees["pp"] // fields["interleave"]),
+        recompute=_recompute(arguments, model, degrees["pp"] * fields["interleave"]),
         sequence_parallel=arguments.has("sequence_parallel"),
         overlap=_overlap(arguments, fields),
-        precision=_precision(arguments),
         gradients=_gradients(arguments),
         attention=_attention(arguments),
-        dispatch=_dispatch(arguments, fields.get("ep", 1)),
         placement="tp cp pp dp" if is_tp_pp_dp else None,
         **fields,
     )
@@ -66,8 +67,8 @@ def _degrees(arguments: Arguments, model: Model, gpus: int | None) -> dict[str, 
 def _sharding(arguments: Arguments, dp: int) -> dict[str, Any]:
     zero = int(arguments.has("use_distributed_optimizer", "use_layer_wise_distributed_optimizer"))
     if arguments.has("use_megatron_fsdp", "use_custom_fsdp"):
-        strategy = arguments.word("data_parallel_sharding_strategy") or _SHARDING[-1]
-        zero = _SHARDING.index(one_of("--data-parallel-sharding-strategy", strategy, _SHARDING))
+        strategy = arguments.word("data_parallel_sharding_strategy") or SHARDING[-1]
+        zero = SHARDING.index(one_of("--data-parallel-sharding-strategy", strategy, SHARDING))
     elif arguments.has("use_torch_fsdp2"):
         zero = 3
     elif arguments.has("deepspeed"):
@@ -78,7 +79,8 @@ def _sharding(arguments: Arguments, dp: int) -> dict[str, Any]:
     return {"zero": zero, "dp_shard": max(dp // copies, 1) if zero and copies > 1 else None}
 
 
-def _recompute(arguments: Arguments, layers_a_chunk: int) -> str:
+def _recompute(arguments: Arguments, model: Model, chunks: int) -> str:
+    layers_a_chunk = model.layers // chunks
     granularity = arguments.word("recompute_granularity")
     if arguments.has("recompute_activations"):
         granularity = "selective"
@@ -92,7 +94,9 @@ def _recompute(arguments: Arguments, layers_a_chunk: int) -> str:
             f"nearest that it can: recompute={granularity!r}."
         )
     modules = (arguments.text("recompute_modules") or "").translate(str.maketrans("[]',", "    "))
-    redoes_mlp = granularity == "selective" and {"mlp", "moe"} & {*modules.split()}
+    # The module "mlp" is only that of dense layers.
+    mlp = "moe" if model.experts else "mlp"
+    redoes_mlp = granularity == "selective" and mlp in modules.split()
     if arguments.has("moe_layer_recompute") or redoes_mlp:
         return "full" if granularity == "full" else "mlp"
     return one_of("--recompute-granularity", granularity or "none", ("none", "selective", "full"))
@@ -145,16 +149,3 @@ def _attention(arguments: Arguments) -> str:
         return "flash"
     is_old = arguments.has("checkpoint_activations", "deepspeed") or arguments.is_log
     return "unfused" if kernels == "local" or (is_old and not kernels) else "flash"
-
-
-def _dispatch(arguments: Arguments, ep: int) -> str:
-    dispatcher = arguments.word("moe_token_dispatcher_type") or "allgather"
-    backend = arguments.word("moe_flex_dispatcher_backend") or "deepep"
-    is_flex = arguments.has("moe_enable_deepep") or dispatcher == "flex"
-    if ep > 1 and is_flex and backend != "deepep":
-        arguments.notes.append(f"The {backend[:40]} dispatcher is timed as DeepEP.")
-    elif ep > 1 and not is_flex and dispatcher == "allgather":
-        arguments.notes.append(
-            "The allgather dispatcher is timed as an all-to-all, which sends less."
-        )
-    return "deepep" if is_flex and ep > 1 else "all_to_all"
