@@ -17,7 +17,7 @@ _SETTING = ("family", "release", "precision", "routing")
 def rival_plans() -> Iterator[list[MeasuredStep]]:
     """Runs that differ in their plans alone."""
     settings = defaultdict[object, dict[rs.Plan, MeasuredStep]](dict)
-    for run in measured_steps():
+    for run in (run for run in measured_steps() if run.kind != "unfitted"):
         same = (run.model, run.cluster.domain, run.plan.n_gpus, *map(run.row.get, _SETTING))
         settings[same].setdefault(run.plan, run)
     return ([*runs.values()] for runs in settings.values() if len(runs) > 1)
@@ -39,7 +39,8 @@ def after_calibrating(runs: list[MeasuredStep]) -> Iterator[tuple[str, float, fl
 
 
 def main() -> None:
-    errors, memory = step_errors(), pl.col("memory_error").abs()
+    errors = step_errors().filter(pl.col("kind") != "unfitted")
+    memory = pl.col("memory_error").abs()
     print(f"Said to fit: {errors['fits'].sum()} of {errors.height} runs")
     measured = errors.drop_nulls("memory_error").group_by("software")
     print(measured.agg(runs=pl.len(), median=memory.median(), worst=memory.max()))

@@ -25,7 +25,7 @@ class MeasuredStep:
 
     @property
     def kind(self) -> str:
-        """Runs on software that railsim does not model are a kind apart, and are never fitted."""
+        """Runs on a network or software that railsim does not model are a kind apart."""
         return "unfitted" if self.row["unfitted"] else kind_of(self.model, self.plan.software)
 
     @property

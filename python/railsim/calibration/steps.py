@@ -80,6 +80,8 @@ CONSTANTS = (
     Constant("overlap_bytes", _STACKS, 2, 2),
     Constant("expert_speed", _STACKS, 0.9, 1.2, 1),
     Constant("expert_bytes", _STACKS, 2, 2),
+    # Megatron adds the experts' biases in FP32, with a product, a sum, a join and a cast.
+    Constant("bias_bytes", _STACKS, 34, 2),
     Constant("fused_speed", _STACKS, 0.9, 1.2, 1),
     Constant("host_expert", _STACKS, 1e-5, 3),
     Constant("host_overlap", _STACKS, 5e-4, 3),

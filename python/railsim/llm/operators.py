@@ -19,9 +19,6 @@ _PAPER_ATTENTION = 0.4
 _UNFUSED_LOSS_BYTES = 44
 # The kernels that choose a token's experts, and those that sort it there and back.
 _ROUTING_KERNELS = 24
-# Megatron adds the experts' biases outside any fused kernel, in FP32: a product, a sum, a join and
-# a cast. These are their bytes for each number, forward and backward.
-_EXPERT_BIAS_BYTES = 28, 40
 
 
 class Passes(NamedTuple):
@@ -170,8 +167,8 @@ class Operators:
         up, between, down = self.mlp(model.expert_ffn, tokens, plans.etp, local)
         between = between.times(software.expert_bytes)._replace(launches=between.launches)
         if model.bias:
-            biases = self.stream(tokens * model.hidden, *_EXPERT_BIAS_BYTES, kernels=4)
-            between = together(between, biases)
+            moved = software.bias_bytes
+            between = together(between, self.stream(tokens * model.hidden, moved, moved, kernels=4))
         return Sublayer(self._grouped(up, local), between, self._grouped(down, local))
 
     def _grouped(self, products: Passes, experts: Amount) -> Passes:

@@ -42,6 +42,8 @@ class Software:
     """The same for fused experts, whose products form the activation and the casts too."""
     expert_bytes: float
     """What an expert's activation moves, with its router's weights, over what a dense one does."""
+    bias_bytes: float
+    """Moved in a pass for each number of a token's copy, to add the experts' biases unfused."""
     stream_bytes: float
     """What norms, activations and sums move, over what fused kernels would."""
     loss_bytes: float

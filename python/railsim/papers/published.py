@@ -7,9 +7,11 @@ import polars as pl
 
 from railsim._base.checks import one_of
 from railsim._base.resources import data_table
+from railsim.calibration.differences import step_differences
 from railsim.calibration.published_steps import measured_steps
 from railsim.papers import synthesis
 from railsim.papers.synthesis_graphs import TOPOLOGIES, topology
+from railsim.papers.training import deepseek_steps
 
 
 def published(name: str) -> pl.DataFrame:
@@ -17,6 +19,8 @@ def published(name: str) -> pl.DataFrame:
 
     Args:
         name: "training_steps" (measured steps, with the columns of their plans),
+            "step_differences" (pairs of those steps that differ in their network or in ep, with
+            the measured ratio of their times and railsim's),
             "expert_exchanges" (DeepEP's), "deepseek_step" (its phases, with and without links
             between rails), "nccl_tests" (measured collectives), "teccl_times" and "teccl_links"
             (TE-CCL's results and topologies), "mixed_testbed" (training across two vendors), or
@@ -41,6 +45,22 @@ def _training_steps() -> pl.DataFrame:
     given = [name for figure in in_bytes.values() for name in figure.meta.root_names()]
     errors = data_table("step_errors.csv").select("kind", left_out_error="left_out")
     return table.with_columns(*errors, **in_bytes).drop("tflops_per_gpu", *given)
+
+
+def _step_differences() -> pl.DataFrame:
+    steps = data_table("deepseek_step.csv").filter(phase="step")
+    measured = dict(steps.select("network", "time").rows())
+    without_spine, with_spine = deepseek_steps()
+    deepseek = {
+        **{"changed": "network", "family": "deepseek", "model": "deepseek-v3", "domain": "h800"},
+        **{"dispatch": "deepep", "before": "rail-optimized", "after": "rail-only"},
+        "measured": measured["rail-only"] / measured["rail-optimized"],
+        "predicted": without_spine / with_spine,
+        "source": steps["source"][0],
+    }
+    pairs = pl.concat([step_differences(), pl.DataFrame([deepseek])], how="diagonal")
+    errors = pairs.with_columns(error=pl.col("predicted") / pl.col("measured") - 1)
+    return errors.sort("changed", "family", "dispatch", maintain_order=True)
 
 
 def _expert_exchanges() -> pl.DataFrame:
@@ -72,6 +92,7 @@ def _teccl_links() -> pl.DataFrame:
 
 _TABLES: dict[str, Callable[[], pl.DataFrame]] = {
     "training_steps": _training_steps,
+    "step_differences": _step_differences,
     "expert_exchanges": _expert_exchanges,
     "deepseek_step": partial(data_table, "deepseek_step.csv"),
     "failure_study": partial(data_table, "failure_study.csv"),
