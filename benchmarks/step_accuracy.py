@@ -14,11 +14,11 @@ from railsim.calibration.published_steps import MeasuredStep, measured_steps, st
 _SETTING = ("family", "release", "precision", "routing")
 
 
-def rival_plans() -> Iterator[list[MeasuredStep]]:
-    """Runs that differ in their plans alone."""
+def rival_plans(setting: tuple[str, ...]) -> Iterator[list[MeasuredStep]]:
+    """Runs that agree in their model, their GPUs and these columns, and differ in their plans."""
     settings = defaultdict[object, dict[rs.Plan, MeasuredStep]](dict)
     for run in (run for run in measured_steps() if run.kind != "unfitted"):
-        same = (run.model, run.cluster.domain, run.plan.n_gpus, *map(run.row.get, _SETTING))
+        same = (run.model, run.cluster.domain, run.plan.n_gpus, *map(run.row.get, setting))
         settings[same].setdefault(run.plan, run)
     return ([*runs.values()] for runs in settings.values() if len(runs) > 1)
 
@@ -44,15 +44,20 @@ def main() -> None:
     print(f"Said to fit: {errors['fits'].sum()} of {errors.height} runs")
     measured = errors.drop_nulls("memory_error").group_by("software")
     print(measured.agg(runs=pl.len(), median=memory.median(), worst=memory.max()))
+    print("After calibrating on one step:")
+    print(calibration_scores(_SETTING))
+    print("The same, where MXFP8 is no rival of FP8 that is scaled by the tensor:")
+    print(calibration_scores((*_SETTING, "mxfp8")))
 
-    rows = [row for runs in rival_plans() for row in after_calibrating(runs)]
+
+def calibration_scores(setting: tuple[str, ...]) -> pl.DataFrame:
+    rows = [row for runs in rival_plans(setting) for row in after_calibrating(runs)]
     table = pl.DataFrame(rows, ["kind", "error", "behind"], orient="row")
     both = pl.concat([table, table.with_columns(kind=pl.lit("all"))])
     close = (pl.col("behind") <= 0.05).mean()
-    summary = both.group_by("kind", maintain_order=True).agg(
+    return both.group_by("kind", maintain_order=True).agg(
         pl.median("error"), trials=pl.len(), favourite_within_5=close, furthest=pl.max("behind")
     )
-    print(summary)
 
 
 if __name__ == "__main__":

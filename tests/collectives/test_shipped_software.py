@@ -55,7 +55,7 @@ def test_a_rack_that_lacks_a_gpu_still_pays_for_both_phases():
 
 
 def test_a_step_with_experts_across_racks_takes_two_phases_in_both_methods():
-    plan = rs.Plan(dp=256, ep=256, global_batch=512, zero=1)
+    plan = rs.Plan(dp=256, ep=256, global_batch=512, zero=1, cuda_graphs="partial")
     spined = rs.rail_optimized("gb200-nvl72", gpus=1152)
 
     def exchanging(cluster, method):

@@ -29,6 +29,7 @@ LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, 
 V3 = shape("deepseek_v3", 61, 7168, 128, 18432, 129280, q_lora_rank=1536, **LATENT)
 V3 |= {"n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8}
 V3 |= {"moe_intermediate_size": 2048, "first_k_dense_replace": 3}
+V3 |= {"num_nextn_predict_layers": 1, "n_group": 8, "topk_group": 4}
 V2_LITE = shape("deepseek_v2", 27, 2048, 16, 10944, 102400, q_lora_rank=None, **LATENT)
 V2_LITE |= {"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6}
 V2_LITE |= {"moe_intermediate_size": 1408, "first_k_dense_replace": 1}
@@ -71,7 +72,7 @@ def test_a_config_gives_the_published_parameter_count(read, config, published):
     ("config", "name"), [(LLAMA, "llama3-8b"), (MIXTRAL, "mixtral-8x7b"), (V3, "deepseek-v3")]
 )
 def test_a_config_gives_the_catalogues_model(read, config, name):
-    assert replace(read(config), name=name) == rs.model(name)
+    assert replace(read(config), name=name, notes=()) == rs.model(name)
 
 
 # In billions. The first three are published; the rest are in the name, or recalled from the card.

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from megatron_runs import COMMAND, FLAGS, iteration, log
 
 PLAN = rs.Plan(tp=2, pp=2, dp=4, global_batch=32, zero=1, recompute="none", overlap=())
-PLAN = replace(PLAN, gradients="fp32", attention="flash")
+PLAN = replace(PLAN, gradients="fp32", attention="flash", fused_loss=False)
+DROPS = "--moe-expert-capacity-factor 1.0 --moe-pad-expert-input-to-capacity"
 MOE = "--num-experts 8 --expert-model-parallel-size 4"
 
 
@@ -50,6 +51,28 @@ def test_a_command_and_its_log_give_the_model_and_the_plan(tmp_path, text, encod
             f"{MOE} --expert-tensor-parallel-size 1 --moe-token-dispatcher-type flex",
             {"ep": 4, "etp": 1, "dispatch": "deepep"},
         ),
+        (
+            f"{MOE} --moe-token-dispatcher-type flex --moe-flex-dispatcher-backend hybridep",
+            {"ep": 4, "etp": 2, "dispatch": "hybridep"},
+        ),
+        (f"{MOE} {DROPS}", {"ep": 4, "etp": 2, "drops_tokens": True}),
+        (f"{MOE} --moe-expert-capacity-factor 1.0", {"ep": 4, "etp": 2}),
+        (f"{MOE} --use-transformer-engine-op-fuser", {"ep": 4, "etp": 2}),
+        (
+            f"{MOE} --expert-tensor-parallel-size 1 --fp8-format e4m3 "
+            "--use-transformer-engine-op-fuser",
+            {"ep": 4, "etp": 1, "precision": "fp8", "fused_experts": True},
+        ),
+        (
+            f"{MOE} --recompute-granularity selective --recompute-modules mlp",
+            {"ep": 4, "etp": 2, "recompute": "selective"},
+        ),
+        ("--cross-entropy-loss-fusion", {"fused_loss": True}),
+        ("--cuda-graph-scope attn", {}),
+        ("--external-cuda-graph --cuda-graph-scope attn", {"cuda_graphs": "partial"}),
+        ("--cuda-graph-impl local --cuda-graph-modules attn mlp", {"cuda_graphs": "partial"}),
+        ("--enable-cuda-graph --cuda-graph-scope full_iteration", {"cuda_graphs": "full"}),
+        ("--cuda-graph-impl full_iteration", {"cuda_graphs": "full"}),
     ],
 )
 def test_a_flag_sets_its_field_of_the_plan(flags, fields):
@@ -70,11 +93,16 @@ def test_deepseek_v3s_flags_give_the_catalogues_model():
         --num-attention-heads 128 --vocab-size 129280 --multi-latent-attention --q-lora-rank 1536
         --kv-lora-rank 512 --num-experts 256 --moe-layer-freq ([0]*3+[1]*58) --moe-router-topk 8
         --moe-ffn-hidden-size 2048 --moe-shared-expert-intermediate-size 2048
-        --moe-router-num-groups 8 --moe-router-group-topk 4 --decoder-last-pipeline-num-layers 29"""
+        --moe-router-num-groups 8 --moe-router-group-topk 4 --decoder-last-pipeline-num-layers 29
+        --mtp-num-layers 1"""
     )
-    assert job.model == replace(
-        rs.model("deepseek-v3", expert_groups=8, groups_per_token=4), name="job"
-    )
+    assert job.model == replace(rs.model("deepseek-v3"), name="job")
+
+
+def test_a_log_names_the_scope_of_its_graphs_as_an_enum():
+    scope = "[<CudaGraphScope.full_iteration: 1>]"
+    job = rs.read_job(log(cuda_graph_impl="local", cuda_graph_scope=scope))
+    assert (job.plan.cuda_graphs, job.ignored) == ("full", ())
 
 
 def test_what_is_left_out_takes_megatrons_default():
@@ -109,13 +137,11 @@ def test_a_flag_sets_its_field_of_the_model(flags, fields):
 
 
 def test_flags_that_affect_speed_are_listed_and_unknown_ones_are_noted():
-    typed = rs.read_job(
-        f"{COMMAND} --cuda-graph-impl local --no-gradient-accumulation-fusion --sped"
-    )
-    printed = rs.read_job(log(cuda_graph_impl="local", gradient_accumulation_fusion=False))
-    assert typed.ignored == ("--cuda-graph-impl", "--no-gradient-accumulation-fusion")
+    typed = rs.read_job(f"{COMMAND} --manual-gc --no-gradient-accumulation-fusion --sped")
+    printed = rs.read_job(log(manual_gc=True, gradient_accumulation_fusion=False))
+    assert typed.ignored == ("--manual-gc", "--no-gradient-accumulation-fusion")
     assert printed.ignored == typed.ignored
-    assert "--sped" in typed.notes[0] and "--cuda-graph-impl" in typed.notes[1]
+    assert "--sped" in typed.notes[0] and "--manual-gc" in typed.notes[1]
 
 
 SCRIPTS = {

@@ -31,3 +31,13 @@ def test_the_stored_failure_study_is_what_the_engine_gives_today(load):
     trial = Trial(8, "rail-only", "spray", load, seed=0)
     stored = rs.published("failure_study").filter(**trial._asdict(), part="links", share=0.02)
     assert trial.time("links", 0.02) == pytest.approx(stored["time"].item(), rel=1e-4)
+
+
+def test_a_difference_is_the_ratio_of_two_published_steps():
+    steps = rs.published("training_steps").filter(model="qwen2.5-7b", dp=16)
+    over_tcp, over_infiniband = steps.sort("nic_bandwidth")["time"]
+    pairs = rs.published("step_differences")
+    assert pairs.filter(model="qwen2.5-7b")["measured"][0] == over_tcp / over_infiniband
+    assert set(pairs["changed"]) == {"network", "ep"}
+    assert pairs.filter(changed="network")["also"].is_null().all()
+    assert (pairs["before"] != pairs["after"]).all()

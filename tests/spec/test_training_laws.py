@@ -9,6 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from railsim._base.divisors import divisors
 from railsim._base.errors import NoRouteError
+from railsim.llm.refusals import refusals
 from railsim.traces.order import in_order
 from strategies import clusters, flat_clusters, routings
 
@@ -47,6 +48,9 @@ def jobs(draw):
         overlap=draw(st.sets(st.sampled_from(["tp", "cp", "ep", "pp", "dp"]))),
         precision=draw(st.sampled_from(["bf16", "fp8"])),
         placement=draw(ORDERS),
+        cuda_graphs=draw(st.sampled_from(["none", "partial", "full"])),
+        fused_experts=draw(st.booleans()),
+        fp8_dispatch=draw(st.booleans()),
     )
     base = draw(st.sampled_from(["dgx-a100", "dgx-h100", "mi300x"]))
     unit = rs.domain(base, size=draw(st.sampled_from([1, 4, 6, 8])))
@@ -85,8 +89,10 @@ def test_a_steps_traffic_verifies_and_respects_its_bound(job):
 
 @given(job=jobs())
 def test_a_step_with_no_pipeline_and_no_overlap_is_its_ops_one_after_another(job):
+    """Under full CUDA graphs there is no wait for the host, beside which tokens would move."""
     cluster, model, plan = job
-    step = rs.train_step(cluster, model, replace(plan, pp=1, interleave=1, overlap=()))
+    plan = replace(plan, pp=1, interleave=1, overlap=(), cuda_graphs="full")
+    step = rs.train_step(cluster, model, plan)
     ops = rs.simulate(cluster, step.workload).ops
     took = ops.group_by(part=pl.col("tag").replace(["forward", "backward"], "compute")).agg(
         time=(pl.col("finish") - pl.col("start")).sum()
@@ -98,12 +104,43 @@ def test_a_step_with_no_pipeline_and_no_overlap_is_its_ops_one_after_another(job
 
 @given(job=jobs(), kind=st.sampled_from(["tp", "cp", "ep", "pp", "dp"]))
 def test_allowing_overlap_costs_at_most_two_percent(job, kind):
+    """Overlapping ep also takes time on the host, and only full CUDA graphs make that free."""
     cluster, model, plan = job
+    plan = replace(plan, cuda_graphs="full") if kind == "ep" else plan
     without, allowed = (
         rs.train_step(cluster, model, replace(plan, overlap=overlap)).time
         for overlap in ({*plan.overlap} - {kind}, {*plan.overlap, kind})
     )
     assert allowed <= 1.02 * without
+
+
+@given(job=jobs(), method=st.sampled_from(["analytic", "simulate"]))
+def test_each_wider_scope_of_cuda_graphs_is_no_slower(job, method):
+    cluster, model, plan = job
+    none, partial, full = (
+        rs.train_step(cluster, model, replace(plan, cuda_graphs=scope), method=method).time
+        for scope in ("none", "partial", "full")
+    )
+    assert full <= 1.001 * partial and partial <= 1.001 * none
+
+
+@given(job=jobs(), dispatch=st.sampled_from(["all_to_all", "deepep", "hybridep"]))
+def test_megatrons_flags_for_a_plan_read_back_as_the_same_step(job, dispatch):
+    cluster, model, plan = job
+    # These are what no flag says.
+    plan = replace(plan, dispatch=dispatch if plan.ep > 1 else "all_to_all", placement=None)
+    plan = replace(
+        plan, fp8_dispatch=False, sequence_parallel=plan.sequence_parallel or plan.tp == 1
+    )
+    plan = replace(plan, overlap={*plan.overlap, *["dp"] * (plan.zero > 1)}, gradients="fp32")
+    assume(not refusals(plan, model) and model.expert_ffn % plan.tp == 0)
+    shape = (
+        f"--num-layers {model.layers} --hidden-size {model.hidden} --num-attention-heads 8 "
+        f"--seq-length {model.seq_len} --vocab-size 1000 --num-experts {model.experts}"
+    )
+    read = rs.read_job(f"{shape} {rs.megatron_flags(model, plan)}", gpus=plan.n_gpus).plan
+    written, again = (rs.train_step(cluster, model, one, method="analytic") for one in (plan, read))
+    assert (again.time, again.memory) == pytest.approx((written.time, written.memory), rel=1e-9)
 
 
 @given(job=jobs())
@@ -125,7 +162,7 @@ def test_traffic_sums_to_the_closed_form_volumes(job):
     regathers = plan.sequence_parallel and not cluster.is_ideal
     tp_calls = (2 * passes + regathers) * (1 if model.experts else 2)
     gathered = 2 * passes * (model.top_k if plan.ep > 1 else 1) * bool(model.experts)
-    dispatch = 1 if plan.precision == "bf16" else (1 + 4 / 128) / 2
+    dispatch = (1 + 4 / 128) / 2 if plan.fp8_dispatch else 1
     expected = {
         "tp": model.layers * activations * (tp_calls * (tp - 1) + gathered * (expert_tp - 1)),
         "cp": 3 * model.layers * 2 * activations * (cp - 1),

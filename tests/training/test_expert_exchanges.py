@@ -29,8 +29,9 @@ def test_a_dispatch_is_in_fp8_with_its_scales_and_a_combine_in_bf16():
 
 
 def test_a_token_crosses_to_each_server_once_unless_it_is_decoding():
+    ungrouped = rs.model("deepseek-v3", expert_groups=0, groups_per_token=0)
     free, limited, decoding = (
-        on_nics(rs.expert_exchange(H100.ideal(), MODEL, "combine", tokens=4096, **options))
+        on_nics(rs.expert_exchange(H100.ideal(), ungrouped, "combine", tokens=4096, **options))
         for options in ({}, {"domains_per_token": 4}, {"mode": "latency"})
     )
     # Eight experts of 256 miss a server's 32 with this chance.

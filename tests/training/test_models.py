@@ -24,7 +24,7 @@ def test_a_gpt_has_the_parameters_and_flops_of_the_textbook():
 
 
 def test_a_token_meets_only_its_own_experts():
-    assert rs.model("deepseek-v3").active_parameters == pytest.approx(37e9, rel=0.02)
+    assert rs.model("deepseek-v3", mtp_layers=0).active_parameters == pytest.approx(37e9, rel=0.02)
     assert rs.model("moe-52b").has_experts[:4].tolist() == [False, True, False, True]
 
 

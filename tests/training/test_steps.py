@@ -74,10 +74,22 @@ def test_each_zero_stage_shards_one_more_thing():
 @METHODS
 def test_overlap_fp8_and_interleaving_each_shorten_a_step(method):
     plain = step(method=method, overlap=()).time
-    for change in [{"overlap": (kind,)} for kind in ("tp", "pp", "dp")]:
+    for change in [{"overlap": (kind,)} for kind in ("tp", "dp")]:
         assert step(method=method, **change).time < plain
     assert step(method=method, overlap=(), precision="fp8").time < plain
-    assert step(method=method, overlap=(), interleave=2).time < plain
+    interleaved = step(method=method, overlap=(), interleave=2).time
+    assert step(method=method, overlap=("pp",), interleave=2).time < interleaved < plain
+
+
+@METHODS
+def test_megatron_overlaps_no_sends_without_interleaving_and_torchtitan_does(method):
+    def gain(software):
+        without, allowed = (
+            step(method=method, software=software, overlap=kinds).time for kinds in ((), ("pp",))
+        )
+        return without - allowed
+
+    assert gain("megatron") == 0 < gain("torchtitan")
 
 
 def test_slower_software_stretches_only_the_compute():
@@ -155,7 +167,8 @@ def test_a_token_crosses_to_a_domain_once_and_on_its_own_rail():
         rs.train_step(CLUSTER, "deepseek-v3", plan, domains_per_token=limit) for limit in (None, 4)
     )
     sent = limited.traffic.filter(crossing)
-    visited = 4 * (1 - 0.75**8)
+    # A token picks the domains of its best experts, so it has an expert in each of the four.
+    visited = 4
     assert sent["bytes"].sum() == pytest.approx(
         free.traffic.filter(crossing)["bytes"].sum() * visited / 8
     )

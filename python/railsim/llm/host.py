@@ -50,12 +50,14 @@ class Host:
 def with_waits(recomputed: Block, own: Block, host: Amount) -> tuple[Block, Block]:
     """Both parts of a layer's pass, with the seconds in which the GPU waits for the host.
 
-    Where the host takes longer than all the compute, tokens move while the GPU waits anyway. An
-    all-to-all then delays the layer only by what outlasts that wait.
+    The host is late now and then even if it needs less time than the compute, and those stalls
+    hide nothing. If it needs more, the GPU waits for longer, and tokens move during that further
+    wait. An all-to-all then delays the layer only by what outlasts it.
     """
     busy, exchanged = busy_seconds(recomputed + own), exchanged_bytes(recomputed + own)
-    behind = np.maximum(host - busy, 0) * (exchanged > 0)
-    stalls = Segment(at_least(busy, host) - busy - behind)
+    in_all, with_stalls = at_least(busy, host), at_least(busy, np.minimum(host, busy))
+    behind = (in_all - with_stalls) * (exchanged > 0)
+    stalls = Segment(in_all - busy - behind)
     if not np.any(exchanged):
         return recomputed, [*own, stalls]
     early = behind * exchanged_bytes(recomputed) / np.maximum(exchanged, 1)

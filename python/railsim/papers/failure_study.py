@@ -29,7 +29,11 @@ _GPUS = 8192
 _DOMAINS = {8: ("dgx-h100", 8), 72: ("gb200-nvl72", 64), 256: ("dgx-gh200", 256)}
 _STEPS = {
     "dense step": ("gpt-1t", Plan(tp=8, pp=32, dp=32, global_batch=1024, zero=1)),
-    "MoE step": ("deepseek-v3", Plan(pp=8, dp=1024, ep=256, global_batch=8192, zero=1)),
+    # Without CUDA graphs, waits for a Grace host would hide much of the damage.
+    "MoE step": (
+        "deepseek-v3",
+        Plan(pp=8, dp=1024, ep=256, global_batch=8192, zero=1, cuda_graphs="partial"),
+    ),
 }
 # With 2 MiB a pair, the bytes take far longer than posting the messages does.
 _EXCHANGE = "16GiB"

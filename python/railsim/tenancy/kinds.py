@@ -48,7 +48,9 @@ def usual_plan(shape: Model, gpus: int, domain_size: int) -> Plan:
     tp = math.gcd(_MOST_TP, gpus, domain_size, shape.kv_heads) if is_split else 1
     ep = math.gcd(_MOST_EP, gpus, shape.experts or 1)
     batch = gpus * _MICROBATCHES // (_MOST_TP if is_split else 1)
-    return Plan(tp=tp, dp=gpus // tp, ep=ep, global_batch=batch, zero=1)
+    # Without graphs, small experts wait for the host, and would hardly feel the network.
+    graphs = "partial" if shape.experts else "none"
+    return Plan(tp=tp, dp=gpus // tp, ep=ep, global_batch=batch, zero=1, cuda_graphs=graphs)
 
 
 def serving_loop(cluster: Cluster, shape: Model, gpus: Ints, deepep: str) -> Ops:
