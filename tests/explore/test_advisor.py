@@ -93,7 +93,9 @@ ONE = {"domains": "dgx-h100", "radixes": 64, "nic_bandwidths": "400Gb/s", "overs
 def test_a_lead_within_the_error_of_its_kind_of_work_is_a_tie():
     designs = rs.advise("mixtral-8x7b", gpus=256, global_batch=256, **ONE | {"radixes": 16})
     why = designs["why"][0]
-    assert "It ties with" in why and "It beats" not in why and designs["within_error"].all()
+    # Some of these leads are too large for a dense model's error to cover.
+    tied = designs.filter("within_error")["behind"]
+    assert "It ties with" in why and left_out_error("megatron") < tied.max() < left_out_error("moe")
     assert f"That error is {left_out_error('moe'):.1%}" in why
     assert "routing='ecmp'" in why and "1% of the network's parts dead" in why
 

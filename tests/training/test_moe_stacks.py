@@ -142,7 +142,7 @@ def test_the_search_uses_only_kernels_that_the_gpus_have():
 
 
 def test_choices_that_rule_each_other_out_are_named():
-    with pytest.raises(rs.InputError, match="refuse every plan.*overlapping ep rules out"):
+    with pytest.raises(rs.InputError, match=r"refuse every plan.*overlapping ep rules out"):
         rs.best_plans(H100, QWEN, global_batch=64, ep=8, overlap="ep", recompute="full")
 
 
@@ -160,3 +160,14 @@ def test_the_flags_say_how_to_get_the_placement(placement, words):
     plan = rs.Plan(tp=2, pp=4, dp=8, global_batch=64)
     placed = rs.megatron_flags("llama3-8b", replace(plan, placement=placement))
     assert words in placed and (placed == rs.megatron_flags("llama3-8b", plan)) == (not words)
+
+
+def test_the_search_overlaps_tp_only_inside_a_domain():
+    pairs = rs.rail_optimized(rs.domain("dgx-h100", size=2), gpus=64)
+    inside, across = (
+        rs.best_plans(pairs, "llama3-70b", global_batch=64, top=1, tp=tp).row(0, named=True)
+        for tp in (2, 8)
+    )
+    assert "tp" in inside["overlap"] and "tp" not in across["overlap"]
+    forced = rs.Plan.from_row(across | {"overlap": ["tp"]})
+    assert "only inside a domain" in " ".join(rs.train_step(pairs, "llama3-70b", forced).notes)

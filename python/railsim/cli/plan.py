@@ -104,8 +104,8 @@ def plan(
 def _for_people(best: pl.DataFrame) -> pl.DataFrame:
     """The columns that say something. The MFU is Megatron's, which counts no masked scores."""
     unusual = [name for name, usual in _SHOWN_IF_SET.items() if best[name].ne_missing(usual).any()]
-    results = ["gpus", "time", pl.col("causal_mfu").alias("mfu"), "memory"]
-    return best.select(*_CHOICES, "overlap", *unusual, "placement", *results)
+    shown = [*_CHOICES, "overlap", *unusual, "placement", "gpus", "time", "mfu", "memory"]
+    return best.with_columns(mfu="causal_mfu").select(shown)
 
 
 def _flags(model: Model, plan: Plan) -> list[str]:

@@ -64,7 +64,8 @@ def beside_another(block: Block, held: float) -> Block:
     share. A wait for the host, which an all-to-all may already have beside it, still does.
     """
     has_exchanges = exchanged_bytes(block) > 0
-    spare, left = 0.0, []
+    spare: Amount = 0.0
+    left: Block = []
     for one in block:
         stays = np.where(has_exchanges, one.seconds * one.beside * (one.size > 0), one.seconds)
         spare = spare + one.seconds - stays

@@ -147,6 +147,8 @@ class Step(Summarized):
         notes += [*self.model.notes, *refusals(self.plan, self.model)]
         if self.plan.fused_experts and self.model.experts and not has_fused_experts(job.cluster):
             notes.append("Fused experts are timed, though their kernels need Blackwell GPUs.")
+        if "tp" in self.plan.overlap and job.rank_map.inside[0] < self.plan.tp:
+            notes.append("Real kernels overlap tp only inside a domain, and this tp spans several.")
         if (speed := job.cluster.domain.gpu.kernel_speed) != 1 and not job.cluster.is_ideal:
             notes.append(
                 f"Kernels are calibrated to {speed:.2f} times the speed of the fitted ones."

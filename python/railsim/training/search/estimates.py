@@ -17,7 +17,7 @@ from railsim.training.analytic.costs import Costs, costs_of
 from railsim.training.analytic.step_time import analytic_parts
 from railsim.training.rank_map import Pool
 from railsim.training.search.candidates import placements
-from railsim.training.search.tuning import Tuning
+from railsim.training.search.tuning import Tuning, with_settings
 
 # A setting is more to go wrong, so it is proposed only if it saves this share of the step.
 _WORTH_A_SETTING = 0.005
@@ -59,7 +59,7 @@ class Candidates:
     def best_placements(self, network: AlphaBetaModel, pool: Room) -> tuple[Ints, Floats]:
         row, inside = placements(self.plans, pool.size, pool.domains)
         placed = self.plans.take(row)
-        time = _times(placed, self.kernels, inside, network)
+        time = _placed_times(placed, self.kernels, inside, network)
         if not network.joins_rails and network.relay_reach < pool.size:
             # A placement that repeats within a domain leaves it on one rail and enters on another.
             repeats = 2 * inside.prod(axis=0) <= pool.size
@@ -124,7 +124,7 @@ def _settled(
     tried = [(plans, runs) for plans, runs in tried if runs.any()]
     times = floats(
         [
-            np.where(runs, _times(plans, best.kernels, inside, network), np.inf)
+            np.where(runs, _placed_times(plans, best.kernels, inside, network), np.inf)
             for plans, runs in tried
         ]
     )
@@ -133,6 +133,18 @@ def _settled(
         tuning.plan(tried[chosen][0], row, str(Placement(tuple(degrees)))): times[chosen, row]
         for row, (chosen, degrees) in enumerate(zip(plainest, inside.T.tolist(), strict=True))
     }
+
+
+def _placed_times(
+    plans: Plans, kernels: tuple[Kernels, ...], inside: Ints, network: AlphaBetaModel
+) -> Floats:
+    """As `_times`, but tp traffic is overlapped only inside a domain, as the real kernels need."""
+    times, is_split = _times(plans, kernels, inside, network), inside[0] < plans.tp
+    if "tp" in plans.common.overlap and is_split.any():
+        split = with_settings(plans, overlap={*plans.common.overlap} - {"tp"})
+        split = split.take(np.flatnonzero(is_split))
+        times[is_split] = _times(split, kernels, inside[:, is_split], network)
+    return times
 
 
 def _times(

@@ -7,6 +7,7 @@ tries the other settings only on the plans that come out on top.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -54,7 +55,7 @@ class Tuning:
 
     def accepts(self, plans: Plans) -> Bools:
         """Whether the software would run each plan under some setup."""
-        return np.logical_or.reduce([is_consistent(one) for one in self.each_setup(plans)])
+        return reduce(np.logical_or, map(is_consistent, self.each_setup(plans)))
 
     def each_setup(self, plans: Plans) -> Iterator[Plans]:
         return (with_settings(plans, **setup._asdict()) for setup in self.setups)
