@@ -25,8 +25,8 @@ def refusals(plan: Plan, model: Model) -> list[str]:
 
 
 def broken_rules(plans: Plans) -> list[str]:
-    """The rules that any of the plans breaks."""
-    return [rule for rule, is_broken in _conflicts(plans) if np.any(is_broken)]
+    """The rules that every one of the plans breaks."""
+    return [rule for rule, is_broken in _conflicts(plans) if np.all(is_broken)]
 
 
 def is_consistent(plans: Plans) -> Bools:
@@ -60,6 +60,9 @@ def _conflicts(plans: Plans) -> Iterator[Conflict]:
         yield "overlapping tp needs sequence_parallel", plans.tp > 1
     if plan.cuda_graphs == "partial":
         yield "partial CUDA graphs rule out recompute='full'", plans.recomputes_layers
+    if plan.cuda_graphs != "none" and plans.model.dropout:
+        is_redone = (plans.recomputes_scores | plans.recomputes_mlp) & ~plans.recomputes_layers
+        yield "CUDA graphs cannot recompute scores or MLPs that have dropout", is_redone
     if plans.model.experts:
         yield from _of_experts(plans)
         yield from _of_overlapped_experts(plans)
