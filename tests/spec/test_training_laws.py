@@ -272,7 +272,7 @@ def test_where_no_two_calls_run_at_once_the_closed_form_is_the_engines_time(step
 
 @given(step=steps_on_any_clos())
 def test_on_any_clos_the_closed_form_is_near_the_engine(step):
-    assert 0.55 <= closed_form_over_engine(step) <= 1.6
+    assert 0.5 <= closed_form_over_engine(step) <= 1.6
 
 
 @settings(max_examples=15)

@@ -54,7 +54,7 @@ class Candidates:
     def best_case(self, network: AlphaBetaModel) -> Floats:
         """The time if every dimension had a domain to itself."""
         inside = np.minimum(self.plans.degrees, network.size)
-        return _times(self.plans, self.kernels, inside, network.at_best())
+        return _placed_times(self.plans, self.kernels, inside, network.at_best())
 
     def best_placements(self, network: AlphaBetaModel, pool: Room) -> tuple[Ints, Floats]:
         row, inside = placements(self.plans, pool.size, pool.domains)
@@ -139,11 +139,12 @@ def _placed_times(
     plans: Plans, kernels: tuple[Kernels, ...], inside: Ints, network: AlphaBetaModel
 ) -> Floats:
     """As `_times`, but tp traffic is overlapped only inside a domain, as the real kernels need."""
-    times, is_split = _times(plans, kernels, inside, network), inside[0] < plans.tp
-    if "tp" in plans.common.overlap and is_split.any():
-        split = with_settings(plans, overlap={*plans.common.overlap} - {"tp"})
-        split = split.take(np.flatnonzero(is_split))
-        times[is_split] = _times(split, kernels, inside[:, is_split], network)
+    is_split = (inside[0] < plans.tp) & ("tp" in plans.common.overlap)
+    exposed = with_settings(plans, overlap={*plans.common.overlap} - {"tp"})
+    times = np.zeros(len(plans))
+    for alike, rows in ((plans, np.flatnonzero(~is_split)), (exposed, np.flatnonzero(is_split))):
+        if len(rows):
+            times[rows] = _times(alike.take(rows), kernels, inside[:, rows], network)
     return times
 
 
