@@ -47,17 +47,20 @@ class _Layers:
         kernels, own = self.operators.kernels, self.plans.common.efficiency
         slowdown = 1 / (speed * own * (1.0 if kernels.is_ideal else kernels.gpu.kernel_speed))
 
-        layers = [self._layers(way) for way in (FORWARD, BACKWARD)]
+        dense = {way: self._dense_layer(way) for way in (FORWARD, BACKWARD)}
+        moe = {way: self._moe_layer(way) for way in (FORWARD, BACKWARD)}
 
-        def passes(way: int, is_paired: bool = False) -> tuple[Block, ...]:
-            dense, (recomputed, own) = layers[way == BACKWARD]
-            moe = recomputed + (beside_another(own, self._held) if own and is_paired else own)
-            blocks = self._with_ends([dense, moe], way)
+        def passes(way: int, *, is_paired: bool) -> tuple[Block, ...]:
+            recomputed, moe_pass = moe[way]
+            if is_paired and moe_pass:
+                moe_pass = beside_another(moe_pass, self._held)
+            blocks = self._with_ends([dense[way], recomputed + moe_pass], way)
             return tuple([one.times(slowdown) for one in block] for block in blocks)
 
-        forward, backward = paired_forward, paired_backward = passes(FORWARD), passes(BACKWARD)
+        forward, backward = (passes(way, is_paired=False) for way in dense)
+        paired_forward, paired_backward = forward, backward
         if "ep" in self.plans.common.overlap:
-            paired_forward, paired_backward = passes(FORWARD, True), passes(BACKWARD, True)
+            paired_forward, paired_backward = (passes(way, is_paired=True) for way in dense)
         optimizer = self.operators.optimizer().times(slowdown)
         return Work(forward, backward, paired_forward, paired_backward, optimizer)
 
@@ -82,22 +85,26 @@ class _Layers:
         blocks = [*layers, [_plain(self._embedding, way)], head]
         return [[*block, copy] if block else [] for block, copy in zip(blocks, copies, strict=True)]
 
-    def _layers(self, way: int) -> tuple[Block, tuple[Block, Block]]:
-        """A dense layer, and an MoE layer in two parts: what it recomputes, and its own pass.
+    def _dense_layer(self, way: int) -> Block:
+        if self.plans.model.moe_layers == self.plans.model.layers:
+            return []
+        recomputed, own = self._launched(self._dense_mlp, self._host.launching(self._mlp), way)
+        return recomputed + own
 
-        They are kept apart because no other microbatch runs beside a recomputation.
-        """
-        model, host = self.plans.model, Host(self.operators)
-        attention = host.launching([*self._attention, self._scores])
-        dense: tuple[Block, Block] = [], []
-        moe = dense
-        if model.moe_layers < model.layers:
-            seconds = host.layer(attention, host.launching(self._mlp), way)
-            dense = with_waits(*self._layer(self._dense_mlp, way), seconds)
-        if model.experts:
-            experts = host.launching([*self._routed, *self._shared]) + host.dispatching()
-            moe = with_waits(*self._layer(self._experts, way), host.layer(attention, experts, way))
-        return dense[0] + dense[1], moe
+    def _moe_layer(self, way: int) -> tuple[Block, Block]:
+        """What it recomputes, and its own pass. No other microbatch runs beside the first."""
+        if not self.plans.model.experts:
+            return [], []
+        launching = self._host.launching([*self._routed, *self._shared])
+        return self._launched(self._experts, launching + self._host.dispatching(), way)
+
+    def _launched(
+        self, mlp: Callable[[int], Block], mlp_on_host: Amount, way: int
+    ) -> tuple[Block, Block]:
+        """Both parts of a layer's pass, with their waits for the host."""
+        attention_on_host = self._host.launching([*self._attention, self._scores])
+        on_host = self._host.layer(attention_on_host, mlp_on_host, way)
+        return with_waits(*self._layer(mlp, way), on_host)
 
     def _dense_mlp(self, way: int) -> Block:
         return self._tensor_parallel(self._mlp, [], way)
@@ -177,6 +184,10 @@ class _Layers:
         seconds = compute.seconds + taken
         beside = 1 - compute.seconds / ranks / np.maximum(seconds, 1e-300)
         return call._replace(seconds=seconds, beside=beside)
+
+    @property
+    def _host(self) -> Host:
+        return Host(self.operators)
 
     @cached_property
     def _attention(self) -> Sublayer:

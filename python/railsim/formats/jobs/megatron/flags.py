@@ -171,10 +171,8 @@ def _has_pp_before_dp(plan: Plan) -> bool:
 
 def _is_in_order(plan: Plan, order: tuple[str, ...]) -> bool:
     """Whether the placement is what numbering the ranks in this order gives."""
-    placement, degree = (
-        Placement.parse(plan.placement),
-        dict(zip(DIMENSIONS, plan.degrees, strict=True)),
-    )
+    placement = Placement.parse(plan.placement)
+    degree = dict(zip(DIMENSIONS, plan.degrees, strict=True))
     inside = dict(zip(DIMENSIONS, placement.inside or (1, 1, 1, 1), strict=True))
     near = [name for name in DIMENSIONS if inside[name] > 1]
     far = [name for name in placement.order if degree[name] > inside[name]]
