@@ -11,6 +11,11 @@ def divisors(total: int) -> list[int]:
     return sorted({*small, *(total // n for n in small)})
 
 
+def power_of_two_in(count: int) -> int:
+    """The largest power of two that is no more than a positive count."""
+    return 1 << (count.bit_length() - 1)
+
+
 def either_side(options: Sequence[int], value: int) -> list[int]:
     """The nearest below a value and the nearest above it, among options in rising order."""
     return [n for n in options if n < value][-1:] + [n for n in options if n > value][:1]

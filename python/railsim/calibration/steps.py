@@ -207,12 +207,11 @@ def tables(values: Floats) -> dict[str, pl.DataFrame]:
         name: {row[key]: row for row in data_table(name).to_dicts()}
         for name, key in _TABLES.items()
     }
+    by_name = {name: row for table in rows.values() for name, row in table.items()}
     gpus, fitted = rows["gpu_kernels.csv"], set()
     for (column, names, *_), value in zip(CONSTANTS, values, strict=True):
         for name in names:
-            (gpus | rows["software.csv"] | rows["dispatchers.csv"])[name][column] = float(
-                f"{value:.3g}"
-            )
+            by_name[name][column] = float(f"{value:.3g}")
             fitted.add((name, column))
     peaks, h100 = dict(data_table("gpus.csv").select("name", "bf16_tflops").rows()), gpus["h100"]
     sustained = h100["matmul_share"] * peaks["h100"] / h100["best_matmul_tflops"]

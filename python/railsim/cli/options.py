@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import wraps
@@ -11,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from railsim import hardware
+from railsim._base.divisors import power_of_two_in
 from railsim._base.errors import InputError
 from railsim.fabric import Cluster
 from railsim.fabric.topologies.builders import build
@@ -115,7 +115,7 @@ class ClusterOptions:
         size = hardware.domain(self.domain).size
         if self.files or self.domain_size or not self.gpus or self.gpus % size == 0:
             return self, []
-        used = 2 ** int(math.log2(size if self.gpus > size else max(self.gpus, 1)))
+        used = power_of_two_in(min(size, max(self.gpus, 1)))
         if size.bit_count() == 1 or self.gpus % used:
             return self, []
         note = f"The job uses {used} of the {size} GPUs of each {self.domain}."

@@ -12,7 +12,6 @@ from railsim.cli import options
 from railsim.cli.job import FORMATS, plan_job
 from railsim.cli.output import show
 from railsim.formats.jobs.megatron.flags import megatron_flags
-from railsim.llm.refusals import refusals
 from railsim.training import Model, Plan, best_plans
 
 _PLAN = "Plan"
@@ -109,9 +108,11 @@ def _for_people(best: pl.DataFrame) -> pl.DataFrame:
 
 
 def _flags(model: Model, plan: Plan) -> list[str]:
-    if plan.software != "megatron" or plan.batch_per_replica or refusals(plan, model):
-        return []
-    return ["Megatron's flags for the first plan:", *megatron_flags(model, plan).splitlines()]
+    try:
+        flags = megatron_flags(model, plan)
+    except InputError:
+        return []  # Megatron cannot run this plan.
+    return ["Megatron's flags for the first plan:", *flags.splitlines()]
 
 
 def _refuse_what_a_job_says(context: typer.Context) -> None:

@@ -8,6 +8,7 @@ import polars as pl
 
 from railsim import hardware
 from railsim._base.checks import at_most, is_list, shown
+from railsim._base.divisors import power_of_two_in
 from railsim._base.errors import InputError
 from railsim._base.progress import Progress
 from railsim._base.threads import on_all_cores
@@ -101,13 +102,9 @@ def _row(domain: Domain, gpus: int, options: _Options, is_timed: bool) -> dict[s
 def _times(cluster: Cluster) -> list[float]:
     """Each of `TIMES`. A step takes a power of two of the domains, and of the GPUs in each."""
     size, times = cluster.domain.size, []
-    gpus = _power_of_two_in(cluster.n_gpus // size) * _power_of_two_in(size)
+    gpus = power_of_two_in(cluster.n_gpus // size) * power_of_two_in(size)
     for model in (usual_model(kind, _MOST_GPUS) for kind in ("dense", "moe")):
         times.append(train_step(cluster, model, usual_plan(model, gpus, size)).time)
     for state in (cluster, cluster.fail(nics=[0])):
         times.append(collective(state, "all_to_all", _BYTES_A_PAIR * cluster.n_gpus).time)
     return times
-
-
-def _power_of_two_in(count: int) -> int:
-    return 1 << (count.bit_length() - 1)

@@ -1,5 +1,6 @@
 """Ranks many plans in closed form, each in its best placement and with its best settings."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from railsim.training.analytic.alpha_beta import UNREACHABLE, AlphaBetaModel
 from railsim.training.analytic.costs import Costs, costs_of
 from railsim.training.analytic.step_time import analytic_parts
 from railsim.training.rank_map import Pool
-from railsim.training.search.candidates import placements
+from railsim.training.search.candidates import Kind, placements
 from railsim.training.search.tuning import Tuning, with_settings
 
 # A setting is more to go wrong, so it is proposed only if it saves this share of the step.
@@ -67,6 +68,14 @@ class Candidates:
         by_plan = np.lexsort((time, row))
         best = by_plan[np.searchsorted(row[by_plan], np.arange(len(self.plans)))]
         return inside[:, best], time[best]
+
+
+def split_by(groups: list[Candidates], kind: Kind) -> Iterator[list[Candidates]]:
+    """For each kind of plan, the groups with only the plans of that kind."""
+    kinds = [kind(group.plans) for group in groups]
+    for wanted in np.unique(np.hstack(kinds)):
+        rows = (np.flatnonzero(of_group == wanted) for of_group in kinds)
+        yield [*map(Candidates.take, groups, rows)]
 
 
 class _Leader(NamedTuple):

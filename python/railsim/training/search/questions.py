@@ -27,7 +27,7 @@ from railsim.training.experts import ExpertOptions
 from railsim.training.jobs import kernels_in
 from railsim.training.rank_map import Pool
 from railsim.training.search.candidates import Kind, lightest, valid_plans
-from railsim.training.search.estimates import Candidates, Room, ranked
+from railsim.training.search.estimates import Candidates, Room, ranked, split_by
 from railsim.training.search.tuning import Setup, Tuning
 
 _SETTINGS = ["sequence_parallel", "overlap", "precision", "attention", "efficiency"]
@@ -48,8 +48,8 @@ class Question:
     tuning: Tuning
     schedule: str = "1f1b"
     routing: Routing = field(default_factory=Routing)
-    above_one: tuple[str, ...] = ()
-    """The degrees without which its plans would be those of another question."""
+    needs_pipeline: bool = False
+    """Whether pp must be above 1, since without a pipeline another question has the same plans."""
     room: float | None = None
     """A GPU's memory, if not that of the smallest."""
 
@@ -76,9 +76,8 @@ class Question:
         settled = [*given, "dispatch"] if experts.two_phase else [*given]
         tuning = Tuning.of(cluster, model, common, settled)
         for nth, schedule in enumerate(schedules):
-            above_one = ("pp",) if nth else ()
             yield Question(
-                model, common, gpus, kernels, fixed, tuning, schedule, experts.routing, above_one
+                model, common, gpus, kernels, fixed, tuning, schedule, experts.routing, nth > 0
             )
 
     @property
@@ -124,8 +123,8 @@ def candidates_for(question: Question) -> list[Candidates]:
     needed, rules = math.inf, list[str]()
     for leave_idle in (False, True) if suits_batch else (True,):
         valid = valid_plans(like, gpus, fixed, leave_idle=leave_idle)
-        for name in question.above_one:
-            valid = valid.take(np.flatnonzero(getattr(valid, name) > 1))
+        if question.needs_pipeline:
+            valid = valid.take(np.flatnonzero(valid.pp > 1))
         accepted = valid.take(np.flatnonzero(tuning.accepts(valid)))
         fitting, least = lightest(accepted, question.memory, fixed)
         if groups := [Candidates.of(plans, question.kernels) for plans in tuning.tuned(fitting)]:
@@ -148,8 +147,7 @@ def ranked_by_kind(
     question: Question, kind: Kind, network: AlphaBetaModel, pool: Room, count: int
 ) -> dict[Plan, float]:
     """The fastest plans of each kind. Seeds and designs that look alike here share them."""
-    groups, times = candidates_for(question), dict[Plan, float]()
-    for one in np.unique(np.hstack([kind(group.plans) for group in groups])):
-        alike = [group.take(np.flatnonzero(kind(group.plans) == one)) for group in groups]
+    times = dict[Plan, float]()
+    for alike in split_by(candidates_for(question), kind):
         times |= ranked(alike, question.tuning, network, pool, count)
     return times

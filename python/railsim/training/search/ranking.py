@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from railsim._base.checks import one_of, whole
@@ -25,7 +24,7 @@ from railsim.training.jobs import Job
 from railsim.training.rank_map import Pool, map_ranks
 from railsim.training.search.candidates import Kind, as_one, by_shape, by_zero
 from railsim.training.search.crossings import divisible, ranked_across, with_batch
-from railsim.training.search.estimates import Room, ranked
+from railsim.training.search.estimates import Room, ranked, split_by
 from railsim.training.search.questions import Question, candidates_for, ranked_by_kind
 from railsim.training.search.shortlist import Shortlist
 from railsim.training.steps import METHODS, Step, step_of
@@ -208,8 +207,7 @@ def _for_mixed(cluster: Cluster, question: Question, count: int) -> list[Plan]:
             refusals.append(refusal)
             continue
         plans += ranked(groups, question.tuning, network, Room.of(pool), count)
-        for pp in np.unique(np.hstack([group.plans.pp for group in groups])):
-            deep = [group.take(np.flatnonzero(group.plans.pp == pp)) for group in groups]
+        for deep in split_by(groups, lambda plan: plan.pp):
             plans += ranked(deep, question.tuning, network, Room.of(pool), _RUNNERS_UP)
     kept = [plan for plan in (with_batch(plan, batch) for plan in plans) if plan]
     if refusals and not kept:
