@@ -10,6 +10,7 @@ mod loads;
 pub mod lower;
 pub mod ragged;
 pub mod routing;
+pub mod serving;
 pub mod shapes;
 pub mod synthesis;
 pub mod threads;

@@ -4,6 +4,7 @@ mod columns;
 mod engine;
 mod resources;
 mod router;
+mod serving;
 mod signals;
 mod synthesis;
 mod verify;
@@ -27,6 +28,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     synthesis::register(module)?;
     resources::register(module)?;
     router::register(module)?;
+    serving::register(module)?;
     verify::register(module)?;
     Ok(())
 }
