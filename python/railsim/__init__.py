@@ -36,6 +36,7 @@ from railsim.pricing import Cost, cost
 from railsim.reliability import blast_radius, goodput, replace_failed, strike
 from railsim.reliability.midway import Struck
 from railsim.schedules import Schedule
+from railsim.serving import Deployment, Served, read_requests, request_mix, serve
 from railsim.synthesis import Synthesis, synthesize
 from railsim.tenancy import Tenancy, job_mix, tenants
 from railsim.traces.reading import read_trace
@@ -67,6 +68,7 @@ __version__ = VERSION
 __all__ = [
     "Cluster",
     "Cost",
+    "Deployment",
     "Domain",
     "Explanation",
     "InputError",
@@ -77,6 +79,7 @@ __all__ = [
     "Run",
     "Schedule",
     "ScheduleError",
+    "Served",
     "Step",
     "Struck",
     "Synthesis",
@@ -116,8 +119,11 @@ __all__ = [
     "read_model",
     "read_msccl",
     "read_nccl_tests",
+    "read_requests",
     "read_trace",
     "replace_failed",
+    "request_mix",
+    "serve",
     "setup_charts",
     "simulate",
     "simulate_flows",

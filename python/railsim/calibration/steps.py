@@ -6,11 +6,9 @@ It prints the errors. Given the folder `data`, it writes the constants and those
 """
 
 import sys
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -18,6 +16,7 @@ import polars as pl
 from railsim._base.columns import Bools, Floats, floats, ints
 from railsim._base.files import write_whole
 from railsim._base.resources import data_table
+from railsim.calibration.fitting import Constant, best_near, group_weights
 from railsim.calibration.published_steps import MeasuredStep, measured_steps
 from railsim.llm.dispatchers import dispatchers
 from railsim.llm.kernels import Kernels
@@ -30,24 +29,9 @@ from railsim.training.playback import simulate_step
 from railsim.training.rank_map import map_ranks
 from railsim.workloads import Simulator
 
-_STEP = 0.01
-# Past this error a run counts in proportion, and not squared: sources differ in ways not stated.
-_OUTLIER = 0.05
-# A constant one `spread` from its start costs as much as missing one group of runs by this much.
-_PULL = 0.03
+_STEP, _PULL = 0.01, 0.03
 _TABLES = {"gpu_kernels.csv": "gpu", "software.csv": "software", "dispatchers.csv": "dispatch"}
 """The files that hold constants, and the column that names their rows."""
-
-
-class Constant(NamedTuple):
-    """A column of one of `_TABLES`, in the rows that share its value."""
-
-    column: str
-    rows: tuple[str, ...]
-    start: float
-    spread: float
-    """The factor by which it could well differ from its start."""
-    most: float = np.inf
 
 
 _A100 = ("a100", "a100-40gb", "a800", "a100-pcie")
@@ -138,7 +122,7 @@ class Fit:
     constants: Sequence[Constant] = CONSTANTS
 
     def __post_init__(self) -> None:
-        self.start, self.most = np.log([(one.start, one.most) for one in self.constants]).T
+        self.start = np.log([one.start for one in self.constants])
         self.measured = np.log([one.run.time for one in self.replays])
         self.offsets = np.zeros(len(self.replays))
         self.is_fitted = np.array([one.run.kind != "unfitted" for one in self.replays])
@@ -165,22 +149,9 @@ class Fit:
         return logs
 
     def _best_near(self, logs: Floats, rows: Bools, misses: Floats, slopes: Floats) -> Floats:
-        from scipy.optimize import least_squares
-
         labels = [self.replays[row].run.labels for row in np.flatnonzero(rows)]
-        groups = [tuple(one[name] for name in ("family", *GROUP)) for one in labels]
-        sizes = Counter(groups)
-        weights = floats([sizes[group] ** -0.5 for group in groups])
-        pull = _PULL / np.log([one.spread for one in self.constants])
-
-        def residuals(tried: Floats) -> Floats:
-            off = misses + slopes @ (tried - logs)
-            softened = off * np.sqrt(2 / (1 + np.hypot(1, off / _OUTLIER)))
-            return np.append(weights * softened, pull * (tried - self.start))
-
-        # The slopes hold only nearby.
-        limits = logs - 0.5, np.minimum(logs + 0.5, self.most + 1e-9)
-        return floats(least_squares(residuals, logs, bounds=limits).x)
+        weights = group_weights([tuple(one[name] for name in ("family", *GROUP)) for one in labels])
+        return best_near(self.constants, logs, misses, slopes, weights, _PULL)
 
     def _linear(self, logs: Floats, rows: Bools) -> tuple[Floats, Floats]:
         tried = np.exp(logs[:, None] + _STEP * np.eye(len(logs), len(logs) + 1, 1))

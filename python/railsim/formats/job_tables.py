@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from datetime import UTC, datetime
 from typing import Any
 
 import polars as pl
@@ -11,7 +10,7 @@ from railsim._base.checks import one_of, shown
 from railsim._base.errors import InputError, TooLargeError
 from railsim._base.files import FilePath, located, read_text
 from railsim._base.sheets import Sheet, split_unit
-from railsim._base.units import parse_time
+from railsim.formats.cells import count_in, header_word, is_date, seconds_in
 from railsim.llm.plan import Plan
 
 MAX_JOBS = 2_000_000
@@ -25,7 +24,6 @@ _HEADERS = {
     **{name: (name,) for name in ("kind", "model", "plan")},
 }
 _FIELDS = {header: field for field, headers in _HEADERS.items() for header in headers}
-_CLOCK = re.compile(r"(?:(\d{1,6})-)?(?:(\d{1,6}):)?(\d{1,6}):(\d\d(?:\.\d{1,9})?)")
 _ANY_GPUS = re.compile(r"(?:^|,)(?:gres/)?gpu[=:](\d{1,9})(?:,|$)")
 _TYPED_GPUS = re.compile(r"(?:^|,)(?:gres/)?gpu:[^,=:]++[=:](\d{1,9})(?=,|$)")
 # Slurm prints dates, or seconds since 1970.
@@ -41,7 +39,7 @@ def read_job_table(path: FilePath) -> tuple[pl.DataFrame, list[int], tuple[str, 
         sheet = Sheet(path, text, ["arrival", "gpus", "duration"], _field_of)
     except InputError as error:
         raise InputError(f"{error} From Slurm, use {_SACCT}.") from None
-    by_word = {_word(header): header for header in reversed(sheet.headers)}
+    by_word = {header_word(header, _FIELDS): header for header in reversed(sheet.headers)}
     words = {
         field: found
         for field, known in _HEADERS.items()
@@ -57,16 +55,16 @@ def read_job_table(path: FilePath) -> tuple[pl.DataFrame, list[int], tuple[str, 
             raise TooLargeError(f"{path}, line {line} is past the limit of {MAX_JOBS:,} jobs.")
         row: dict[str, Any] = {field: cells[header] or None for field, header in headers.items()}
         with located(f"{path}, line {line}"):
-            row["gpus"] = _tres_gpus(row["gpus"] or "") if is_slurm else _count(row["gpus"])
+            row["gpus"] = _tres_gpus(row["gpus"] or "") if is_slurm else count_in("gpus", row["gpus"])
             if reason := _why_left_out(row, is_slurm):
                 left_out[reason] += 1
                 continue
             for field in ("arrival", "duration"):
-                row[field] = _seconds(field, row[field], split_unit(headers[field])[1])
+                row[field] = seconds_in(field, row[field], split_unit(headers[field])[1])
             if is_slurm and row["arrival"] < _LEAST_EPOCH:
                 raise InputError("its time is a spreadsheet's serial number. Use sacct's own text.")
             if words["duration"] == "end":
-                row["duration"] -= _seconds("start", cells[by_word["start"]], "")
+                row["duration"] -= seconds_in("start", cells[by_word["start"]], "")
             if row.get("plan"):
                 row["plan"] = _plan(row["plan"])
         rows.append(row)
@@ -82,26 +80,13 @@ def read_job_table(path: FilePath) -> tuple[pl.DataFrame, list[int], tuple[str, 
             for f in headers
         ]
     )
-    is_dated = _is_date(cells[headers["arrival"]]) or is_slurm
+    is_dated = is_date(cells[headers["arrival"]]) or is_slurm
     first = pl.col("arrival").min() if is_dated else 0
     return table.with_columns(pl.col("arrival") - first), lines, tuple(notes)
 
 
-def _word(header: str) -> str:
-    """The header without its unit, its letter case and its separators."""
-    whole, bare = (re.sub(r"[\W_]", "", one).lower() for one in (header, split_unit(header)[0]))
-    return whole if whole in _FIELDS or not _is_unit(split_unit(header)[1]) else bare
-
-
-def _is_unit(text: str) -> bool:
-    try:
-        return parse_time("unit", f"1{text}") > 0 and not text[:1].isdigit()
-    except InputError:
-        return False
-
-
 def _field_of(header: str) -> str:
-    return _FIELDS.get(_word(header), header)
+    return _FIELDS.get(header_word(header, _FIELDS), header)
 
 
 def _why_left_out(row: dict[str, Any], is_slurm: bool) -> str | None:
@@ -122,31 +107,6 @@ def _tres_gpus(text: str) -> int:
     """Slurm lists a job's GPUs once in all, once by type, or both."""
     total = _ANY_GPUS.search(text)
     return int(total[1]) if total else sum(map(int, _TYPED_GPUS.findall(text)))
-
-
-def _count(text: str | None) -> int:
-    if not (match := re.fullmatch(r"(\d{1,9})(\.0+)?", text or "")) or len(match[2] or "") == 4:
-        raise InputError(f"{shown('gpus', text)} is no count. Use plain digits, such as 1024.")
-    return int(match[1])
-
-
-def _is_date(text: str) -> bool:
-    return bool(re.match(r"\d{4}-\d\d-\d\d", text))
-
-
-def _seconds(name: str, text: str | None, unit: str) -> float:
-    """From a number, a time with its unit, Slurm's days-hours:minutes:seconds, or an ISO date."""
-    text = text or ""
-    if clock := _CLOCK.fullmatch(text):
-        scales = (86_400, 3600, 60, 1)
-        return sum(float(part or 0) * by for part, by in zip(clock.groups(), scales, strict=True))
-    if not _is_date(text):
-        return parse_time(name, text + unit * (text[-1:].isdigit() and _is_unit(unit)))
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        raise InputError(f"{shown(name, text)} is no date. Write 2026-01-31T12:00:00.") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _plan(text: str) -> Plan:

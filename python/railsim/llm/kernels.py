@@ -47,6 +47,17 @@ class Kernels:
         fp8 = max(self.gpu.fp8_flops, self.gpu.flops)
         return {"bf16": self.gpu.flops, "fp8": fp8, "fp4": fp8 * self.fp4_over_fp8}[precision]
 
+    def rate(self, precision: str) -> float:
+        """The FLOPs a second of a large product."""
+        peak = self.peak(precision)
+        narrow = self.fp4_speed if peak > self.peak("fp8") else self.fp8_speed
+        share = self.matmul_share * (narrow if peak > self.gpu.flops else 1.0)
+        return peak * share * self.software.matmul_speed
+
+    def ramp_at(self, precision: str) -> float:
+        """A tile's pipeline takes as long to fill, however fast its steps then go."""
+        return self.ramp * self.peak(precision) / self.gpu.flops
+
     def stream(self, moved: Amount, kernels: int = 1) -> Amount:
         """Operators that only move bytes through memory."""
         return moved / (self.gpu.memory_bandwidth * self.memory_share) + kernels * self.launch
@@ -55,12 +66,9 @@ class Kernels:
         self, outputs: Amount, inner: Amount, moved: Amount, precision: str = "bf16"
     ) -> Amount:
         """The time for `outputs` sums of `inner` products, with a last wave half empty."""
-        idle, peak = self.multiprocessors * _TILE**2 / 2, self.peak(precision)
-        # A tile's pipeline takes as long to fill, however fast its steps then go.
-        flops = 2 * (outputs + idle) * (inner + self.ramp * peak / self.gpu.flops)
-        narrow = self.fp4_speed if peak > self.peak("fp8") else self.fp8_speed
-        share = self.matmul_share * (narrow if peak > self.gpu.flops else 1.0)
-        computing = flops / (peak * share * self.software.matmul_speed)
+        idle = self.multiprocessors * _TILE**2 / 2
+        flops = 2 * (outputs + idle) * (inner + self.ramp_at(precision))
+        computing = flops / self.rate(precision)
         return at_least(computing, self.stream(moved, kernels=0)) + self.launch
 
     def attention(self, queries: Amount, keys: Amount, width: float, pieces: Amount) -> Amount:

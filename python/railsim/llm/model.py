@@ -21,6 +21,7 @@ _OPTIONAL |= dict.fromkeys(["head_dim", "value_dim", "rope_dim", "q_rank", "kv_r
 _OPTIONAL |= dict.fromkeys(["kv_heads", "experts", "top_k", "dense_layers"], 2**16)
 _OPTIONAL |= {"window": 2**26, "attention_chunk": 2**26, "full_every": 10_000, "mtp_layers": 16}
 _OPTIONAL |= {"extra_width": 2**23, "expert_groups": 2**16, "groups_per_token": 2**16}
+_OPTIONAL |= {"indexer_heads": 2**14, "indexer_dim": 2**20, "state_size": 2**32}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -43,6 +44,10 @@ class Model(Summarized):
             `head_dim` includes `rope_dim`.
         window, attention_chunk, full_every: a token attends to a sliding `window` of tokens, or
             within its chunk of the sequence. The last of every `full_every` layers attends to all.
+        indexer_heads, indexer_dim: sparse attention. An indexer scores a key of this width for
+            every earlier token, and picks the `window`. So a KV cache must keep them all.
+        state_size: the numbers of a recurrent state, as in linear attention. In a KV cache it
+            stands in place of the `window`.
         mtp_layers: layers of multi-token prediction. Each is like the last, with the head again.
         expert_groups, groups_per_token: the experts form equal groups, in order, and a token draws
             its own from only so many of those.
@@ -78,6 +83,9 @@ class Model(Summarized):
     window: int = 0
     attention_chunk: int = 0
     full_every: int = 0
+    indexer_heads: int = 0
+    indexer_dim: int = 0
+    state_size: int = 0
     mtp_layers: int = 0
     expert_groups: int = 0
     groups_per_token: int = 0
@@ -219,13 +227,24 @@ class Model(Summarized):
         return self._parameters_with(self.top_k)
 
     @property
+    def full_layers(self) -> int:
+        """The layers that attend to all tokens, whatever the `window` or the chunk."""
+        return self.layers // self.full_every if self.full_every else 0
+
+    def attended_pairs(self, length: Any) -> Any:
+        """The pairs of a token and a key in a sequence of this length, as a mean over the layers."""
+        local = every = length**2 / 2
+        if self.window:
+            local = every - np.maximum(length - self.window, 0) ** 2 / 2
+        elif self.attention_chunk:
+            rest = length % self.attention_chunk
+            local = ((length - rest) * self.attention_chunk + rest**2) / 2
+        return local + (every - local) * self.full_layers / self.layers
+
+    @property
     def mean_keys(self) -> float:
         """How many tokens a token attends to, as a mean over the sequence and the layers."""
-        length = self.seq_len
-        window, chunk = (min(n or length, length) for n in (self.window, self.attention_chunk))
-        local = min(window * (1 - window / (2 * length)), chunk / 2)
-        full = self.layers // self.full_every / self.layers if self.full_every else 0.0
-        return full * length / 2 + (1 - full) * local
+        return float(self.attended_pairs(float(self.seq_len))) / self.seq_len
 
     @property
     def score_flops(self) -> float:

@@ -112,7 +112,7 @@ class Operators:
         self, matrices: list[tuple[int, int]], tokens: Amount, tp: Amount, copies: Amount = 1
     ) -> list[Passes]:
         """The product with one GPU's share of each matrix."""
-        precision, shapes = self.plans.common.precision, _shares_of(matrices, tp)
+        precision, shapes = self.plans.common.precision, shares_of(matrices, tp)
         products = (self._linear(tokens, *shape, precision, copies) for shape in shapes)
         return [one.redone(self.plans.redone_products) for one in products]
 
@@ -161,7 +161,7 @@ class Operators:
                 self._product(tokens, *shape, plans.common.precision, local).times(
                     1 / software.fused_speed
                 )
-                for shape in _shares_of(model.mlp_matrices(model.expert_ffn), plans.etp)
+                for shape in shares_of(model.mlp_matrices(model.expert_ffn), plans.etp)
             )
             return Sublayer(up, Passes(), down)
         up, between, down = self.mlp(model.expert_ffn, tokens, plans.etp, local)
@@ -232,7 +232,7 @@ class Operators:
         return updates.plus(Blocks(embedding=self.host(self.kernels.software.host_step)))
 
 
-def _shares_of(matrices: list[tuple[int, int]], tp: Amount) -> list[tuple[Amount, Amount]]:
+def shares_of(matrices: list[tuple[int, int]], tp: Amount) -> list[tuple[Amount, Amount]]:
     """Tensor parallelism splits the last matrix by its inputs, and the others by their outputs."""
     *first, (inputs, outputs) = matrices
     return [*((k, n / tp) for k, n in first), (inputs / tp, outputs)]

@@ -6,7 +6,10 @@ from typing import Any
 
 from railsim._base.checks import number, one_of
 from railsim._base.resources import data_table
+from railsim.fabric import Cluster
 from railsim.hardware import Domain
+from railsim.pricing.bill import cost
+from railsim.pricing.prices import PricesLike
 
 _HOURS_A_YEAR = 8766
 # A NIC of 400 Gb/s. Other speeds cost and draw in proportion.
@@ -44,6 +47,13 @@ class Ownership:
     def electricity(self, watts: float) -> float:
         """Dollars, over the cluster's life."""
         return watts / 1000 * self.years * _HOURS_A_YEAR * self.dollars_per_kwh
+
+    def dollars_an_hour(self, cluster: Cluster, prices: PricesLike) -> float:
+        """For a cluster's servers, its network and their power."""
+        network, servers = cost(cluster, prices=prices), self.servers(cluster.domain, cluster.n_gpus)
+        dollars = network.dollars + sum(line["dollars"] for line in servers)
+        dollars += self.electricity(network.watts + sum(line["watts"] for line in servers))
+        return float(dollars / (self.years * _HOURS_A_YEAR))
 
     def servers(self, domain: Domain, gpus: int) -> list[dict[str, Any]]:
         """The lines of a bill for the GPUs, with their share of the server, and for the NICs."""

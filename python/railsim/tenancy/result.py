@@ -13,7 +13,7 @@ from railsim._base.display import Summarized
 from railsim._base.units import format_share, format_time
 from railsim.fabric import Cluster
 from railsim.fabric.reach import rails_meet
-from railsim.pricing import PricesLike, cost
+from railsim.pricing import PricesLike
 from railsim.pricing.ownership import Ownership
 from railsim.tenancy.jobs import Jobs
 from railsim.tenancy.scheduler import USES, History
@@ -96,12 +96,9 @@ class Tenancy(Summarized):
 
         The dollars are for the servers, the network and their power, at `advise`'s defaults.
         """
-        owned, network = Ownership.checked(), cost(self.cluster, prices=self._prices)
-        servers = owned.servers(self.cluster.domain, self.cluster.n_gpus)
-        dollars = network.dollars + sum(line["dollars"] for line in servers)
-        dollars += owned.electricity(network.watts + sum(line["watts"] for line in servers))
         alive = np.count_nonzero(self.cluster.fabric.gpu_speed)
-        return float(self.efficiency * alive * owned.seconds / 3600 / dollars)
+        dollars = Ownership.checked().dollars_an_hour(self.cluster, self._prices)
+        return float(self.efficiency * alive / dollars)
 
     @property
     def summary(self) -> pl.DataFrame:

@@ -46,11 +46,12 @@ def in_phases(name: str, phases: Sequence[Phase]) -> Ops:
         ends = ends or before
     calls, amounts, repeats = zip(*ops, strict=True)
     distinct = {id(call): call for call in calls}
+    number = {key: place for place, key in enumerate(distinct)}
     return Ops(
         name=name,
         calls=tuple(distinct.values()),
         tags=[""],
-        call=ints([[*distinct].index(id(call)) for call in calls]),
+        call=ints([number[id(call)] for call in calls]),
         tag=np.zeros(len(ops), np.int64),
         amount=floats(amounts),
         start=np.zeros(len(ops)),

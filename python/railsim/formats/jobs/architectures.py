@@ -139,10 +139,11 @@ def sparse_attention(config: Config, shape: Shape) -> Shape:
     heads, width, keys = map(config.count, ("index_n_heads", "index_head_dim", "index_topk"))
     config.notes.append(
         f"Sparse attention is timed as a window of {keys:,} tokens. The indexer's projections "
-        "count, and its scores do not."
+        "count, and its scores count only in serving."
     )
     queries = (shape["q_rank"] or shape["hidden"]) * heads * width // shape["hidden"]
-    return {"window": keys, "extra_width": queries + width + heads}
+    indexer = {"indexer_heads": heads, "indexer_dim": width}
+    return indexer | {"window": keys, "extra_width": queries + width + heads}
 
 
 def _window(config: Config, shape: Shape, *, on: bool = True, every: int = 0) -> Shape:
@@ -189,7 +190,8 @@ def linear_attention(config: Config, shape: Shape) -> Shape:
     every = config.count("full_attention_interval", default=4) or 1
     full = config.by_layer("layer_types").count("full_attention") or layers // every
     # Queries and keys; values, their gate and the output; and two numbers a head for the decay.
-    linear = 2 * keys * state + heads * (3 * config.count("linear_value_head_dim") + 2)
+    values = heads * config.count("linear_value_head_dim")
+    linear = 2 * keys * state + 3 * values + 2 * heads
     gate = shape["heads"] * shape["head_dim"] * config.switch("attn_output_gate", True)
     config.notes.append(
         f"{layers - full} layers of linear attention keep their weights, and are timed as "
@@ -197,7 +199,7 @@ def linear_attention(config: Config, shape: Shape) -> Shape:
     )
     total = (layers - full) * linear + full * (_attention_width(shape) + gate)
     local = {"window": state, "full_every": full_every(config, layers, full)}
-    return _with_total_width(shape, total, layers) | local
+    return _with_total_width(shape, total, layers) | local | {"state_size": values * state}
 
 
 def _gemma4(config: Config, shape: Shape) -> Shape:
@@ -239,7 +241,8 @@ def mamba_blocks(config: Config, shape: Shape) -> Shape:
         )
     heads, state = config.count("mamba_num_heads"), config.count("ssm_state_size")
     # The input, its gate and the output; B and C; and a time step for each head.
-    width = heads * (3 * config.count("mamba_head_dim") + 1) + 2 * config.count("n_groups") * state
+    values = heads * config.count("mamba_head_dim")
+    width = 3 * values + heads + 2 * config.count("n_groups") * state
     config.notes.append(
         f"Its {len(blocks)} blocks are timed as {layers} layers, one for each MLP. The {mamba} "
         f"state-space blocks keep their weights, and count as attention over {state} tokens."
@@ -247,6 +250,7 @@ def mamba_blocks(config: Config, shape: Shape) -> Shape:
     shape = shape | {"head_dim": config.count("attention_head_dim", default=shape["head_dim"])}
     shape |= _with_total_width(shape, mamba * width + full * _attention_width(shape), layers)
     shape |= {"layers": layers, "window": state, "full_every": full_every(config, layers, full)}
+    shape["state_size"] = mamba * values * state // max(layers - full, 1)
     return shape | ({"dense_layers": dense} if moe else {})
 
 

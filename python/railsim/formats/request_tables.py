@@ -1,0 +1,106 @@
+"""Reads requests from CSV or JSON lines: railsim's columns, or Azure's, Mooncake's or BurstGPT's."""
+
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import polars as pl
+
+from railsim._base.errors import InputError, TooLargeError
+from railsim._base.files import FilePath, read_text
+from railsim._base.sheets import Sheet, split_unit
+from railsim.formats.cells import count_in, header_word, is_date, seconds_in
+
+MAX_REQUESTS = 10_000_000
+LENGTHS = ("input_tokens", "output_tokens")
+# In the order railsim, Azure, BurstGPT and Mooncake.
+_HEADERS = {
+    "arrival": ("arrival", "timestamp"),
+    "input_tokens": ("inputtokens", "contexttokens", "requesttokens", "inputlength"),
+    "output_tokens": ("outputtokens", "generatedtokens", "responsetokens", "outputlength"),
+}
+_FIELDS = {header: field for field, headers in _HEADERS.items() for header in headers}
+
+_Rows = Iterator[tuple[int, dict[str, str]]]
+
+
+class RequestTable(NamedTuple):
+    table: pl.DataFrame
+    lines: list[int]
+    """Of each row, in the file."""
+    notes: tuple[str, ...]
+
+
+def read_request_table(path: FilePath) -> RequestTable:
+    text = read_text(path)
+    if text.lstrip().startswith("{"):
+        headers, rows = [*next(_json_lines(path, text))[1]], _json_lines(path, text)
+    else:
+        sheet = Sheet(path, text, LENGTHS, _field_of)
+        headers, rows = sheet.headers, iter(sheet)
+    header_of = _chosen(path, headers)
+    words = {field: header_word(header, _FIELDS) for field, header in header_of.items()}
+    timing = header_of.get("arrival", "")
+    is_mooncake = (words.get("arrival"), words["input_tokens"]) == ("timestamp", "inputlength")
+    unit = split_unit(timing)[1] or ("ms" if is_mooncake else "")
+    # A service's own log has the requests that failed, with no tokens.
+    is_a_log = words["output_tokens"] != "outputtokens"
+    arrivals, prompts, outputs, lines = list[float](), list[int](), list[int](), list[int]()
+    failed, dated = 0, set[bool]()
+    for line, cells in rows:
+        if len(lines) == MAX_REQUESTS:
+            raise TooLargeError(f"{path}, line {line} is past the limit of {MAX_REQUESTS:,} rows.")
+        try:
+            prompt, output = (count_in(name, cells.get(header_of[name])) for name in LENGTHS)
+            if is_a_log and not output:
+                failed += 1
+                continue
+            if timing:
+                arrivals.append(seconds_in("arrival", cells.get(timing), unit))
+                dated.add(is_date(cells[timing]))
+            if len(dated) > 1:
+                raise InputError("it mixes dates and plain times. Use one of them throughout.")
+        except InputError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+        prompts.append(prompt)
+        outputs.append(output)
+        lines.append(line)
+    if not lines:
+        raise InputError(f"{path} has no request that was answered. Add a row for each.")
+    table = pl.DataFrame({"input_tokens": prompts, "output_tokens": outputs})
+    if timing:
+        first = min(arrivals) if True in dated else 0.0
+        table.insert_column(0, pl.Series("arrival", arrivals) - first)
+    notes = (f"Left out: requests that failed, with no output ({failed:,}).",) if failed else ()
+    return RequestTable(table, lines, notes)
+
+
+def _field_of(header: str) -> str:
+    return _FIELDS.get(header_word(header, _FIELDS), header)
+
+
+def _chosen(path: FilePath, headers: list[str]) -> dict[str, str]:
+    """For each field that the file has, its header."""
+    chosen: dict[str, str] = {}
+    for header in (one for one in headers if _field_of(one) in _HEADERS):
+        if (field := _field_of(header)) in chosen:
+            raise InputError(
+                f"{path} has both {chosen[field][:40]!r} and {header[:40]!r}. Keep one of them."
+            )
+        chosen[field] = header
+    if missing := [name for name in LENGTHS if name not in chosen]:
+        raise InputError(f"{path} has no {missing[0]}. Give each request {' and '.join(LENGTHS)}.")
+    return chosen
+
+
+def _json_lines(path: FilePath, text: str) -> _Rows:
+    for number, line in enumerate(text.split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            entries = json.loads(line).items()
+        except (ValueError, RecursionError, AttributeError):
+            raise InputError(
+                f"{path}, line {number} is no JSON object. Write one request on each line."
+            ) from None
+        yield number, {key: str(value) for key, value in entries if not isinstance(value, list)}
