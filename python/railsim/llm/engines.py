@@ -25,6 +25,8 @@ class Engine:
     cache_share: float
     """Of what then remains beside the weights, what becomes the KV cache."""
 
+    dp_workspace_gib: float
+    """The further workspace under `attention_dp`, where a step has the tokens of every GPU."""
     matmul_speed: float
     """This and the next two multiply those of the GPU's row."""
     expert_speed: float
@@ -50,9 +52,10 @@ class Engine:
     """Those that narrow the input of a product in FP8 or FP4."""
     routing_kernels: float
     """Those that choose a token's experts, and sort it there and back."""
+    latent_kernels: float
     indexer_kernels: float
     state_kernels: float
-    """The further ones of a layer with sparse attention, and of one with a recurrent state."""
+    """The further ones of a layer with latent attention, with an indexer, or with a state."""
     stream_bytes: float
     """Moved for each number of a token's state, by a layer's norms, sums and casts."""
     sort_bytes: float
@@ -63,6 +66,8 @@ class Engine:
     """The empty rows that round an expert's tokens up to whole tiles."""
     popularity_variance: float
     """Of the experts' shares of one batch, over the square of their mean."""
+    load_variance: float
+    """The part of that which the placement of experts on GPUs does not even out."""
 
 
 @dataclass(frozen=True, eq=False)

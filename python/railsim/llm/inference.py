@@ -49,7 +49,8 @@ class Inference:
     def cache_room(self) -> float:
         """The bytes left for the KV cache. It is negative if the weights do not fit."""
         engine = self.engine
-        usable = self.kernels.gpu.memory * engine.memory_share - engine.workspace_gib * 2**30
+        workspace = engine.workspace_gib + (engine.dp_workspace_gib if self.pool.workers > 1 else 0)
+        usable = self.kernels.gpu.memory * engine.memory_share - workspace * 2**30
         return (usable - self.footprint.weights) * engine.cache_share
 
     def dense(self, tokens: Floats) -> Floats:
@@ -99,7 +100,8 @@ class Inference:
         # The largest of ep draws lies about this many standard deviations above their mean.
         luck = np.sqrt(np.log(ep))
         touched = np.minimum(touched + luck * np.sqrt(touched * untouched), local)
-        return floats(touched), floats(copies + luck * np.sqrt(copies))
+        deviation = np.sqrt(copies + copies**2 * self.engine.load_variance / local)
+        return floats(touched), floats(copies + luck * deviation)
 
     def prompt_attention(self, cached: Amount, length: Amount) -> Amount:
         """For the tokens of a prompt from `cached` up to `length`."""
@@ -183,6 +185,8 @@ class Inference:
     def _dense_kernels(self) -> float:
         model, engine = self.model, self.engine
         count = self._kernels_of(self.footprint.dense_matrices) + model.layers * engine.layer_kernels
+        if model.kv_rank:
+            count += model.layers * engine.latent_kernels
         if model.indexer_dim:
             count += model.layers * engine.indexer_kernels
         if model.state_size:

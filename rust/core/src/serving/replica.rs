@@ -36,15 +36,16 @@ impl Replica {
         self.stretch.as_ref().map(Stretch::end)
     }
 
-    /// Makes it form its batches anew when the step under way ends. Gives that moment, if it is new.
-    pub fn interrupt(&mut self, now: f64) -> Option<f64> {
-        let Some(stretch) = &mut self.stretch else {
-            self.stretch = Some(Stretch { began: now, step: StepTime::default(), steps: 0 });
-            return Some(now);
-        };
-        if stretch.steps <= 1 {
-            return None;
-        }
+    /// Gives an idle replica a stretch of no steps, and says whether it was idle.
+    pub fn wake(&mut self, now: f64) -> bool {
+        let was_idle = self.stretch.is_none();
+        self.stretch.get_or_insert(Stretch { began: now, step: StepTime::default(), steps: 0 });
+        was_idle
+    }
+
+    /// Ends its stretch with the step under way. Gives that moment, if it is a new one.
+    pub fn cut_short(&mut self, now: f64) -> Option<f64> {
+        let stretch = self.stretch.as_mut().filter(|stretch| stretch.steps > 1)?;
         let begun = (((now - stretch.began) / stretch.step.total()).ceil() as u64).max(1);
         (begun < stretch.steps).then(|| {
             stretch.steps = begun;

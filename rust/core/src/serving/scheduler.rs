@@ -15,12 +15,26 @@ const DECODE: usize = 0;
 const PREFILL: usize = 1;
 const EVENTS_BETWEEN_CHECKS: u32 = 4096;
 
-/// Events of one moment come in this order, so that a step starts with all that has arrived.
+/// Events of one moment come in this order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Event {
     Received(RequestId),
     CacheArrived(RequestId),
-    StepEnded { pool: usize, replica: u32 },
+    StepEnded {
+        pool: usize,
+        replica: u32,
+    },
+    /// A worker forms each step while the one before runs. So a request that comes during a step
+    /// is too late for the next, and joins the queue only once that has begun.
+    Queued {
+        pool: usize,
+        request: RequestId,
+    },
+    /// An idle replica starts with all that has come at this moment.
+    Woken {
+        pool: usize,
+        replica: u32,
+    },
 }
 
 /// Workers sort by their place first, so that a tie spreads requests over the replicas.
@@ -58,11 +72,16 @@ impl<'a> Running<'a> {
         (&mut self.replicas[id.replica as usize].workers[id.place as usize], &mut self.progress)
     }
 
-    /// Queues a request at the worker that has the fewest.
+    /// Gives a request to the worker that has the fewest.
     fn assign(&mut self, request: RequestId) -> WorkerId {
         let &(_, id) = self.by_load.first().expect("a pool has a worker");
         self.change_load(id, 1);
         self.worker_of[request as usize] = id;
+        id
+    }
+
+    fn queue(&mut self, request: RequestId) -> WorkerId {
+        let id = self.worker_of[request as usize];
         self.worker(id).0.waiting.push_back(request);
         id
     }
@@ -152,8 +171,12 @@ impl<'a> Scheduler<'a> {
                 self.start_decoding(request);
                 self.interrupt(DECODE, self.pools[DECODE].worker_of[request as usize].replica);
             }
+            Event::Queued { pool, request } => {
+                let worker = self.pools[pool].queue(request);
+                self.interrupt(pool, worker.replica);
+            }
             // A stretch that was cut short leaves its old end among the events.
-            Event::StepEnded { pool, replica } => {
+            Event::StepEnded { pool, replica } | Event::Woken { pool, replica } => {
                 if self.pools[pool].replicas[replica as usize].busy_until() == Some(moment) {
                     self.end_step(pool, replica);
                 }
@@ -181,12 +204,20 @@ impl<'a> Scheduler<'a> {
     }
 
     fn receive(&mut self, request: RequestId) {
-        let worker = self.pools[DECODE].assign(request);
         if self.has_prefill_pool() {
+            self.pools[DECODE].assign(request);
+            let worker = self.pools[DECODE].queue(request);
             self.hand_to_prefill(worker);
         } else {
-            self.interrupt(DECODE, worker.replica);
+            self.have_prefilled(DECODE, request);
         }
+    }
+
+    fn have_prefilled(&mut self, pool: usize, request: RequestId) {
+        let replica = self.pools[pool].assign(request).replica;
+        self.cut_short(pool, replica);
+        let step_ends = self.pools[pool].replicas[replica as usize].busy_until();
+        self.schedule(step_ends.unwrap_or(self.now), Event::Queued { pool, request });
     }
 
     /// Has the other pool prefill all the waiting requests for which this worker has room.
@@ -194,8 +225,7 @@ impl<'a> Scheduler<'a> {
         loop {
             let (worker, progress) = self.pools[DECODE].worker(id);
             let Some(request) = worker.admit(progress) else { break };
-            let prefiller = self.pools[PREFILL].assign(request);
-            self.interrupt(PREFILL, prefiller.replica);
+            self.have_prefilled(PREFILL, request);
         }
     }
 
@@ -260,8 +290,16 @@ impl<'a> Scheduler<'a> {
         self.pools.len() > PREFILL
     }
 
+    /// Has a replica form its batches anew, as soon as it can.
     fn interrupt(&mut self, pool: usize, replica: u32) {
-        if let Some(end) = self.pools[pool].replicas[replica as usize].interrupt(self.now) {
+        if self.pools[pool].replicas[replica as usize].wake(self.now) {
+            self.schedule(self.now, Event::Woken { pool, replica });
+        }
+        self.cut_short(pool, replica);
+    }
+
+    fn cut_short(&mut self, pool: usize, replica: u32) {
+        if let Some(end) = self.pools[pool].replicas[replica as usize].cut_short(self.now) {
             self.schedule(end, Event::StepEnded { pool, replica });
         }
     }
