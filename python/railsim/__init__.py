@@ -36,7 +36,15 @@ from railsim.pricing import Cost, cost
 from railsim.reliability import blast_radius, goodput, replace_failed, strike
 from railsim.reliability.midway import Struck
 from railsim.schedules import Schedule
-from railsim.serving import Deployment, Served, read_requests, request_mix, serve
+from railsim.serving import (
+    Deployment,
+    Deployments,
+    Served,
+    best_deployments,
+    read_requests,
+    request_mix,
+    serve,
+)
 from railsim.synthesis import Synthesis, synthesize
 from railsim.tenancy import Tenancy, job_mix, tenants
 from railsim.traces.reading import read_trace
@@ -69,6 +77,7 @@ __all__ = [
     "Cluster",
     "Cost",
     "Deployment",
+    "Deployments",
     "Domain",
     "Explanation",
     "InputError",
@@ -90,6 +99,7 @@ __all__ = [
     "advise",
     "all_to_all_v",
     "best_changes",
+    "best_deployments",
     "best_plans",
     "blast_radius",
     "calibrate",

@@ -96,7 +96,11 @@ class ReplayedPoint:
 
     def misses(self, logs: Floats) -> Floats:
         """For each of `FIGURES`, the logarithm of ours over the measured one, or NaN."""
-        pairs, row, requests = [*zip(CONSTANTS, np.exp(logs), strict=True)], self.point.row, self.point.requests
+        pairs, row, requests = (
+            [*zip(CONSTANTS, np.exp(logs), strict=True)],
+            self.point.row,
+            self.point.requests,
+        )
         of_engine, of_gpu = (
             {one.column: value for one, value in pairs if name in one.rows} for name in self.rows
         )
@@ -104,7 +108,9 @@ class ReplayedPoint:
         for pool in self.pools:
             engine = replace(pool.inference.engine, **of_engine)
             speeds = replace(pool.inference.speeds, **of_gpu)
-            pools.append(replace(pool, inference=replace(pool.inference, engine=engine, speeds=speeds)))
+            pools.append(
+                replace(pool, inference=replace(pool.inference, engine=engine, speeds=speeds))
+            )
         arrival, prompts, answers = (column.to_numpy() for column in requests)
         outcome = play(pools, prompts, answers, arrival=arrival, clients=row["concurrency"])
         ours = outcome.tpot(answers).mean(), answers.sum() / outcome.time, outcome.ttft.mean()

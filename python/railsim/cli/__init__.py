@@ -18,6 +18,7 @@ from railsim.cli import (
     replay,
     reproduce,
     savings,
+    serve,
     synthesize,
     tenants,
 )
@@ -34,6 +35,7 @@ for command in (
     cost.cost,
     collective.collective,
     plan.plan,
+    serve.serve,
     replay.replay,
     failures.failures,
     tenants.tenants,

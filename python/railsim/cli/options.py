@@ -121,9 +121,9 @@ class ClusterOptions:
         note = f"The job uses {used} of the {size} GPUs of each {self.domain}."
         return replace(self, domain_size=used), [note]
 
-    def one(self, network: str = NETWORKS[0]) -> Cluster:
+    def one(self, network: str = NETWORKS[0], seed: int = 0) -> Cluster:
         """Of this network, unless the options say otherwise."""
-        cluster, *others = self.several([network])
+        cluster, *others = self.drawn(self.built([network]), seed)
         if others:
             raise InputError("This command takes one cluster. Give --cluster once.")
         return cluster
@@ -164,6 +164,14 @@ def seeds_shown(first: int, draws: int, *, is_drawn: bool, is_printed: bool) -> 
     seeds = range(first, first + (draws if is_drawn and is_printed else 1))
     words = f"; seeds {first} to {seeds[-1]}" if len(seeds) > 1 else f"; seed {first}"
     return seeds, words * is_drawn
+
+
+def refuse_given(context: typer.Context, names: Sequence[str], message: str) -> None:
+    """Refuses any of these options that the command line has. Its flag fills the message's gap."""
+    for name in names:
+        source = context.get_parameter_source(name)
+        if source and source.name != "DEFAULT":
+            raise InputError(message.format(name.replace("_", "-")))
 
 
 def model_from(given: str, seq_len: int | None = None) -> Model:

@@ -75,7 +75,7 @@ def plan(
     """Find the fastest ways to train a model on a cluster, or what to change in a job."""
     step = {"skew": skew, "domains_per_token": domains_per_token, "routing": routing}
     if job is not None:
-        _refuse_what_a_job_says(context)
+        options.refuse_given(context, _OF_A_JOB, "--job says what --{} would. Drop one of the two.")
         plan_job(given, job, whole("--top", top), as_json, as_csv, method=method, **step)
         return
     if model is None:
@@ -113,11 +113,3 @@ def _flags(model: Model, plan: Plan) -> list[str]:
     except InputError:
         return []  # Megatron cannot run this plan.
     return ["Megatron's flags for the first plan:", *flags.splitlines()]
-
-
-def _refuse_what_a_job_says(context: typer.Context) -> None:
-    for name in _OF_A_JOB:
-        source = context.get_parameter_source(name)
-        if source and source.name != "DEFAULT":
-            flag = name.replace("_", "-")
-            raise InputError(f"--job says what --{flag} would. Drop one of the two.")

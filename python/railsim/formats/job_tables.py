@@ -55,7 +55,9 @@ def read_job_table(path: FilePath) -> tuple[pl.DataFrame, list[int], tuple[str, 
             raise TooLargeError(f"{path}, line {line} is past the limit of {MAX_JOBS:,} jobs.")
         row: dict[str, Any] = {field: cells[header] or None for field, header in headers.items()}
         with located(f"{path}, line {line}"):
-            row["gpus"] = _tres_gpus(row["gpus"] or "") if is_slurm else count_in("gpus", row["gpus"])
+            row["gpus"] = (
+                _tres_gpus(row["gpus"] or "") if is_slurm else count_in("gpus", row["gpus"])
+            )
             if reason := _why_left_out(row, is_slurm):
                 left_out[reason] += 1
                 continue

@@ -1,4 +1,4 @@
-"""Reads requests from CSV or JSON lines: railsim's columns, or Azure's, Mooncake's or BurstGPT's."""
+"""Reads requests from CSV or JSON lines, in our columns or Azure's, Mooncake's or BurstGPT's."""
 
 import json
 from collections.abc import Iterator

@@ -19,15 +19,15 @@ _STATE_BYTES, _INDEXER_BYTES = 4, 1
 class Matrix(NamedTuple):
     """One GPU's part of a weight matrix."""
 
-    inputs: float
-    outputs: float
+    inputs: Amount
+    outputs: Amount
     precision: str
     layers: int
     """How many layers have one."""
 
     @property
     def size(self) -> float:
-        return self.inputs * self.outputs * STORED_BYTES[self.precision]
+        return float(self.inputs * self.outputs * STORED_BYTES[self.precision])
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +94,7 @@ class Footprint:
 
     @property
     def key(self) -> float:
-        """A token's key and value in one layer. Every GPU keeps a whole latent, or a head at least."""
+        """A token's key and value in one layer. A GPU keeps a whole latent, or one head or more."""
         model, width = self.model, STORED_BYTES[self.pool.kv_precision or "bf16"]
         if model.kv_rank:
             return (model.kv_rank + model.rope_dim) * width

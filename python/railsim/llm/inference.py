@@ -54,7 +54,7 @@ class Inference:
         return (usable - self.footprint.weights) * engine.cache_share
 
     def dense(self, tokens: Floats) -> Floats:
-        """All that a worker's tokens pass, apart from attention, the routed experts and the head."""
+        """All that a worker's tokens pass, but for attention, the routed experts and the head."""
         model, speed = self.model, self.speeds.matmul_speed * self.engine.matmul_speed
         products = sum(
             matrix.layers * self._product(matrix, tokens, speed, self.speeds.weight_share)
@@ -114,7 +114,7 @@ class Inference:
         return seconds + self._indexer_scores(queries * (cached + length) / 2)
 
     def step_attention(self, first: Amount, last: Amount, tokens: int) -> Amount:
-        """For a step of so many `tokens`, as a mean while a request grows from `first` to `last`."""
+        """For a step of so many `tokens`, as a mean from the `first` context to the `last`."""
         model, footprint = self.model, self.footprint
         last, context = np.maximum(last, first + 1), (first + last) / 2
         keys = (model.attended_pairs(last) - model.attended_pairs(first)) / (last - first)
@@ -136,7 +136,9 @@ class Inference:
     @property
     def eager_launches(self) -> float:
         """The host's seconds to launch a step's kernels one by one."""
-        return float(self.host((self._dense_kernels + self._expert_kernels) * self.engine.host_launch))
+        return float(
+            self.host((self._dense_kernels + self._expert_kernels) * self.engine.host_launch)
+        )
 
     @property
     def _decoding_width(self) -> int:
@@ -179,12 +181,16 @@ class Inference:
 
     def _kernels_of(self, matrices: list[Matrix]) -> float:
         casts = self.engine.cast_kernels
-        return sum(one.layers * (1 + casts * (self._computed_in(one) != "bf16")) for one in matrices)
+        return sum(
+            one.layers * (1 + casts * (self._computed_in(one) != "bf16")) for one in matrices
+        )
 
     @cached_property
     def _dense_kernels(self) -> float:
         model, engine = self.model, self.engine
-        count = self._kernels_of(self.footprint.dense_matrices) + model.layers * engine.layer_kernels
+        count = (
+            self._kernels_of(self.footprint.dense_matrices) + model.layers * engine.layer_kernels
+        )
         if model.kv_rank:
             count += model.layers * engine.latent_kernels
         if model.indexer_dim:

@@ -232,7 +232,7 @@ class Model(Summarized):
         return self.layers // self.full_every if self.full_every else 0
 
     def attended_pairs(self, length: Any) -> Any:
-        """The pairs of a token and a key in a sequence of this length, as a mean over the layers."""
+        """The pairs of a token and a key in so long a sequence, as a mean over the layers."""
         local = every = length**2 / 2
         if self.window:
             local = every - np.maximum(length - self.window, 0) ** 2 / 2

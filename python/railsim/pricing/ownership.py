@@ -50,7 +50,10 @@ class Ownership:
 
     def dollars_an_hour(self, cluster: Cluster, prices: PricesLike) -> float:
         """For a cluster's servers, its network and their power."""
-        network, servers = cost(cluster, prices=prices), self.servers(cluster.domain, cluster.n_gpus)
+        network, servers = (
+            cost(cluster, prices=prices),
+            self.servers(cluster.domain, cluster.n_gpus),
+        )
         dollars = network.dollars + sum(line["dollars"] for line in servers)
         dollars += self.electricity(network.watts + sum(line["watts"] for line in servers))
         return float(dollars / (self.years * _HOURS_A_YEAR))

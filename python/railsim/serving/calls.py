@@ -49,8 +49,8 @@ def serve(
         skew: How unevenly tokens go to experts, as in `train_step`.
         speculation: The drafted tokens that a step accepts for each request, such as 0.8.
         prefix_hits: The share of each prompt that is in the cache already.
-        gpu_hour_dollars: What an hour of one GPU costs, with its network and power. Unset, it is the
-            cost of owning the cluster, at the defaults of `advise`.
+        gpu_hour_dollars: What an hour of one GPU costs, with its network and power. Unset, it is
+            the cost of owning the cluster, at the defaults of `advise`.
         prices: Of the network, as in `cost`.
         routing: As in `collective`.
         seed: For the experts' popularity and for hashed routes.

@@ -1,16 +1,19 @@
-"""The most requests a second that pools can finish: all their workers are full, all the time."""
+"""The most requests a second that pools can finish, when there are always more waiting."""
 
 import numpy as np
 
 from railsim._base.columns import Floats, Ints
+from railsim.serving.steady import SteadyRuns
 from railsim.serving.steps import Batch, Pool
 
 # So many requests stand for a longer table.
 _SAMPLE = 10_000
+# With so many clients for each place in a batch, no place stays empty.
+_OVERFULL = 1.25
 
 
-class SteadyState:
-    """A pool's workers under a steady flow of requests like these."""
+class FullWorkers:
+    """A pool's workers, if each step has as many mean requests as it can take."""
 
     def __init__(self, pool: Pool, input_tokens: Ints, output_tokens: Ints) -> None:
         every = -(-len(input_tokens) // _SAMPLE)
@@ -18,54 +21,45 @@ class SteadyState:
         steps = pool.rates.steps(output_tokens[::every]) if pool.decodes else 0 * demands.step_bytes
         # A request is in a batch for as long as it has steps, so long ones are met more often.
         presence = steps + 1
-        self._steps, self._prompt_tokens = steps.mean(), demands.prompt_tokens.mean()
+        self._steps, self._prompt_tokens = float(steps.mean()), float(demands.prompt_tokens.mean())
         self._prompt_attention = demands.prompt_attention.mean()
         self._step_attention = np.average(demands.step_attention, weights=presence)
-        to_come = demands.step_bytes * steps * (1 + pool.policy.reserved_share) / 2
-        held = np.average(demands.prompt_bytes + to_come, weights=presence)
+        growth = demands.step_bytes * steps * (1 + pool.policy.reserved_share) / 2
+        held = np.average(demands.prompt_bytes + growth, weights=presence)
         self.largest_batch = max(min(pool.policy.max_batch, pool.policy.cache_bytes // held), 1)
 
-    def rate(self, batch: float | None = None) -> float:
-        """Requests a second of the whole pool, if each worker decodes so many at once."""
-        seconds = self._seconds_a_request(batch or self.largest_batch)
-        with np.errstate(divide="ignore"):
-            return float((self._pool.costs.workers / seconds).sum())
-
     def decoding_step(self, batch: float) -> Floats:
+        """The seconds on each replica, if every worker decodes so many requests."""
         tokens = batch * self._pool.policy.decode_tokens
         return self._pool.step_seconds(Batch(tokens, batch, batch * self._step_attention, False))
 
-    def _seconds_a_request(self, batch: float) -> Floats:
-        """For each replica, the time that one of its workers spends on a request."""
-        policy = self._pool.policy
-        if not self._pool.prefills:
-            return self._steps / batch * self.decoding_step(batch)
-        if not (policy.mixes_prompts and self._steps):
-            prompts = min(policy.step_tokens / self._prompt_tokens, self.largest_batch)
-            decoding = self._steps / batch * self.decoding_step(batch)
-            return self._step_with(prompts, decoding=0) / prompts + decoding
-        # Prompts come as fast as requests leave, and a step takes as much of them as it can.
-        tokens_a_request = self._steps * policy.decode_tokens + self._prompt_tokens
-        batch = min(batch, policy.step_tokens * self._steps / tokens_a_request)
-        room = (policy.step_tokens - batch * policy.decode_tokens) / self._prompt_tokens
-        prompts = min(max(batch / self._steps, 1.0), room)
-        other_steps = max(self._steps / batch - 1 / prompts, 0.0)
-        return self._step_with(prompts, batch) / prompts + other_steps * self.decoding_step(batch)
+    def decode_rate(self, batch: float) -> float:
+        """Requests a second of the whole pool, if it only decodes."""
+        return self._in_steps_of(batch / max(self._steps, 1e-9), self.decoding_step(batch))
 
-    def _step_with(self, prompts: float, decoding: float) -> Floats:
-        tokens = prompts * self._prompt_tokens + decoding * self._pool.policy.decode_tokens
-        attention = prompts * self._prompt_attention + decoding * self._step_attention
-        return self._pool.step_seconds(Batch(tokens, prompts + decoding, attention, True))
+    def prefill_rate(self) -> float:
+        """The same, if it only prefills."""
+        prompts = min(self._pool.policy.step_tokens / self._prompt_tokens, self.largest_batch)
+        batch = Batch(
+            prompts * self._prompt_tokens, prompts, prompts * self._prompt_attention, True
+        )
+        return self._in_steps_of(prompts, self._pool.step_seconds(batch))
+
+    def _in_steps_of(self, requests: float, seconds: Floats) -> float:
+        return float((self._pool.costs.workers * requests / seconds).sum())
 
 
 def capacity_of(pools: list[Pool], input_tokens: Ints, output_tokens: Ints) -> dict[str, float]:
-    """Requests a second for each thing that can limit them: a pool, or the sending of caches."""
-    limits = {
-        f"the pool for {pool.name}": SteadyState(pool, input_tokens, output_tokens).rate()
-        for pool in pools
+    """Requests a second, for each thing that can limit them."""
+    decoding = FullWorkers(pools[0], input_tokens, output_tokens)
+    if len(pools) == 1:
+        # Prompts, decoding and preemptions get in each other's way, so only a run can tell.
+        runs = SteadyRuns(pools, input_tokens, output_tokens, seed=0)
+        places = runs.played[0].replicas * pools[0].costs.workers * decoding.largest_batch
+        return {"it": runs.closed_loop(int(_OVERFULL * places) + 1).rate}
+    size, costs = np.mean(pools[0].inference.footprint.cache(input_tokens)), pools[1].costs
+    return {
+        "its decode pool": decoding.decode_rate(decoding.largest_batch),
+        "its prefill pool": FullWorkers(pools[1], input_tokens, output_tokens).prefill_rate(),
+        "its sending of KV caches": float((costs.workers / (size * costs.send_per_byte)).sum()),
     }
-    for prefill in pools[1:]:
-        size = np.mean(pools[0].inference.footprint.cache(input_tokens))
-        sends = prefill.costs.workers / (size * prefill.costs.send_per_byte)
-        limits["the sending of KV caches"] = float(sends.sum())
-    return limits

@@ -20,7 +20,9 @@ FIGURES = ("tpot", "tokens_per_second", "ttft")
 @cache
 def left_out_errors() -> dict[str, float]:
     """The median error of each of `FIGURES`, on families of models that the fit never saw."""
-    return data_table("serving_errors.csv").select(pl.col(FIGURES).abs().median()).row(0, named=True)
+    return (
+        data_table("serving_errors.csv").select(pl.col(FIGURES).abs().median()).row(0, named=True)
+    )
 
 
 def notes_on(cluster: Cluster, pools: list[Pool], gpus: list[Ints]) -> list[str]:

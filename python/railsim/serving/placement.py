@@ -33,7 +33,7 @@ def place_pools(cluster: Cluster, pools: list[Deployment], free: Ints) -> list[I
 
 
 def _tidiest_first(cluster: Cluster, free: Ints, tp: int) -> Ints:
-    """The free GPUs, so that replicas have equal slices of the fewest domains while any are left."""
+    """The free GPUs, so that replicas get equal slices of the fewest domains while those last."""
     width = max(count for count in divisors(tp) if count <= cluster.domain.size)
     domain = cluster.fabric.domain_of[free]
     by_domain = Ragged.grouped(domain, free, domain.max() + 1)

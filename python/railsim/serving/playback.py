@@ -53,10 +53,11 @@ def play(
     *,
     arrival: Floats | None = None,
     clients: int | None = None,
+    prefilled: int = 0,
 ) -> Outcome:
     """Requests come at their `arrival`, which must rise, or from so many `clients` in turn.
 
-    Each must fit in each pool's cache.
+    Each must fit in each pool's cache. So many of the first are `prefilled` already.
     """
     inference = pools[0].inference
     intake = inference.host(inference.engine.intake + input_tokens * inference.engine.intake_token)
@@ -66,6 +67,8 @@ def play(
         LoadedPool(pool.demands(input_tokens, output_tokens), pool.policy, pool.costs)
         for pool in pools
     )
+    for demands, *_ in (decode, *prefill):
+        demands.prompt_tokens[:prefilled], demands.prompt_attention[:prefilled] = 1, 0.0
     return Outcome(**core.serve_requests(stream, decode, prefill[0] if prefill else None))
 
 

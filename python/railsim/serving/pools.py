@@ -99,5 +99,7 @@ def what_would_fit(inference: Inference, tokens: float = 1.0) -> str:
     precision = next((one for one in narrower if fits(precision=one)), None)
     cures = [f"tp={tp}"] if tp else []
     cures += [f"precision={precision!r}"] if precision else []
-    cures += ["kv_precision='fp8'"] if pool.kv_precision == "bf16" and fits(kv_precision="fp8") else []
+    cures += (
+        ["kv_precision='fp8'"] if pool.kv_precision == "bf16" and fits(kv_precision="fp8") else []
+    )
     return f"Use {', or '.join([*cures, 'GPUs with more memory'])}."

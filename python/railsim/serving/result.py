@@ -92,7 +92,7 @@ class Served(Summarized):
 
         A closed loop waits for the deployment, and requests that all come at once have no rate.
         """
-        return self._arrival_rate <= self.capacity
+        return not self._arrival_rate or self._arrival_rate <= self.capacity
 
     @property
     def time_breakdown(self) -> pl.DataFrame:
@@ -105,7 +105,9 @@ class Served(Summarized):
         for pool, usage in zip(self._pools, self._outcome.usage, strict=True):
             parts = {part: seconds / pool.replicas for part, seconds in usage["seconds"].items()}
             parts["idle"] = max(self.time - sum(parts.values()), 0.0)
-            rows += [{"pool": pool.name, "part": part, "time": time} for part, time in parts.items()]
+            rows += [
+                {"pool": pool.name, "part": part, "time": time} for part, time in parts.items()
+            ]
         return pl.DataFrame(rows).with_columns(share=pl.col("time") / self.time)
 
     @property
@@ -139,7 +141,9 @@ class Served(Summarized):
                 "as long as the load lasts."
             )
         if preemptions := sum(usage["preemptions"] for usage in self._outcome.usage):
-            notes.append(f"The KV cache ran full, and requests were preempted {preemptions:,} times.")
+            notes.append(
+                f"The KV cache ran full, and requests were preempted {preemptions:,} times."
+            )
         rest = notes_on(self.cluster, self._pools, self._gpus)
         return (*notes, *self._given.notes, *rest, *self._gpu_hour.notes)
 
@@ -163,14 +167,16 @@ class Served(Summarized):
         return f"{model.name} as {self.deployment.label} on {self.cluster.name}"
 
     def _facts(self) -> dict[str, str]:
-        tails = self.requests.select(pl.col("ttft", "tpot").quantile(0.99).fill_null(0.0)).row(0)
+        tails = self.requests.select(pl.col("ttft", "tpot").quantile(0.99).fill_null(0.0))
+        slow_ttft, slow_tpot = map(format_time, tails.row(0))
         each = self.tokens_per_second / self.deployment.n_gpus
-        first, *_ = (usage["seconds"] for usage in self._outcome.usage)
+        decoding = self._outcome.usage[0]["seconds"]
+        network = decoding["network"] / (sum(decoding.values()) or 1)
         return {
             "requests": f"{len(self._order):,} in {format_time(self.time)}",
-            "first token": f"{format_time(self.ttft)}, and 99% within {format_time(tails[0])}",
-            "each further token": f"{format_time(self.tpot)}, and 99% within {format_time(tails[1])}",
+            "first token": f"{format_time(self.ttft)}, and 99% within {slow_ttft}",
+            "each further token": f"{format_time(self.tpot)}, and 99% within {slow_tpot}",
             "tokens a second": f"{self.tokens_per_second:,.0f}, or {each:,.0f} a GPU",
             "a million tokens": f"${self.dollars_per_million_tokens:,.3g}",
-            "network": f"{format_share(first['network'] / (sum(first.values()) or 1))} of a step",
+            "network": f"{format_share(network)} of a step",
         }

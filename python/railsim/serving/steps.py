@@ -58,10 +58,16 @@ class Traffic(NamedTuple):
     slowdown: Floats
     transfers: Transfers
 
-    def of_first(self, replicas: int) -> "Traffic":
-        """That of a few replicas, which include the slowest."""
+    @staticmethod
+    def none() -> "Traffic":
+        """That of one healthy replica whose traffic takes no time."""
+        free, zero = Curves(np.arange(2.0), np.zeros((1, 2))), np.zeros(1)
+        return Traffic(free, free, False, np.ones(1), Transfers(zero, zero))
+
+    def sampled(self, replicas: int) -> "Traffic":
+        """That of so many replicas, taken evenly from the slowest to the fastest."""
         order = np.lexsort([-self.decoding.seconds[:, -1], -self.slowdown])
-        rows = order[np.arange(replicas) * len(order) // replicas]
+        rows = order[ints((np.arange(replicas) + 0.5) * len(order) / replicas)]
         return Traffic(
             self.decoding._replace(seconds=self.decoding.seconds[rows]),
             self.prompts._replace(seconds=self.prompts.seconds[rows]),

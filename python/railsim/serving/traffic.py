@@ -60,7 +60,7 @@ def dispatch_for(inference: Inference, cluster: Cluster) -> str:
 def layer_calls(
     inference: Inference, cluster: Cluster, gpus: Ints, *, has_prompts: bool
 ) -> Iterator[LayerCall]:
-    """Those of the replica on these GPUs, in a step that only decodes or in one that has prompts."""
+    """Those of the replica on these GPUs, in a step that only decodes or that has prompts."""
     model, pool = inference.model, inference.pool
     if pool.tp == 1:
         return
@@ -79,7 +79,7 @@ def layer_calls(
 
 
 def _exchange_algorithm(dispatch: str, grid: RankGrid, has_prompts: bool) -> str:
-    """Inside one domain there are no rails to keep to, and V2 too writes straight to each expert."""
+    """Inside one domain there are no rails to keep to, so V2 too writes straight to experts."""
     if dispatch == "all_to_all":
         return "auto"
     keeps_to_rails = dispatch == "deepep" and grid.spans_domains

@@ -59,7 +59,7 @@ def time_transfers(
 
 
 def _within_domains_first(cluster: Cluster, senders: Ints, receivers: Ints) -> Ints:
-    """Where both pools lie in one domain, its own links carry the caches and rails do not matter."""
+    """Where both pools lie in one domain, its links carry the caches and rails do not matter."""
     if np.ptp(cluster.fabric.domain_of[np.append(senders, receivers)]):
         return cache_sends(cluster, senders, receivers)
     return np.column_stack([senders, np.resize(receivers, len(senders))])

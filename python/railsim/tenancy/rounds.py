@@ -5,8 +5,9 @@ from typing import NamedTuple
 from railsim._base.columns import Ints
 from railsim.fabric import Cluster
 from railsim.llm.placement import Placement
+from railsim.serving.rounds import decoding_round
 from railsim.tenancy.jobs import Program
-from railsim.tenancy.kinds import serving_loop, usual_model, usual_plan
+from railsim.tenancy.kinds import usual_decode_pool, usual_model, usual_plan
 from railsim.training.experts import ExpertOptions
 from railsim.training.jobs import Job
 from railsim.training.playback import simulate_step
@@ -29,7 +30,8 @@ class Round(NamedTuple):
 def serving_on(program: Program, cluster: Cluster, gpus: Ints) -> Ops:
     """A serving job's loop, which suits itself to the rails of its GPUs."""
     model = program.model or usual_model(program.kind, program.gpus)
-    return serving_loop(cluster, model, gpus, program.deepep)
+    usual = usual_decode_pool(model, program.gpus, cluster.domain.size, program.deepep)
+    return decoding_round(cluster, model, usual, gpus)
 
 
 def played_whole(program: Program, cluster: Cluster, settings: Settings, gpus: Ints) -> Round:

@@ -8,14 +8,13 @@ import numpy as np
 
 from railsim._base.columns import floats
 from railsim._base.errors import InputError
-from railsim.collectives.deepep import deepep_of
 from railsim.fabric import Cluster
 from railsim.hardware import Domain
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.reliability.long_runs import expected_goodput
+from railsim.serving.notes import left_out_errors
 from railsim.tenancy.calls import played
 from railsim.tenancy.jobs import Jobs, JobsLike, check_jobs
-from railsim.tenancy.kinds import DEEPEP
 from railsim.tenancy.reference import Reference, non_blocking
 from railsim.training.accuracy import left_out_error
 from railsim.workloads import Settings
@@ -50,7 +49,7 @@ class SharedUse:
         """The median error on runs that the fit never saw, for the hardest of the jobs' kinds."""
         errors = {
             "moe": left_out_error("moe"),
-            "serving": deepep_of(DEEPEP["v2"]).left_out_error,
+            "serving": left_out_errors()["tpot"],
         }
         return max(errors.get(one.kind, left_out_error("megatron")) for one in self.jobs.programs)
 
