@@ -45,6 +45,7 @@ bench: setup
 	$(BIN)/python benchmarks/workloads.py
 	$(BIN)/python benchmarks/traces.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/tenants.py
 	$(BIN)/python benchmarks/fleet.py
 	$(BIN)/python benchmarks/mixed.py

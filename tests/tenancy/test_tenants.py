@@ -1,5 +1,6 @@
 """Queues, contention and results of a shared cluster."""
 
+import numpy as np
 import polars as pl
 import pytest
 import railsim as rs
@@ -54,11 +55,16 @@ def test_jobs_that_also_compute_slow_each_other_less(thin):
 
 def test_timing_now_and_then_is_within_two_percent_of_timing_at_every_event():
     cluster = rs.fat_tree("dgx-h100", gpus=1024, radix=32, oversubscription=3)
-    jobs = rs.job_mix(gpus=1024, days=0.2, load=0.6, smallest=16, largest=32)
-    usual, every = (rs.tenants(cluster, jobs, retime=share) for share in (0.05, 0))
-    assert usual._history.timings < every._history.timings
-    assert usual.efficiency == pytest.approx(every.efficiency, rel=0.02)
-    assert usual.jobs["slowdown"].mean() == pytest.approx(every.jobs["slowdown"].mean(), rel=0.02)
+    ratios = []
+    # One job that ends a little later can move all that follow, so one draw says little.
+    for seed in range(3):
+        jobs = rs.job_mix(gpus=1024, days=0.2, load=0.6, smallest=16, largest=32, seed=seed)
+        usual, every = (rs.tenants(cluster, jobs, retime=share) for share in (0.05, 0))
+        assert usual._history.timings < every._history.timings
+        slowdowns = usual.jobs["slowdown"].mean() / every.jobs["slowdown"].mean()
+        ratios.append([usual.efficiency / every.efficiency, slowdowns])
+    assert np.mean(ratios, axis=0) == pytest.approx([1, 1], rel=0.02)
+    assert np.ravel(ratios) == pytest.approx(np.ones(6), rel=0.03)
 
 
 def test_work_per_dollar_falls_with_the_speed_of_the_nics_and_names_its_gpu():

@@ -12,6 +12,7 @@ from railsim.calibration.published_steps import measured_steps
 from railsim.papers import synthesis
 from railsim.papers.synthesis_graphs import TOPOLOGIES, topology
 from railsim.papers.training import deepseek_steps
+from railsim.serving.notes import FIGURES
 
 
 def published(name: str) -> pl.DataFrame:
@@ -21,6 +22,7 @@ def published(name: str) -> pl.DataFrame:
         name: "training_steps" (measured steps, with the columns of their plans),
             "step_differences" (pairs of those steps that differ in their network or in ep, with
             the measured ratio of their times and railsim's),
+            "serving" (measured latencies and throughputs, with railsim's errors),
             "expert_exchanges" (DeepEP's), "deepseek_step" (its phases, with and without links
             between rails), "nccl_tests" (measured collectives), "teccl_times" and "teccl_links"
             (TE-CCL's results and topologies), "mixed_testbed" (training across two vendors), or
@@ -63,6 +65,11 @@ def _step_differences() -> pl.DataFrame:
     return errors.sort("changed", "family", "dispatch", maintain_order=True)
 
 
+def _serving() -> pl.DataFrame:
+    errors = data_table("serving_errors.csv").select(FIGURES)
+    return data_table("measured_serving.csv").with_columns(*errors.rename("{}_error".format))
+
+
 def _expert_exchanges() -> pl.DataFrame:
     return (
         data_table("measured_exchanges.csv")
@@ -93,6 +100,7 @@ def _teccl_links() -> pl.DataFrame:
 _TABLES: dict[str, Callable[[], pl.DataFrame]] = {
     "training_steps": _training_steps,
     "step_differences": _step_differences,
+    "serving": _serving,
     "expert_exchanges": _expert_exchanges,
     "deepseek_step": partial(data_table, "deepseek_step.csv"),
     "failure_study": partial(data_table, "failure_study.csv"),

@@ -19,8 +19,8 @@ from railsim.serving.steps import Pool, StatedRates
 from railsim.workloads import Simulator
 
 _WIDEST_TP, _WIDEST_DP = 32, 256
-# Prompts queue for a pool that is busier than this.
-_PREFILL_LOAD = 0.85
+# How busy a prefill pool may be depends on how long prompts may queue, so both of these are tried.
+_PREFILL_LOADS = (0.95, 0.8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +64,10 @@ def candidates(question: Question) -> list[Deployment]:
             f"No deployment runs on these {gpus:,} GPUs. The widest fails so: {refusal}"
         )
     together = [replace(one.replica, replicas=gpus // one.replica.tp) for one in layouts]
-    apart = (_with_best_prefill(one, layouts, gpus) for one in layouts)
-    return [*together, *filter(None, apart)]
+    apart = (
+        _with_best_prefill(one, layouts, gpus, load) for one in layouts for load in _PREFILL_LOADS
+    )
+    return [*dict.fromkeys([*together, *filter(None, apart)])]
 
 
 def _replicas(question: Question, gpus: int) -> Iterator[Deployment]:
@@ -101,17 +103,19 @@ def _rated(question: Question, replica: Deployment) -> _Layout:
     # Under load a prompt waits for the step before its own, so it takes twice its time alone.
     prompt = np.array([round(question.input_tokens.mean())])
     alone = play([pool], prompt, np.ones(1, np.int64), clients=1).ttft[0]
-    prefill_rate = _PREFILL_LOAD * FullWorkers(prefill, *lengths).prefill_rate()
+    prefill_rate = FullWorkers(prefill, *lengths).prefill_rate()
     return _Layout(replica, decode_rate, prefill_rate if 2 * alone <= question.ttft else 0.0)
 
 
-def _with_best_prefill(decode: _Layout, layouts: list[_Layout], gpus: int) -> Deployment | None:
+def _with_best_prefill(
+    decode: _Layout, layouts: list[_Layout], gpus: int, load: float
+) -> Deployment | None:
     """The prefill pool, and the share of the GPUs for it, with which the slower pool is fastest."""
     best, best_rate = None, 0.0
     replicas = np.arange(1, gpus // decode.replica.tp + 1)
     for prefill in layouts:
         others = (gpus - replicas * decode.replica.tp) // prefill.replica.tp
-        rates = np.minimum(replicas * decode.decode_rate, others * prefill.prefill_rate)
+        rates = np.minimum(replicas * decode.decode_rate, others * load * prefill.prefill_rate)
         if rates[place := rates.argmax()] > best_rate:
             pool = replace(prefill.replica, replicas=int(others[place]))
             best = replace(decode.replica, replicas=int(replicas[place]), prefill=pool)

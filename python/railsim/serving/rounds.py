@@ -44,7 +44,7 @@ def decoding_round(cluster: Cluster, model: Model, pool: Deployment, gpus: Ints)
     for number, first in enumerate(firsts):
         chain, alike = [compute], replicas[shape == number]
         for call in layer_calls(inference, cluster, replicas[first], has_prompts=False):
-            made = Call(call.operation, alike, call.algorithms[-1], lockstep=True)
+            made = call.on(alike, call.algorithms[-1])
             chain.append(Repeated(made, call.size * batch * layout.workers, call.layers))
         chains.append(chain)
     if len(gpus) > decoding:

@@ -22,7 +22,7 @@ from railsim.workloads.loops import Repeated, in_phases
 from railsim.workloads.ops import COMPUTE
 
 # Traffic is timed at counts of tokens that are this factor apart.
-_TOKENS_APART = 4
+_TOKENS_APART = 2
 # Engines sum small tensors in one domain by writing straight to their peers, and not by NCCL.
 _MOST_PEERS = 72
 
@@ -36,6 +36,10 @@ class LayerCall(NamedTuple):
     size: float
     """Bytes, for each token of the replica's step."""
     layers: int
+
+    def on(self, replicas: Ints, algorithm: str) -> Call:
+        """Every GPU waits for the slowest."""
+        return Call(self.operation, replicas, algorithm, lockstep=True)
 
 
 class Curves(NamedTuple):
@@ -169,7 +173,7 @@ def _time_call(
     for choice in range(max(len(call.algorithms) for call in calls)):
         # A replica with no further choice runs its last again, so that its traffic is still there.
         made = [
-            Call(call.operation, gpus[None], call.algorithms[: choice + 1][-1], lockstep=True)
+            call.on(gpus[None], call.algorithms[: choice + 1][-1])
             for call, gpus in zip(calls, replicas, strict=True)
         ]
         phases = []

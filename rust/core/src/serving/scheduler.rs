@@ -28,6 +28,8 @@ enum Event {
     /// is too late for the next, and joins the queue only once that has begun.
     Queued {
         pool: usize,
+        /// The bits of the moment at which it came.
+        came: u64,
         request: RequestId,
     },
     /// An idle replica starts with all that has come at this moment.
@@ -171,7 +173,7 @@ impl<'a> Scheduler<'a> {
                 self.start_decoding(request);
                 self.interrupt(DECODE, self.pools[DECODE].worker_of[request as usize].replica);
             }
-            Event::Queued { pool, request } => {
+            Event::Queued { pool, request, .. } => {
                 let worker = self.pools[pool].queue(request);
                 self.interrupt(pool, worker.replica);
             }
@@ -217,7 +219,8 @@ impl<'a> Scheduler<'a> {
         let replica = self.pools[pool].assign(request).replica;
         self.cut_short(pool, replica);
         let step_ends = self.pools[pool].replicas[replica as usize].busy_until();
-        self.schedule(step_ends.unwrap_or(self.now), Event::Queued { pool, request });
+        let queued = Event::Queued { pool, came: self.now.to_bits(), request };
+        self.schedule(step_ends.unwrap_or(self.now), queued);
     }
 
     /// Has the other pool prefill all the waiting requests for which this worker has room.
