@@ -66,17 +66,17 @@ def search(domain: str, model: str) -> None:
 
 def sharing() -> None:
     """How far apart the two bounds lie: each replica alone, and all exchanging at one moment."""
-    requests = rs.request_mix(count=128 * 32, output_tokens=50, spread=0)
+    requests = rs.request_mix(count=128 * 64, output_tokens=50, spread=0)
     for ratio in (1, 3):
         cluster = rs.fat_tree("dgx-h200", gpus=384, oversubscription=ratio)
         for dispatch in ("deepep", "deepep_v1"):
-            one = rs.Deployment(tp=32, attention_dp=True, dispatch=dispatch)
-            # The second replica is the first that spans two leaves.
-            elsewhere = cluster.fail(gpus=range(32))
+            one = rs.Deployment(tp=64, attention_dp=True, dispatch=dispatch)
+            # The second replica shares both of its leaves with others.
+            elsewhere = cluster.fail(gpus=range(64))
             alone = rs.serve(elsewhere, "deepseek-v3", one, requests, prefix_hits=1).tpot
-            every = requests.sample(12 * requests.height, with_replacement=True)
+            every = requests.sample(6 * requests.height, with_replacement=True)
             served = rs.serve(
-                cluster, "deepseek-v3", replace(one, replicas=12), every, prefix_hits=1
+                cluster, "deepseek-v3", replace(one, replicas=6), every, prefix_hits=1
             )
             together = served.requests.filter(replica=1)["tpot"].mean()
             print(f"At {ratio}:1 with {dispatch}, the others add {together / alone - 1:.1%}")

@@ -11,7 +11,7 @@ from railsim._base.units import parse_time
 
 _CLOCK = re.compile(r"(?:(\d{1,6})-)?(?:(\d{1,6}):)?(\d{1,6}):(\d\d(?:\.\d{1,9})?)")
 _COUNT = re.compile(r"(\d{1,9})(\.0+)?")
-_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_DATE = re.compile(r"\d{1,4}[-/. ](?:\d\d?|[A-Za-z]{3})[-/. ]\d\d")
 
 
 def header_word(header: str, known: Container[str]) -> str:
@@ -42,7 +42,9 @@ def seconds_in(name: str, text: str | None, unit: str) -> float:
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
-        raise InputError(f"{shown(name, text)} is no date. Write 2026-01-31T12:00:00.") from None
+        raise InputError(
+            f"{shown(name, text)} is no ISO date. Write 2026-01-31T12:00:00."
+        ) from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 

@@ -13,9 +13,9 @@ from railsim.formats.cells import count_in, header_word, is_date, seconds_in
 
 MAX_REQUESTS = 10_000_000
 LENGTHS = ("input_tokens", "output_tokens")
-# In the order railsim, Azure, BurstGPT and Mooncake.
+# The lengths go by the names of railsim, Azure, BurstGPT and Mooncake, in that order.
 _HEADERS = {
-    "arrival": ("arrival", "timestamp"),
+    "arrival": ("arrival", "arrivaltime", "timestamp"),
     "input_tokens": ("inputtokens", "contexttokens", "requesttokens", "inputlength"),
     "output_tokens": ("outputtokens", "generatedtokens", "responsetokens", "outputlength"),
 }

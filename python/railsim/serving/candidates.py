@@ -19,8 +19,9 @@ from railsim.serving.steps import Pool, StatedRates
 from railsim.workloads import Simulator
 
 _WIDEST_TP, _WIDEST_DP = 32, 256
-# How busy a prefill pool may be depends on how long prompts may queue, so both of these are tried.
-_PREFILL_LOADS = (0.95, 0.8)
+# How busy a prefill pool may be depends on how long prompts may queue. So the splits that are this
+# near the best are tried again with a lighter load on that pool.
+_PREFILL_LOAD, _LIGHTER_LOAD, _NEAR_BEST = 0.95, 0.8, 0.85
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,11 @@ class _Layout(NamedTuple):
     prefill_rate: float
 
 
+class _Split(NamedTuple):
+    deployment: Deployment
+    rate: float
+
+
 def candidates(question: Question) -> list[Deployment]:
     gpus = len(usable_gpus(question.simulator.cluster))
     layouts, refusal = [], None
@@ -64,10 +70,11 @@ def candidates(question: Question) -> list[Deployment]:
             f"No deployment runs on these {gpus:,} GPUs. The widest fails so: {refusal}"
         )
     together = [replace(one.replica, replicas=gpus // one.replica.tp) for one in layouts]
-    apart = (
-        _with_best_prefill(one, layouts, gpus, load) for one in layouts for load in _PREFILL_LOADS
-    )
-    return [*dict.fromkeys([*together, *filter(None, apart)])]
+    apart = [_best_split(one, layouts, gpus, _PREFILL_LOAD) for one in layouts]
+    near_best = _NEAR_BEST * max(split.rate for split in apart)
+    promising = [one for one, split in zip(layouts, apart, strict=True) if split.rate >= near_best]
+    apart += [_best_split(one, layouts, gpus, _LIGHTER_LOAD) for one in promising]
+    return [*dict.fromkeys([*together, *(split.deployment for split in apart if split.rate)])]
 
 
 def _replicas(question: Question, gpus: int) -> Iterator[Deployment]:
@@ -107,17 +114,15 @@ def _rated(question: Question, replica: Deployment) -> _Layout:
     return _Layout(replica, decode_rate, prefill_rate if 2 * alone <= question.ttft else 0.0)
 
 
-def _with_best_prefill(
-    decode: _Layout, layouts: list[_Layout], gpus: int, load: float
-) -> Deployment | None:
+def _best_split(decode: _Layout, layouts: list[_Layout], gpus: int, load: float) -> _Split:
     """The prefill pool, and the share of the GPUs for it, with which the slower pool is fastest."""
-    best, best_rate = None, 0.0
+    best = _Split(decode.replica, rate=0.0)
     replicas = np.arange(1, gpus // decode.replica.tp + 1)
     for prefill in layouts:
         others = (gpus - replicas * decode.replica.tp) // prefill.replica.tp
         rates = np.minimum(replicas * decode.decode_rate, others * load * prefill.prefill_rate)
-        if rates[place := rates.argmax()] > best_rate:
+        if rates[place := rates.argmax()] > best.rate:
             pool = replace(prefill.replica, replicas=int(others[place]))
-            best = replace(decode.replica, replicas=int(replicas[place]), prefill=pool)
-            best_rate = rates[place]
+            both = replace(decode.replica, replicas=int(replicas[place]), prefill=pool)
+            best = _Split(both, rates[place])
     return best

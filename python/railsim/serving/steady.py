@@ -11,7 +11,8 @@ from railsim.serving.playback import play
 from railsim.serving.requests import poisson_arrivals
 from railsim.serving.steps import Pool
 
-_FEWEST_MEASURED = 1500
+# The fewest requests to measure. An open queue near its limit takes long to settle.
+_FEWEST_CLOSED, _FEWEST_OPEN = 1500, 20_000
 # Of a larger deployment, replicas with about so many GPUs are played.
 _PLAYED_GPUS = 16
 
@@ -36,7 +37,7 @@ class SteadyRuns:
         self._inputs, self._outputs, self._seed = input_tokens, output_tokens, seed
 
     def closed_loop(self, clients: int) -> Point:
-        prompts, answers, measured = self._drawn(clients)
+        prompts, answers, measured = self._drawn(clients, max(clients // 2, _FEWEST_CLOSED))
         outcome = play(self.played, prompts, answers, clients=clients, prefilled=clients)
         # By Little's law, the rate is the clients over the time that a request takes.
         seconds = (outcome.finish - outcome.arrival)[measured].sum()
@@ -52,26 +53,25 @@ class SteadyRuns:
 
     def open_ttft(self, clients: int, rate: float) -> float:
         """The mean, if requests come at random at this rate, and so many are under way at first."""
-        prompts, answers, measured = self._drawn(clients)
+        prompts, answers, measured = self._drawn(clients, max(clients, _FEWEST_OPEN))
         later = poisson_arrivals(len(prompts) - clients, np.random.default_rng(self._seed))
         # The draw is stretched to the very rate, since a queue is sensitive to that.
         arrival = np.append(np.zeros(clients), later / later[-1] * len(later) * self._scale / rate)
         outcome = play(self.played, prompts, answers, arrival=arrival, prefilled=clients)
         return float(outcome.ttft[measured].mean())
 
-    def _drawn(self, clients: int) -> tuple[Ints, Ints, slice]:
+    def _drawn(self, clients: int, count: int) -> tuple[Ints, Ints, slice]:
         """The first requests are part-way through their answers, as they would be at any moment.
 
-        Those to measure come once the start has settled, and finish before the requests run out.
+        So many to measure come once the start has settled, and finish before the requests run out.
         """
         random, outputs = np.random.default_rng(self._seed), self._outputs
-        first, count = 3 * clients // 2, max(clients, _FEWEST_MEASURED)
-        rows = random.integers(len(outputs), size=first + count + clients)
+        rows = random.integers(len(outputs), size=count + 2 * clients)
         # A long answer is the likelier to be under way.
         rows[:clients] = random.choice(len(outputs), clients, p=outputs / outputs.sum())
         answers = outputs[rows]
         answers[:clients] = ints(np.ceil(answers[:clients] * (1 - random.random(clients))))
-        return self._inputs[rows], answers, slice(first, first + count)
+        return self._inputs[rows], answers, slice(clients, clients + count)
 
 
 def _sampled(pools: list[Pool]) -> tuple[list[Pool], float]:
