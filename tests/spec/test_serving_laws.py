@@ -141,7 +141,8 @@ def test_one_lone_request_takes_its_prefill_plus_its_decoding_steps(setup, promp
         size = ceil(decode.inference.footprint.cache(prompt))
         ttft += prefill.costs.send_latency[0] + size * prefill.costs.send_per_byte[0]
     # Each step here has its own context, and not the mean that `serve` charges.
-    reads = decode.inference.step_attention(*np.arange(answer - 1) + [[prompt], [prompt + 1]], 1)
+    contexts = prompt + np.arange(answer - 1)
+    reads = decode.inference.step_attention(contexts, contexts + 1, 1)
     decoding = sum(decode.step_seconds(Batch(1, 1, read, False))[0] for read in reads)
     assert served.ttft == pytest.approx(ttft, rel=1e-9)
     assert served.time == pytest.approx(ttft + decoding, rel=1e-3)

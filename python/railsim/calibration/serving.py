@@ -146,12 +146,15 @@ class Fit:
         chosen = (self.replays[row] for row in np.flatnonzero(rows))
         return floats(on_all_cores(lambda one: one.misses(logs), chosen, "points"))
 
-    def left_out(self, logs: Floats, slopes: Floats) -> Floats:
-        """Each point's misses under constants that were refitted without its family of models."""
+    def left_out(self, start: Floats, slopes: Floats) -> Floats:
+        """Each point's misses under constants that were fitted without its family of models.
+
+        Each of those fits begins at `start` again, and takes only its `slopes` from the whole fit.
+        """
         families, misses = self.table["family"].to_numpy(), np.zeros(slopes.shape[:2])
         for family in np.unique(families):
-            without, rows = logs, self.is_fitted & (families != family)
-            for _ in range(4):
+            without, rows = start, self.is_fitted & (families != family)
+            for _ in range(8):
                 without = self._best_near(without, rows, self.misses(without, rows), slopes)
             misses[families == family] = self.misses(without, families == family)
         return misses
@@ -179,9 +182,10 @@ def tables(logs: Floats) -> dict[str, pl.DataFrame]:
 
 def main(folder: Path | None) -> None:
     fit = Fit([*map(ReplayedPoint.of, measured_points())])
-    logs, slopes = fit.solved(np.log([one.start for one in CONSTANTS]), rounds=5)
+    start = np.log([one.start for one in CONSTANTS])
+    logs, slopes = fit.solved(start, rounds=5)
     every = np.ones(len(fit.replays), np.bool_)
-    misses = {"": fit.left_out(logs, slopes), "fitted_": fit.misses(logs, every)}
+    misses = {"": fit.left_out(start, slopes), "fitted_": fit.misses(logs, every)}
     errors = fit.table.select("family").with_columns(
         pl.Series(prefix + name, np.expm1(column).round(4), nan_to_null=True)
         for prefix, each in misses.items()

@@ -124,6 +124,8 @@ class Deployment(Summarized):
         own = f"{self.replicas} × {'dp' if self.attention_dp else 'tp'}{self.tp}"
         if (self.ep or 1) > 1:
             own += f" ep{self.ep}"
+        if self.dispatch:
+            own += f" {self.dispatch}"
         return f"{own}, prefill {self.prefill.label}" if self.prefill else own
 
     def pools(self, model: Model) -> list["Deployment"]:
@@ -160,7 +162,7 @@ class Deployment(Summarized):
         return f"{self.label}: {self.n_gpus:,} GPUs"
 
     def _facts(self) -> dict[str, str]:
-        names = ("precision", "kv_precision", "software", "dispatch", "step_tokens", "max_batch")
+        names = ("precision", "kv_precision", "software", "step_tokens", "max_batch")
         return {name: str(value) for name in names if (value := getattr(self, name))}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from railsim._base.columns import Ints
 from railsim._base.errors import InputError
+from railsim.fabric.reach import rails_meet
 from railsim.llm.deployment import Deployment
 from railsim.llm.model import Model
 from railsim.llm.routing import Routing
@@ -79,7 +80,11 @@ def candidates(question: Question) -> list[Deployment]:
 
 def _replicas(question: Question, gpus: int) -> Iterator[Deployment]:
     """From the narrowest up: powers of two, and a half, two thirds and the whole of a domain."""
-    model, common, size = question.model, question.common, question.simulator.cluster.domain.size
+    model, common, cluster = question.model, question.common, question.simulator.cluster
+    # DeepEP's old kernels are the faster on small batches, and only a spine lets them run.
+    may_use_v1 = rails_meet(cluster, np.arange(cluster.n_gpus)) and not common.dispatch
+    may_use_v1 &= cluster.domain.gpu.vendor == "nvidia"
+    size = cluster.domain.size
     widths = {2**power for power in range(_WIDEST_DP.bit_length())}
     if size.bit_count() > 1:
         widths |= {size // 2, 2 * size // 3, size}
@@ -90,7 +95,9 @@ def _replicas(question: Question, gpus: int) -> Iterator[Deployment]:
             if has_whole_experts:
                 yield replace(common, tp=tp, ep=tp, dispatch=None)
         if has_whole_experts:
-            yield replace(common, tp=tp, ep=tp, attention_dp=True)
+            yield (wide := replace(common, tp=tp, ep=tp, attention_dp=True))
+            if may_use_v1 and tp > size:
+                yield replace(wide, dispatch="deepep_v1")
 
 
 def _rated(question: Question, replica: Deployment) -> _Layout:

@@ -23,8 +23,8 @@ def rising_loads(question: Question, pools: list[Pool]) -> tuple[list[Point], Po
 
     def is_within(clients: int) -> bool:
         point = runs.closed_loop(clients)
-        # Near the limit, requests that come at random may wait longer than clients do.
-        if question.ttft / 4 < point.ttft <= question.ttft and clients > fewest:
+        # Once a queue has formed, requests that come at random may wait longer than clients do.
+        if points and (2 * points[0].ttft + question.ttft) / 3 < point.ttft <= question.ttft:
             point = point._replace(ttft=max(point.ttft, runs.open_ttft(clients, point.rate)))
         in_time = point.ttft <= question.ttft and point.tpot <= question.tpot
         if is_kept := in_time and (point.rate <= most_rate or clients == fewest):

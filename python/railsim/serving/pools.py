@@ -6,7 +6,6 @@ import numpy as np
 
 from railsim._base.columns import Ints
 from railsim._base.errors import InputError
-from railsim._base.units import format_size
 from railsim.fabric import Cluster
 from railsim.llm.deployment import MAX_TP, Deployment
 from railsim.llm.footprint import STORED_BYTES
@@ -75,8 +74,8 @@ def _refuse_weights_that_do_not_fit(inference: Inference) -> None:
     room = max(weights + inference.cache_room / inference.engine.cache_share, 0)
     raise InputError(
         f"The weights of {inference.model.name} do not fit. With tp={pool.tp} in {pool.precision} "
-        f"each GPU holds {format_size(weights)}, and {pool.software} leaves {format_size(room)} "
-        f"for them on a {gpu.name}. {what_would_fit(inference)}"
+        f"each GPU holds {weights / 1e9:,.1f} GB, and {pool.software} leaves {room / 1e9:,.1f} GB "
+        f"for them on the {gpu.name}. {what_would_fit(inference)}"
     )
 
 

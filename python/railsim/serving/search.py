@@ -79,7 +79,8 @@ def best_deployments(
         requests: As in `serve`. Only their lengths count, since the search sets the load.
         ttft: The limit on the mean time to the first token, such as "2s".
         tpot: The limit on the mean time per output token, such as "50ms".
-        dispatch: For the candidates with `attention_dp`.
+        dispatch: For the candidates with `attention_dp`. Unset, DeepEP's old kernels are tried too,
+            where the rails meet.
 
     Returns:
         A table, with the most `tokens_per_second` first. It has each deployment at its highest
