@@ -66,3 +66,8 @@ def test_it_needs_no_limits_and_takes_answers_of_one_token():
     table = rs.best_deployments(server, "llama3-8b", rs.request_mix(output_tokens=1))
     assert table["tokens_per_second"][0] == pytest.approx(table["rate"][0])
     assert table["tokens_per_user"].is_null().all()
+
+
+def test_only_a_spine_lets_it_try_the_old_kernels():
+    spined = rs.best_deployments(rs.rail_optimized("dgx-h200", gpus=32), "deepseek-v3", REQUESTS)
+    assert "deepep_v1" in spined["dispatch"] and best()["dispatch"].is_null().all()

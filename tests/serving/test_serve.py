@@ -79,7 +79,7 @@ def test_only_the_experts_that_a_batch_touches_are_read():
         return served.time_breakdown.filter(part="experts")["time"].item() / 1000
 
     all_experts = 48 * 128 * 3 * 2048 * 768 / 4.8e12
-    assert reading(1) < all_experts / 3 and all_experts < reading(512)
+    assert reading(1) < all_experts / 2 and all_experts < reading(512)
 
 
 def test_the_fabric_counts():

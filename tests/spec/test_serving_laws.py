@@ -145,7 +145,7 @@ def test_one_lone_request_takes_its_prefill_plus_its_decoding_steps(setup, promp
     reads = decode.inference.step_attention(contexts, contexts + 1, 1)
     decoding = sum(decode.step_seconds(Batch(1, 1, read, False))[0] for read in reads)
     assert served.ttft == pytest.approx(ttft, rel=1e-9)
-    assert served.time == pytest.approx(ttft + decoding, rel=1e-3)
+    assert served.time == pytest.approx(ttft + decoding, rel=1e-5)
 
 
 def step_by_step(pool, table):
@@ -256,4 +256,4 @@ def test_traffic_between_the_timed_sizes_is_near_the_engines(data, model, build,
         made = (call.on(gpus[None], algorithm) for algorithm in call.algorithms)
         runs = (simulator.play(Ops.lone(one, call.size * tokens)) for one in made)
         played += call.layers * min(run.time for run in runs)
-    assert np.interp(tokens, counts, seconds) == pytest.approx(played, rel=0.08)
+    assert np.interp(tokens, counts, seconds) == pytest.approx(played, rel=0.04)

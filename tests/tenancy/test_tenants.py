@@ -239,3 +239,19 @@ def test_packed_jobs_of_one_rail_share_their_servers_and_leave_the_others_whole(
     placed = rs.tenants(rs.rail_only("dgx-h100", gpus=512), jobs, deepep="v1").jobs
     first, beside, second, third, _ = ({gpu // 8 for gpu in ranks} for ranks in placed["ranks"])
     assert first == second == third and not first & beside and placed["wait"].max() == 0
+
+
+def test_a_serving_job_is_slowed_as_a_step_of_serve_is():
+    clusters = [
+        rs.rail_optimized(rs.domain("dgx-h200", nic_bandwidth=speed), gpus=64)
+        for speed in ("400Gb/s", "100Gb/s")
+    ]
+    job = [{"arrival": 0, "gpus": 64, "duration": 9, "kind": "serving"}]
+    requests = rs.request_mix(count=128 * 32, input_tokens=4383, output_tokens=1211, spread=0)
+    decode = rs.Deployment(tp=32, attention_dp=True)
+    usual, slow = (
+        rs.serve(one, "deepseek-v3", decode, requests, prefix_hits=1) for one in clusters
+    )
+    assert slow.tpot > 1.2 * usual.tpot
+    slowdown = rs.tenants(clusters[1], job).jobs["slowdown"].item()
+    assert slowdown == pytest.approx(slow.tpot / usual.tpot, rel=0.05)
