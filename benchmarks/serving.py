@@ -78,7 +78,7 @@ def sharing() -> None:
             served = rs.serve(
                 cluster, "deepseek-v3", replace(one, replicas=6), every, prefix_hits=1
             )
-            together = served.requests.filter(replica=1)["tpot"].mean()
+            together = served.requests.filter(replica=1)["tpot"].to_numpy().mean()
             print(f"At {ratio}:1 with {dispatch}, the others add {together / alone - 1:.1%}")
 
 
@@ -86,6 +86,6 @@ if __name__ == "__main__":
     for case in LARGE:
         print(in_a_fresh_process(partial(on_1024_gpus, *case)))
     published_points()
-    for case in SEARCHES:
-        search(*case)
+    for domain, model in SEARCHES:
+        search(domain, model)
     sharing()

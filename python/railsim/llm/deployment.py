@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from railsim._base.checks import flag, instance, one_of, shown, whole
 from railsim._base.display import Summarized
-from railsim._base.divisors import must_divide
+from railsim._base.divisors import divisors, must_divide
 from railsim._base.errors import InputError
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.llm.engines import engine_names
@@ -29,7 +29,8 @@ class Deployment(Summarized):
     Attributes:
         tp: The GPUs of one replica. They split attention's heads and every MLP.
         ep: The groups among which the routed experts are shared out. Each expert is split over the
-            `tp / ep` GPUs of its group. Unset, it is `tp` under `attention_dp`, and otherwise 1.
+            `tp / ep` GPUs of its group. Unset, it is as large as can be under `attention_dp`, and
+            otherwise 1.
         attention_dp: Each GPU attends to its own requests, with a whole copy of all but the routed
             experts.
         precision: Of the weights. An MoE model in four bits keeps all but its routed experts in
@@ -139,17 +140,18 @@ class Deployment(Summarized):
         ]
 
     def _ep_for(self, model: Model) -> int:
-        if self.attention_tp > 1 and model.heads % self.attention_tp and model.experts:
+        if model.experts and model.heads % self.attention_tp:
             raise InputError(
                 f"tp={self.tp} does not divide the {model.heads} heads of {model.name}. Use a tp "
                 "that does, or attention_dp=True."
             )
         must_divide("tp", self.attention_tp, model.heads, f"the {model.heads} heads")
-        ep = self.ep or (self.workers if model.experts else 1)
-        if ep > max(model.experts, 1):
+        most = max(model.experts, 1)
+        ep = self.ep or max(count for count in divisors(self.workers) if count <= most)
+        if ep > most:
             raise InputError(
-                f"ep={ep} is more than the {model.experts} experts of {model.name}. Use "
-                f"{max(model.experts, 1)} or less."
+                f"ep={ep} is more than the {model.experts} experts of {model.name}. Use {most} or "
+                "less."
             )
         if self.dispatch not in (None, "all_gather") and ep != self.tp:
             raise InputError(

@@ -32,8 +32,12 @@ class Inference:
 
     @staticmethod
     def of(model: Model, pool: Deployment, gpu: Gpu, routing: Routing) -> "Inference":
-        limits = {"step_tokens": pool.step_tokens, "max_batch": pool.max_batch}
-        engine = replace(engine_of(pool.software), **{k: v for k, v in limits.items() if v})  # type: ignore[arg-type]
+        usual = engine_of(pool.software)
+        engine = replace(
+            usual,
+            step_tokens=pool.step_tokens or usual.step_tokens,
+            max_batch=pool.max_batch or usual.max_batch,
+        )
         kernels = kernels_of(gpu, "megatron")
         return Inference(Footprint(model, pool), engine, serving_gpu_of(gpu), kernels, routing)
 

@@ -9,7 +9,7 @@ from railsim.serving.steps import Batch, Pool
 # So many requests stand for a longer table.
 _SAMPLE = 10_000
 # With so many clients for each place in a batch, no place stays empty.
-_OVERFULL = 1.25
+_OVERFULL, _MOST_CLIENTS = 1.25, 1_000_000
 
 
 class FullWorkers:
@@ -56,7 +56,7 @@ def capacity_of(pools: list[Pool], input_tokens: Ints, output_tokens: Ints) -> d
         # Prompts, decoding and preemptions get in each other's way, so only a run can tell.
         runs = SteadyRuns(pools, input_tokens, output_tokens, seed=0)
         places = runs.played[0].replicas * pools[0].costs.workers * decoding.largest_batch
-        return {"it": runs.closed_loop(int(_OVERFULL * places) + 1).rate}
+        return {"it": runs.closed_loop(min(int(_OVERFULL * places) + 1, _MOST_CLIENTS)).rate}
     size, costs = np.mean(pools[0].inference.footprint.cache(input_tokens)), pools[1].costs
     return {
         "its decode pool": decoding.decode_rate(decoding.largest_batch),

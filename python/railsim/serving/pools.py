@@ -35,19 +35,23 @@ def build_pools(
     for inference in inferences:
         _refuse_weights_that_do_not_fit(inference)
     placed = place_pools(cluster, layouts, usable_gpus(cluster))
-    if len(inferences) == 1:
-        return [timed_pool(simulator, inferences[0], placed[0], rates, True, True)], placed
-    decode = timed_pool(simulator, inferences[0], placed[0], rates, prefills=False, decodes=True)
-    prefill = timed_pool(simulator, inferences[1], placed[1], rates, prefills=True, decodes=False)
+    is_alone = len(inferences) == 1
+    decode = _timed_pool(
+        simulator, inferences[0], placed[0], rates, prefills=is_alone, decodes=True
+    )
+    if is_alone:
+        return [decode], placed
+    prefill = _timed_pool(simulator, inferences[1], placed[1], rates, prefills=True, decodes=False)
     transfers = time_transfers(simulator, layouts[0], layouts[1], placed[0], placed[1])
     return [decode, replace(prefill, traffic=prefill.traffic._replace(transfers=transfers))], placed
 
 
-def timed_pool(
+def _timed_pool(
     simulator: Simulator,
     inference: Inference,
     replicas: Ints,
     rates: StatedRates,
+    *,
     prefills: bool,
     decodes: bool,
 ) -> Pool:
@@ -95,10 +99,10 @@ def what_would_fit(inference: Inference, tokens: float = 1.0) -> str:
     has_whole_experts = pool.ep == pool.tp and (pool.tp > 1 or pool.attention_dp) and model.experts
     tp = next((tp for tp in wider if fits(tp=tp, ep=tp if has_whole_experts else 1)), None)
     narrower = (one for one, size in STORED_BYTES.items() if size < STORED_BYTES[pool.precision])
-    precision = next((one for one in narrower if fits(precision=one)), None)
-    cures = [f"tp={tp}"] if tp else []
-    cures += [f"precision={precision!r}"] if precision else []
-    cures += (
-        ["kv_precision='fp8'"] if pool.kv_precision == "bf16" and fits(kv_precision="fp8") else []
-    )
-    return f"Use {', or '.join([*cures, 'GPUs with more memory'])}."
+    cures = {
+        "tp": tp,
+        "precision": next((one for one in narrower if fits(precision=one)), None),
+        "kv_precision": "fp8" if fits(kv_precision="fp8") else None,
+    }
+    changes = [f"{name}={value!r}" for name, value in cures.items() if value]
+    return f"Use {', or '.join([*changes, 'GPUs with more memory'])}."
