@@ -149,7 +149,5 @@ def serve(
 
 def _summary(served: serving.Served) -> pl.DataFrame:
     figures = ("ttft", "tpot", "tokens_per_second", "dollars_per_million_tokens", "keeps_up")
-    row = {"deployment": served.deployment.label} | {
-        name: getattr(served, name) for name in figures
-    }
-    return pl.DataFrame([row])
+    values = {name: getattr(served, name) for name in figures}
+    return pl.DataFrame({"deployment": served.deployment.label, **values})
