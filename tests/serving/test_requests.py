@@ -1,6 +1,7 @@
 """Drawing requests, and reading them."""
 
 import json
+import pickle
 
 import numpy as np
 import polars as pl
@@ -56,6 +57,12 @@ def test_failed_requests_of_a_log_are_left_out_and_counted(tmp_path):
     served = rs.serve(SERVER, "llama3-8b", rs.Deployment(), path)
     assert served.requests.height == 1
     assert "requests that failed, with no output (1)" in served.notes[0]
+
+
+def test_what_was_served_from_a_file_can_be_pickled(tmp_path):
+    path = written(tmp_path, "arrival,input_tokens,output_tokens\n0,10,20\n")
+    served = rs.serve(SERVER, "llama3-8b", rs.Deployment(), path)
+    assert pickle.loads(pickle.dumps(served)).requests.equals(served.requests)
 
 
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path):

@@ -1,8 +1,8 @@
 """The requests that a deployment serves: drawn, read from a file, or given as a table."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -81,9 +81,14 @@ def read_requests(path: FilePath) -> pl.DataFrame:
 class Requests:
     table: pl.DataFrame
     """With its lengths as integers, any `arrival` in seconds, and any other columns."""
-    place: Callable[[int], str]
-    """What to call a row in an error."""
+    lines: Sequence[int] = ()
+    """Of each row, if they were read from a `file`."""
     notes: tuple[str, ...] = ()
+    file: FilePath | None = None
+
+    def place(self, row: int) -> str:
+        """What to call a row in an error."""
+        return f"{self.file}, line {self.lines[row]}" if self.file else f"Row {row} of requests"
 
     @property
     def input_tokens(self) -> Ints:
@@ -104,13 +109,11 @@ class Requests:
 
 
 def check_requests(given: RequestsLike, *, needs_arrival: bool) -> Requests:
-    place: Callable[[int], str] = "Row {} of requests".format
-    notes: tuple[str, ...] = ()
     if isinstance(given, str | os.PathLike):
-        table, lines, notes = read_request_table(given)
-        place = lambda row: f"{given}, line {lines[row]}"  # noqa: E731
+        raw = Requests(*read_request_table(given), file=given)
     else:
-        table = table_with("requests", given, *LENGTHS)
+        raw = Requests(table_with("requests", given, *LENGTHS))
+    table, place = raw.table, raw.place
     if table.is_empty():
         raise InputError("requests has no row. Draw some with rs.request_mix.")
     if table.height > MAX_REQUESTS:
@@ -118,7 +121,7 @@ def check_requests(given: RequestsLike, *, needs_arrival: bool) -> Requests:
     cleaned = [_lengths(table[name], place) for name in LENGTHS]
     if needs_arrival and "arrival" in table.columns:
         cleaned.append(_arrivals(table["arrival"], place))
-    return Requests(table.with_columns(cleaned), place, notes)
+    return replace(raw, table=table.with_columns(cleaned))
 
 
 def _lengths(column: pl.Series, place: Callable[[int], str]) -> pl.Series:
