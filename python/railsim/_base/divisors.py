@@ -11,6 +11,10 @@ def divisors(total: int) -> list[int]:
     return sorted({*small, *(total // n for n in small)})
 
 
+def largest_divisor(total: int, most: int) -> int:
+    return max(n for n in divisors(total) if n <= most)
+
+
 def power_of_two_in(count: int) -> int:
     """The largest power of two that is no more than a positive count."""
     return 1 << (count.bit_length() - 1)

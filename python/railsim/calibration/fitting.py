@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,12 @@ class Constant(NamedTuple):
     spread: float
     """The factor by which it could well differ from its start."""
     most: float = np.inf
+
+
+def values_for(row: str, constants: Sequence[Constant], values: Floats) -> dict[str, Any]:
+    """By column, the values of those constants that a row has."""
+    pairs = zip(constants, values, strict=True)
+    return {one.column: value for one, value in pairs if row in one.rows}
 
 
 def group_weights(groups: Sequence[Hashable]) -> Floats:

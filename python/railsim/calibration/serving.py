@@ -16,7 +16,7 @@ from railsim._base.columns import Bools, Floats, floats
 from railsim._base.files import write_whole
 from railsim._base.resources import data_table
 from railsim._base.threads import on_all_cores
-from railsim.calibration.fitting import Constant, best_near, group_weights
+from railsim.calibration.fitting import Constant, best_near, group_weights, values_for
 from railsim.calibration.published_serving import MeasuredPoint, measured_points
 from railsim.llm.engines import engine_names
 from railsim.llm.model import model
@@ -96,14 +96,8 @@ class ReplayedPoint:
 
     def misses(self, logs: Floats) -> Floats:
         """For each of `FIGURES`, the logarithm of ours over the measured one, or NaN."""
-        pairs, row, requests = (
-            [*zip(CONSTANTS, np.exp(logs), strict=True)],
-            self.point.row,
-            self.point.requests,
-        )
-        of_engine, of_gpu = (
-            {one.column: value for one, value in pairs if name in one.rows} for name in self.rows
-        )
+        row, requests = self.point.row, self.point.requests
+        of_engine, of_gpu = (values_for(name, CONSTANTS, np.exp(logs)) for name in self.rows)
         pools = []
         for pool in self.pools:
             engine = replace(pool.inference.engine, **of_engine)

@@ -16,7 +16,7 @@ import polars as pl
 from railsim._base.columns import Bools, Floats, floats, ints
 from railsim._base.files import write_whole
 from railsim._base.resources import data_table
-from railsim.calibration.fitting import Constant, best_near, group_weights
+from railsim.calibration.fitting import Constant, best_near, group_weights, values_for
 from railsim.calibration.published_steps import MeasuredStep, measured_steps
 from railsim.llm.dispatchers import dispatchers
 from railsim.llm.kernels import Kernels
@@ -102,10 +102,9 @@ class ReplayedStep:
         return floats(sum(parts.values()))
 
     def _kernels(self, constants: Sequence[Constant], values: Floats) -> Kernels:
-        [kernels], pairs = self.job.kernels, [*zip(constants, values, strict=True)]
-        dispatch = self.job.plan.dispatch
+        [kernels], dispatch = self.job.kernels, self.job.plan.dispatch
         of_gpu, of_stack, of_dispatcher = (
-            {one.column: value for one, value in pairs if name in one.rows}
+            values_for(name, constants, values)
             for name in (kernels.gpu.name, kernels.software.software, dispatch)
         )
         software = replace(kernels.software, **of_stack)

@@ -35,6 +35,13 @@ def rails_meet(cluster: Cluster, gpus: Ints) -> bool:
     return all(cluster.partitions[number].rails_meet for number in cluster.partitions_of(gpus))
 
 
+def must_change_rails(cluster: Cluster, gpus: Ints) -> bool:
+    """Whether sending straight between all these GPUs needs rails to meet that do not."""
+    fabric = cluster.fabric
+    crosses = np.ptp(fabric.domain_of[gpus]) and np.ptp(fabric.wired_rail[gpus])
+    return bool(crosses) and not rails_meet(cluster, gpus)
+
+
 def reaches_every_rail(cluster: Cluster, gpus: Ints, job: Ints) -> bool:
     """Whether these ranks can count on a route to any rail. `job` holds their job's GPUs."""
     if rails_meet(cluster, gpus):

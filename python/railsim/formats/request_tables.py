@@ -7,7 +7,7 @@ from typing import NamedTuple
 import polars as pl
 
 from railsim._base.errors import InputError, TooLargeError
-from railsim._base.files import FilePath, read_text
+from railsim._base.files import FilePath, located, read_text
 from railsim._base.sheets import Sheet, split_unit
 from railsim.formats.cells import count_in, header_word, is_date, seconds_in
 
@@ -50,7 +50,7 @@ def read_request_table(path: FilePath) -> RequestTable:
     for line, cells in rows:
         if len(lines) == MAX_REQUESTS:
             raise TooLargeError(f"{path}, line {line} is past the limit of {MAX_REQUESTS:,} rows.")
-        try:
+        with located(f"{path}, line {line}"):
             prompt, output = (count_in(name, cells.get(header_of[name])) for name in LENGTHS)
             if is_a_log and not output:
                 failed += 1
@@ -60,8 +60,6 @@ def read_request_table(path: FilePath) -> RequestTable:
                 dated.add(is_date(cells[timing]))
             if len(dated) > 1:
                 raise InputError("it mixes dates and plain times. Use one of them throughout.")
-        except InputError as error:
-            raise InputError(f"{path}, line {line}: {error}") from None
         prompts.append(prompt)
         outputs.append(output)
         lines.append(line)

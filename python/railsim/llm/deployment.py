@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from railsim._base.checks import flag, instance, one_of, shown, whole
 from railsim._base.display import Summarized
-from railsim._base.divisors import divisors, must_divide
+from railsim._base.divisors import largest_divisor, must_divide
 from railsim._base.errors import InputError
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.llm.engines import engine_names
@@ -147,7 +147,7 @@ class Deployment(Summarized):
             )
         must_divide("tp", self.attention_tp, model.heads, f"the {model.heads} heads")
         most = max(model.experts, 1)
-        ep = self.ep or max(count for count in divisors(self.workers) if count <= most)
+        ep = self.ep or largest_divisor(self.workers, most)
         if ep > most:
             raise InputError(
                 f"ep={ep} is more than the {model.experts} experts of {model.name}. Use {most} or "

@@ -10,7 +10,7 @@ from railsim.fabric import Cluster, check_cluster
 from railsim.llm.deployment import Deployment, check_deployment
 from railsim.llm.model import Model, as_model
 from railsim.pricing import PricesLike
-from railsim.serving.playback import oversized, play
+from railsim.serving.playback import play
 from railsim.serving.pools import build_pools, inferences_of, what_would_fit
 from railsim.serving.prices import GpuHour
 from railsim.serving.requests import Requests, RequestsLike, check_requests
@@ -82,7 +82,7 @@ def serve(
 
 
 def _refuse_oversized(pool: Pool, requests: Requests) -> None:
-    for row in oversized(pool, requests.input_tokens, requests.output_tokens)[:1].tolist():
+    for row in pool.oversized(requests.input_tokens, requests.output_tokens)[:1].tolist():
         tokens = requests.input_tokens[row] + (requests.output_tokens[row] if pool.decodes else 0)
         cache, room = pool.inference.footprint.cache, pool.policy.cache_bytes
         lengths = np.linspace(0, tokens, 1001).round()
@@ -91,5 +91,5 @@ def _refuse_oversized(pool: Pool, requests: Requests) -> None:
             f"{requests.place(row)} is larger than the KV cache. Its {tokens:,} tokens take "
             f"{format_size(float(cache(tokens)))} on a GPU for {pool.name}, which has "
             f"{format_size(room)}, or room for about {most:,.0f}. Leave the request out. "
-            f"{what_would_fit(pool.inference, tokens).replace('Use', 'Or use', 1)}"
+            f"Or use {what_would_fit(pool.inference, tokens)}."
         )

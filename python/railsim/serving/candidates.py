@@ -14,7 +14,7 @@ from railsim.llm.model import Model
 from railsim.llm.routing import Routing
 from railsim.serving.capacity import FullWorkers
 from railsim.serving.placement import usable_gpus
-from railsim.serving.playback import oversized, play
+from railsim.serving.playback import play
 from railsim.serving.pools import build_pools, inferences_of
 from railsim.serving.steps import Pool, StatedRates
 from railsim.workloads import Simulator
@@ -103,7 +103,7 @@ def _replicas(question: Question, gpus: int) -> Iterator[Deployment]:
 def _rated(question: Question, replica: Deployment) -> _Layout:
     lengths = question.input_tokens, question.output_tokens
     [pool], _ = question.pools_of(replica)
-    if len(rows := oversized(pool, *lengths)):
+    if len(rows := pool.oversized(*lengths)):
         tokens = sum(column[rows[0]] for column in lengths)
         raise InputError(
             f"A request of {tokens:,} tokens is larger than the KV cache of {replica.label}. Leave "

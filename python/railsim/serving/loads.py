@@ -12,8 +12,8 @@ _MOST_LOAD = 0.95
 _BISECTIONS = 4
 
 
-def rising_loads(question: Question, pools: list[Pool]) -> tuple[list[Point], Point]:
-    """The points within the limits, by rising load, and the lightest load's in any case."""
+def rising_loads(question: Question, pools: list[Pool]) -> list[Point]:
+    """The points within the limits, by rising load."""
     lengths = question.input_tokens, question.output_tokens
     runs = SteadyRuns(pools, *lengths, question.simulator.settings.seed)
     decode, fewest = runs.played[0], runs.played[0].replicas
@@ -38,4 +38,11 @@ def rising_loads(question: Question, pools: list[Pool]) -> tuple[list[Point], Po
         if (clients := isqrt(good * bad)) == good:
             break
         good, bad = (clients, bad) if is_within(clients) else (good, clients)
-    return points, points[0] if points else runs.closed_loop(fewest)
+    return points
+
+
+def lightest_load(question: Question, pools: list[Pool]) -> Point:
+    """With one client for each replica, whatever the limits."""
+    lengths = question.input_tokens, question.output_tokens
+    runs = SteadyRuns(pools, *lengths, question.simulator.settings.seed)
+    return runs.closed_loop(runs.played[0].replicas)

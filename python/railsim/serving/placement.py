@@ -3,7 +3,7 @@
 import numpy as np
 
 from railsim._base.columns import Ints, Ragged
-from railsim._base.divisors import divisors
+from railsim._base.divisors import largest_divisor
 from railsim._base.errors import InputError
 from railsim.fabric import Cluster
 from railsim.fabric.reach import connected_gpus
@@ -34,7 +34,7 @@ def place_pools(cluster: Cluster, pools: list[Deployment], free: Ints) -> list[I
 
 def _tidiest_first(cluster: Cluster, free: Ints, tp: int) -> Ints:
     """The free GPUs, so that replicas get equal slices of the fewest domains while those last."""
-    width = max(count for count in divisors(tp) if count <= cluster.domain.size)
+    width = largest_divisor(tp, cluster.domain.size)
     domain = cluster.fabric.domain_of[free]
     by_domain = Ragged.grouped(domain, free, domain.max() + 1)
     in_whole_slices = by_domain.places < (by_domain.lengths // width * width)[by_domain.rows]

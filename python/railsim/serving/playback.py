@@ -70,10 +70,3 @@ def play(
     for demands, *_ in (decode, *prefill):
         demands.prompt_tokens[:prefilled], demands.prompt_attention[:prefilled] = 1, 0.0
     return Outcome(**core.serve_requests(stream, decode, prefill[0] if prefill else None))
-
-
-def oversized(pool: Pool, input_tokens: Ints, output_tokens: Ints) -> Ints:
-    """The rows of the requests that a worker's cache could not hold, even alone."""
-    demands = pool.demands(input_tokens, output_tokens)
-    held = demands.prompt_bytes + demands.step_bytes * pool.rates.steps(output_tokens)
-    return np.flatnonzero(held > pool.policy.cache_bytes)

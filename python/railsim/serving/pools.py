@@ -79,12 +79,12 @@ def _refuse_weights_that_do_not_fit(inference: Inference) -> None:
     raise InputError(
         f"The weights of {inference.model.name} do not fit. With tp={pool.tp} in {pool.precision} "
         f"each GPU holds {weights / 1e9:,.1f} GB, and {pool.software} leaves {room / 1e9:,.1f} GB "
-        f"for them on the {gpu.name}. {what_would_fit(inference)}"
+        f"for them on the {gpu.name}. Use {what_would_fit(inference)}."
     )
 
 
 def what_would_fit(inference: Inference, tokens: float = 1.0) -> str:
-    """The advice that ends an error: the nearest changes that leave room for so long a request."""
+    """For an error's advice: the nearest changes that leave room for so long a request."""
     pool, model = inference.pool, inference.model
 
     def fits(**changes: object) -> bool:
@@ -105,4 +105,4 @@ def what_would_fit(inference: Inference, tokens: float = 1.0) -> str:
         "kv_precision": "fp8" if fits(kv_precision="fp8") else None,
     }
     changes = [f"{name}={value!r}" for name, value in cures.items() if value]
-    return f"Use {', or '.join([*changes, 'GPUs with more memory'])}."
+    return ", or ".join([*changes, "GPUs with more memory"])

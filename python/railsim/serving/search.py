@@ -22,7 +22,7 @@ from railsim.llm.deployment import (
 from railsim.llm.model import Model, as_model
 from railsim.pricing import PricesLike
 from railsim.serving.candidates import Question, candidates
-from railsim.serving.loads import rising_loads
+from railsim.serving.loads import lightest_load, rising_loads
 from railsim.serving.notes import notes_on
 from railsim.serving.prices import GpuHour
 from railsim.serving.requests import RequestsLike, check_requests
@@ -127,11 +127,11 @@ def _rows(question: Question, gpu_hour: GpuHour) -> list[dict[str, Any]]:
         raise InputError(f"No deployment that fills the cluster has routes. {refusal}")
     loads = on_all_cores(lambda one: rising_loads(question, one[0]), placed.values(), "deployments")
     rows = []
-    for (deployment, (pools, gpus)), (points, _) in zip(placed.items(), loads, strict=True):
+    for (deployment, (pools, gpus)), points in zip(placed.items(), loads, strict=True):
         notes = in_one_cell((*notes_on(question.simulator.cluster, pools, gpus), *gpu_hour.notes))
         rows += [_row(deployment, point, gpu_hour) | {"notes": notes} for point in points]
     if not rows:
-        lightest = [point for _, point in loads]
+        lightest = [lightest_load(question, pools) for pools, _ in placed.values()]
         raise InputError(
             "No deployment meets the limits, even with one client for each replica. The least ttft "
             f"is then {format_time(min(one.ttft for one in lightest))}, and the least tpot "

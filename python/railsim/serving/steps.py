@@ -190,19 +190,31 @@ class Pool:
 
     def demands(self, input_tokens: Ints, output_tokens: Ints) -> Demands:
         """A request's steps are all charged with its mean context, so that they are alike."""
-        inference, cache = self.inference, self.inference.footprint.cache
+        inference = self.inference
         # Even a prompt that is wholly in the cache has its last token computed.
         cached = np.minimum(ints(input_tokens * self.rates.prefix_hits), input_tokens - 1)
         first, last = floats(input_tokens), floats(input_tokens + output_tokens - 1)
-        steps = np.maximum(self.rates.steps(output_tokens), 1)
-        growth = (cache(last) - cache(first)) / steps if self.decodes else 0 * first
+        prompt_bytes, step_bytes = self._cache_bytes(input_tokens, output_tokens)
         return Demands(
             prompt_tokens=input_tokens - cached,
             prompt_attention=floats(inference.prompt_attention(floats(cached), first)),
             step_attention=floats(inference.step_attention(first, last, 1 + self.rates.drafts)),
-            prompt_bytes=ints(np.ceil(cache(first))),
-            step_bytes=ints(np.ceil(growth)),
+            prompt_bytes=prompt_bytes,
+            step_bytes=step_bytes,
         )
+
+    def oversized(self, input_tokens: Ints, output_tokens: Ints) -> Ints:
+        """The rows of the requests that a worker's cache could not hold, even alone."""
+        prompt_bytes, step_bytes = self._cache_bytes(input_tokens, output_tokens)
+        held = prompt_bytes + step_bytes * self.rates.steps(output_tokens)
+        return np.flatnonzero(held > self.policy.cache_bytes)
+
+    def _cache_bytes(self, input_tokens: Ints, output_tokens: Ints) -> tuple[Ints, Ints]:
+        """What each request holds after its prompt, and what each of its steps here adds."""
+        cache, steps = self.inference.footprint.cache, self.rates.steps(output_tokens)
+        first = cache(floats(input_tokens))
+        last = cache(floats(input_tokens + output_tokens - 1)) if self.decodes else first
+        return ints(np.ceil(first)), ints(np.ceil((last - first) / np.maximum(steps, 1)))
 
 
 def _counts(most: int) -> Floats:

@@ -13,7 +13,7 @@ from railsim.collectives.rank_grid import RankGrid
 from railsim.collectives.request import Call
 from railsim.collectives.tuner import shapes
 from railsim.fabric import Cluster
-from railsim.fabric.reach import rails_meet
+from railsim.fabric.reach import must_change_rails
 from railsim.llm.inference import Inference
 from railsim.llm.volumes import COMBINE, DISPATCH, FP8_WITH_SCALES
 from railsim.training.experts import dispatch_of
@@ -99,7 +99,7 @@ def _exchanges(inference: Inference, grid: RankGrid, algorithm: str) -> Iterator
         yield LayerCall(operations[name], (algorithm_of(name, algorithm),), size, model.moe_layers)
 
 
-def calls_by_replica(
+def _calls_by_replica(
     inference: Inference, cluster: Cluster, replicas: Ints, *, has_prompts: bool
 ) -> list[list[LayerCall]]:
     """Replicas of one shape share their calls, so that the tuner sees those as alike."""
@@ -115,9 +115,7 @@ def calls_by_replica(
 
 
 def _refuse_crossing_rails(cluster: Cluster, gpus: Ints) -> None:
-    fabric = cluster.fabric
-    crosses = np.ptp(fabric.domain_of[gpus]) and np.ptp(fabric.wired_rail[gpus])
-    if crosses and cluster.relay == "nccl" and not rails_meet(cluster, gpus):
+    if cluster.relay == "nccl" and must_change_rails(cluster, gpus):
         raise NoRouteError(
             f"dispatch='deepep_v1' sends across rails, and there is no route for that on "
             f"{cluster.name}. Use dispatch='deepep', or a network whose rails meet."
@@ -134,7 +132,7 @@ def time_traffic(
     """
     tokens = _token_counts(inference)
     played, stand_in = _distinct(simulator.cluster, replicas)
-    calls = calls_by_replica(inference, simulator.cluster, played, has_prompts=has_prompts)
+    calls = _calls_by_replica(inference, simulator.cluster, played, has_prompts=has_prompts)
     seconds = np.zeros((len(played), len(tokens)))
     for of_a_kind in zip(*calls, strict=True):
         seconds += of_a_kind[0].layers * _time_call(simulator, played, of_a_kind, tokens)

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-import numpy as np
-
 from railsim._base.checks import one_of, whole
 from railsim._base.columns import Ints
 from railsim._base.errors import InputError, NoRouteError
@@ -11,7 +9,7 @@ from railsim.collectives.deepep import MEASURED, MODES, algorithm_of, deepep_of
 from railsim.collectives.rank_grid import RankGrid
 from railsim.collectives.request import Request, check_ranks
 from railsim.fabric import Cluster, check_cluster
-from railsim.fabric.reach import rails_meet
+from railsim.fabric.reach import must_change_rails
 from railsim.llm.model import Model, as_model
 from railsim.llm.volumes import COMBINE, DISPATCH, FP8_WITH_SCALES
 from railsim.training.experts import dispatch_of, routing_of
@@ -64,15 +62,14 @@ def expert_exchange(
         raise InputError("DeepEP runs within one vendor's GPUs. Name ranks of one part.")
     # Its kernels wait for the slowest rank.
     call = request.call(algorithm_of(op, dispatch.algorithm))._replace(lockstep=True)
-    remarks = (*_forwarding(cluster, gpus, grid, mode), *_accuracy(cluster, mode))
+    remarks = (*_forwarding(cluster, gpus, mode), *_accuracy(cluster, mode))
     run = Simulator(cluster, settings).play(Ops.lone(call, request.size))
     return Result(request, run, remarks=remarks)
 
 
-def _forwarding(cluster: Cluster, gpus: Ints, grid: RankGrid, mode: str) -> tuple[str, ...]:
+def _forwarding(cluster: Cluster, gpus: Ints, mode: str) -> tuple[str, ...]:
     """Refuses or notes an exchange that must change rails where they do not meet."""
-    is_on_one_rail = not np.ptp(cluster.fabric.wired_rail[gpus])
-    if mode != "latency" or rails_meet(cluster, gpus) or len(grid.by_domain) == 1 or is_on_one_rail:
+    if mode != "latency" or not must_change_rails(cluster, gpus):
         return ()
     if cluster.relay == "nccl":
         raise NoRouteError(

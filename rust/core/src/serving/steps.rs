@@ -91,11 +91,13 @@ impl StepTime {
 impl StepCosts {
     /// The workers meet in every layer, so all wait for the slowest. The host prepares the next
     /// step meanwhile, and the longer of the two counts, with a rounded corner.
+    ///
+    /// `batches` are those of the workers that have any tokens.
     pub fn time(&self, replica: &ReplicaCosts, batches: impl Iterator<Item = Batch>) -> StepTime {
         let mut time = StepTime::default();
         let (mut all_tokens, mut most_tokens, mut most_requests) = (0.0, 0.0_f64, 0.0_f64);
         let mut has_prompt = false;
-        for batch in batches.filter(|batch| batch.tokens > 0.0) {
+        for batch in batches {
             let dense = self.dense.at(batch.tokens) + self.head.at(batch.requests);
             if dense + batch.attention > time.dense + time.attention {
                 (time.dense, time.attention) = (dense, batch.attention);
