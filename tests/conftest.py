@@ -1,3 +1,4 @@
+import os
 import signal
 from pathlib import Path
 
@@ -32,7 +33,9 @@ def shared():
     """The reference files that lie beside the checkout."""
     folder = Path(__file__).parents[2] / "shared"
     if not folder.is_dir():
-        pytest.skip("the reference files in ../shared are absent")
+        # A skipped check looks like a passed one to whoever sees only the verdict of CI.
+        stop = pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip
+        stop("the reference files in ../shared are absent")
     return folder
 
 
