@@ -25,9 +25,11 @@ def test_sacct_gives_the_jobs_that_ran_on_gpus(played):
     tenancy = played(SACCT)
     rows = tenancy.jobs.select("job", "arrival", "gpus", "duration", "kind").rows()
     assert rows == [("11", 0, 16, 93_630, "dense"), ("12_3", 90, 2, 310, "dense")]
-    assert {"Left out: steps of jobs (1).", "Left out: jobs that had no GPU (2)."} <= {
-        *tenancy.notes
-    }
+    assert tenancy.notes[:3] == (
+        "Left out: steps of jobs (1).",
+        "Left out: jobs that had no GPU (1).",
+        "Left out: jobs that never started (1).",
+    )
 
 
 def test_a_csv_as_a_spreadsheet_saves_it_reads_like_a_clean_one(played):

@@ -3,11 +3,14 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import polars as pl
 
 from railsim._base.errors import InputError
+from railsim._base.files import located
 from railsim._base.text import printable
 
 _LINES_ABOVE_A_HEADER = 50
@@ -15,43 +18,118 @@ _LINES_ABOVE_A_HEADER = 50
 _COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}\.\d{3}\D*")
 _WITH_A_UNIT = re.compile(r"\W*([a-z]+)(?:[\W_]+(?:in[\W_]+)?(.*?))?[\s)\]]*", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|average|mean)( \(.*\))? ?:?", re.IGNORECASE)
+# What a total may hold: a number with any unit, a time such as 1-02:30:00, or a dash. No date.
+_FIGURE = re.compile(r"(\d++-)?\d[\d.,: ]*+([eE][-+]?\d++)?[^\d]*+|[-–]")
+
+Splitter = Callable[[str], list[str]]
+
+
+class _Record(NamedTuple):
+    line: int
+    cells: list[str]
 
 
 class Sheet:
     """The rows under the first line that has the required columns, with any common separator.
 
-    `field_of` says what a header means. Blank rows, `#` comments and repeats of the header are
-    passed over.
+    `field_of` says what a header means. Blank rows, `#` comments, repeats of the header and rows
+    of totals are passed over.
     """
 
     def __init__(
         self, place: object, text: str, required: Sequence[str], field_of: Callable[[str], str]
     ) -> None:
         self._place, self._lines = place, text.split("\n")
+        self.left_out = Counter[str]()
+        """Counts, by reason, the rows that were passed over and that a user may miss."""
+        nearest, lacking = 0, list(required)
         for number, line in enumerate(self._lines[:_LINES_ABOVE_A_HEADER], start=1):
             for separator in ",;\t|":
                 cells = next(
                     csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
                 )
                 self.headers = [cell.strip("# \t") for cell in cells]
-                if set(required) <= set(map(field_of, self.headers)):
-                    self._above, self._separator = number, separator
+                fields = [*map(field_of, self.headers)]
+                missing = [field for field in required if field not in fields]
+                if not missing:
+                    self._above, self.separator = number, separator
+                    self.has_quoted_header = '"' in line
+                    self._required = [fields.index(field) for field in required]
                     self._has_decimal_commas = separator == ";" and bool(re.search(r"\d,\d", text))
+                    self._refuse_repeated_columns()
                     return
-        raise InputError(f"{place} has no header with the columns {', '.join(required)}. Add one.")
+                if len(missing) < len(lacking):
+                    nearest, lacking = number, missing
+        advice = f"Line {nearest} lacks {' and '.join(lacking)}." if nearest else "Add one."
+        raise InputError(f"{place} has no header with the columns {', '.join(required)}. {advice}")
+
+    def _refuse_repeated_columns(self) -> None:
+        for header in (self.headers[column] for column in self._required):
+            if self.headers.count(header) > 1:
+                raise InputError(
+                    f"{self._place}, line {self._above}: two columns are named {header[:40]!r}. "
+                    "Keep one."
+                )
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, str]]]:
-        """The number of each line, and its cells by header."""
+        return self.rows()
+
+    def rows(self, split: Splitter | None = None) -> Iterator[tuple[int, dict[str, str]]]:
+        """The number of each line, and its cells by header.
+
+        `split` takes the place of CSV's rules, for a writer that does not quote its cells.
+        """
+        records = self._unquoted(split) if split else self._quoted()
+        filled = (one for one in records if any(one.cells) and one.cells != self.headers)
+        for line, cells in self._without_totals(filled):
+            yield line, self._row(line, cells)
+
+    def _quoted(self) -> Iterator[_Record]:
         lines = self._lines[self._above :]
-        reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True)
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
+        line = self._above + 1
         try:
             for raw in reader:
-                line, cells = self._above + reader.line_num, [cell.strip() for cell in raw]
-                if any(cells) and not _COMMENT.match(cells[0]) and cells != self.headers:
-                    yield line, self._row(line, cells)
+                last, cells = self._above + reader.line_num, [cell.strip() for cell in raw]
+                if last > line and any(map(self._holds_a_row, cells)):
+                    raise csv.Error("a quote is left open, and takes in the next rows. Close it")
+                if not _COMMENT.match(cells[0] if cells else ""):
+                    yield _Record(line, cells)
+                elif len(cells) == len(self.headers):
+                    self.left_out["rows that start with #"] += 1
+                line = last + 1
         except csv.Error as error:
-            line = self._above + reader.line_num
             raise InputError(f"{self._place}, line {line}: {error}.") from None
+
+    def _holds_a_row(self, cell: str) -> bool:
+        return cell.count(self.separator) >= len(self.headers) - 1
+
+    def _unquoted(self, split: Splitter) -> Iterator[_Record]:
+        for line, text in enumerate(self._lines[self._above :], start=self._above + 1):
+            is_comment = text.startswith("#") and not self._holds_a_row(text)
+            if text.replace(self.separator, "").strip() and not is_comment:
+                with located(f"{self._place}, line {line}"):
+                    cells = split(text)
+                yield _Record(line, cells)
+
+    def _without_totals(self, records: Iterator[_Record]) -> Iterator[_Record]:
+        """A row labelled as a total is data only if it is complete and other data follows it."""
+        held: list[_Record] = []
+        for record in records:
+            if not _is_labelled_as_a_total(record.cells):
+                yield from held
+                yield record
+                held.clear()
+            elif self._is_complete(record.cells):
+                held.append(record)
+            else:
+                self.left_out["rows of totals"] += 1
+        self.left_out["rows of totals"] += len(held)
+
+    def _is_complete(self, cells: list[str]) -> bool:
+        needed = [cells[column] if column < len(cells) else "" for column in self._required]
+        return all(needed) and not any(map(_TOTAL.fullmatch, needed))
 
     def _row(self, line: int, cells: list[str]) -> dict[str, str]:
         if any("\0" in cell or "\x1b" in cell for cell in cells):
@@ -62,16 +140,31 @@ class Sheet:
         if any(cells[len(self.headers) :]):
             raise InputError(
                 f"{self._place}, line {line}: {len(cells)} cells under {len(self.headers)} "
-                f"columns. Quote a cell that holds {self._separator!r}."
+                f"columns. Quote a cell that holds {self.separator!r}."
             )
         if self._has_decimal_commas and (grouped := [*filter(_GROUPED.fullmatch, cells)]):
             raise InputError(
                 f"{self._place}, line {line}: beside decimal commas, {grouped[0][:20]!r} may be in "
                 "thousands. Write it without the point."
             )
-        if self._separator != ",":
+        if self.separator != ",":
             cells = [*map(_with_decimal_point, cells)]
         return dict.fromkeys(self.headers, "") | dict(zip(self.headers, cells, strict=False))
+
+
+def _is_labelled_as_a_total(cells: list[str]) -> bool:
+    """It starts with "Total", or has nothing but figures beside a word such as "Sum"."""
+    if not (label := next(filter(_TOTAL.fullmatch, cells), None)):
+        return False
+    filled = [cell for cell in cells if cell]
+    if filled[0] == label and "total" in label.lower():
+        return True
+    return all(_FIGURE.fullmatch(cell) for cell in filled if cell != label)
+
+
+def left_out_notes(counts: Mapping[str, int]) -> tuple[str, ...]:
+    """A note for each reason why rows of a table were left out."""
+    return tuple(f"Left out: {reason} ({count:,})." for reason, count in counts.items() if count)
 
 
 def split_unit(header: str) -> tuple[str, str]:

@@ -17,11 +17,20 @@ _PREFIXES = {"": 1.0} | {
     for power, prefix in enumerate("kmgtpe", start=1)
     for binary, base in (("", 1000), ("i", 1024))
 }
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0}
-_SECONDS |= {"min": 60.0, "h": 3600.0, "d": DAY} | {
-    word + plural: seconds
-    for word, seconds in {"second": 1.0, "minute": 60.0, "hour": 3600.0, "day": DAY}.items()
-    for plural in ("", "s")
+_UNITS_OF_TIME = {
+    1e-9: "ns nsec nanosecond",
+    1e-6: "us µs μs usec microsecond",
+    1e-3: "ms msec millisecond",
+    1.0: "s sec second",
+    60.0: "min minute",
+    3600.0: "h hr hour",
+    DAY: "d day",
+}
+_SECONDS = {
+    spelling: seconds
+    for seconds, words in _UNITS_OF_TIME.items()
+    for word in words.split()
+    for spelling in (word, word.removesuffix("s") + "s" if len(word) > 1 else word)
 }
 
 
@@ -54,6 +63,11 @@ def parse_bandwidth(name: str, value: object) -> float:
 def parse_time(name: str, value: object) -> float:
     """Seconds, zero or more."""
     return _parse(name, value, _TIME)
+
+
+def seconds_per(unit: str) -> float | None:
+    """The length of a unit of time such as "ms" or "hours", or None for any other word."""
+    return _SECONDS.get(unit.lower())
 
 
 def _parse(name: str, value: object, wanted: _Dimension) -> float:
@@ -94,6 +108,8 @@ def _unit(text: str) -> tuple[_Dimension, float] | None:
         return _SIZE, _PREFIXES[match[1].lower()[0] + "i"]
     # A small b means bits. Only a size with no capital at all, such as "1gb", is taken for bytes.
     in_bits = base.lower().startswith("bit") or (base == "b" and (per_second or not text.islower()))
+    # Capitals throughout say nothing of the B, and "bps" means bits wherever case is ignored.
+    in_bits = in_bits or (base, per_second) == ("B", "PS")
     return (_BANDWIDTH if per_second else _SIZE), prefix / (8 if in_bits else 1)
 
 

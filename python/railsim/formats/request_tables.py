@@ -1,6 +1,7 @@
 """Reads requests from CSV or JSON lines, in our columns or Azure's, Mooncake's or BurstGPT's."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,8 +9,9 @@ import polars as pl
 
 from railsim._base.errors import InputError, TooLargeError
 from railsim._base.files import FilePath, located, read_text
-from railsim._base.sheets import Sheet, split_unit
-from railsim.formats.cells import count_in, header_word, is_date, seconds_in
+from railsim._base.sheets import Sheet, left_out_notes
+from railsim.formats.cells import Header, count_in
+from railsim.formats.time_columns import TimeColumn
 
 MAX_REQUESTS = 10_000_000
 LENGTHS = ("input_tokens", "output_tokens")
@@ -35,31 +37,25 @@ def read_request_table(path: FilePath) -> RequestTable:
     text = read_text(path)
     if text.lstrip().startswith("{"):
         headers, rows = [*next(_json_lines(path, text))[1]], _json_lines(path, text)
+        left_out = Counter[str]()
     else:
         sheet = Sheet(path, text, LENGTHS, _field_of)
-        headers, rows = sheet.headers, iter(sheet)
+        headers, rows, left_out = sheet.headers, iter(sheet), sheet.left_out
     header_of = _chosen(path, headers)
-    words = {field: header_word(header, _FIELDS) for field, header in header_of.items()}
-    timing = header_of.get("arrival", "")
-    is_mooncake = (words.get("arrival"), words["input_tokens"]) == ("timestamp", "inputlength")
-    unit = split_unit(timing)[1] or ("ms" if is_mooncake else "")
+    timing = _arrival_column(header_of)
     # A service's own log has the requests that failed, with no tokens.
-    is_a_log = words["output_tokens"] != "outputtokens"
+    is_a_log = header_of["output_tokens"].word != "outputtokens"
     arrivals, prompts, outputs, lines = list[float](), list[int](), list[int](), list[int]()
-    failed, dated = 0, set[bool]()
     for line, cells in rows:
         if len(lines) == MAX_REQUESTS:
             raise TooLargeError(f"{path}, line {line} is past the limit of {MAX_REQUESTS:,} rows.")
         with located(f"{path}, line {line}"):
-            prompt, output = (count_in(name, cells.get(header_of[name])) for name in LENGTHS)
+            prompt, output = (count_in(name, cells.get(header_of[name].text)) for name in LENGTHS)
             if is_a_log and not output:
-                failed += 1
+                left_out["requests that failed, with no output"] += 1
                 continue
             if timing:
-                arrivals.append(seconds_in("arrival", cells.get(timing), unit))
-                dated.add(is_date(cells[timing]))
-            if len(dated) > 1:
-                raise InputError("it mixes dates and plain times. Use one of them throughout.")
+                arrivals.append(timing.read(cells.get(timing.header.text, "")))
         prompts.append(prompt)
         outputs.append(output)
         lines.append(line)
@@ -67,25 +63,32 @@ def read_request_table(path: FilePath) -> RequestTable:
         raise InputError(f"{path} has no request that was answered. Add a row for each.")
     table = pl.DataFrame({"input_tokens": prompts, "output_tokens": outputs})
     if timing:
-        first = min(arrivals) if True in dated else 0.0
+        with located(path):
+            first = min(arrivals) if timing.holds_dates() else 0.0
         table.insert_column(0, pl.Series("arrival", arrivals) - first)
-    notes = (f"Left out: requests that failed, with no output ({failed:,}).",) if failed else ()
-    return RequestTable(table, lines, notes)
+    return RequestTable(table, lines, left_out_notes(left_out))
 
 
 def _field_of(header: str) -> str:
-    return _FIELDS.get(header_word(header, _FIELDS), header)
+    return _FIELDS.get(Header.of(header, _FIELDS).word, header)
 
 
-def _chosen(path: FilePath, headers: list[str]) -> dict[str, str]:
+def _arrival_column(header_of: dict[str, Header]) -> TimeColumn | None:
+    if not (header := header_of.get("arrival")):
+        return None
+    is_mooncake = (header.word, header_of["input_tokens"].word) == ("timestamp", "inputlength")
+    return TimeColumn(header._replace(unit=header.unit or "ms") if is_mooncake else header)
+
+
+def _chosen(path: FilePath, headers: list[str]) -> dict[str, Header]:
     """For each field that the file has, its header."""
-    chosen: dict[str, str] = {}
+    chosen: dict[str, Header] = {}
     for header in (one for one in headers if _field_of(one) in _HEADERS):
         if (field := _field_of(header)) in chosen:
             raise InputError(
-                f"{path} has both {chosen[field][:40]!r} and {header[:40]!r}. Keep one of them."
+                f"{path} has both {chosen[field].text[:40]!r} and {header[:40]!r}. Keep one of them."
             )
-        chosen[field] = header
+        chosen[field] = Header.of(header, _FIELDS)
     if missing := [name for name in LENGTHS if name not in chosen]:
         raise InputError(f"{path} has no {missing[0]}. Give each request {' and '.join(LENGTHS)}.")
     return chosen

@@ -14,6 +14,7 @@ from railsim._base.errors import InputError, TooLargeError
 from railsim._base.files import FilePath
 from railsim._base.units import parse_time
 from railsim.formats.job_tables import MAX_JOBS, read_job_table
+from railsim.formats.time_columns import serial_date_notes
 from railsim.llm.model import Model, as_model
 from railsim.llm.plan import Plan, check_plan
 from railsim.tenancy.kinds import DEEPEP, KINDS
@@ -108,6 +109,8 @@ def check_jobs(given: JobsLike | Jobs, most_gpus: int) -> Jobs:
         "duration": seconds("duration"),
         "kind": [one.kind for one in programs],
     }
+    if not isinstance(given, str | os.PathLike):
+        notes += serial_date_notes(columns["arrival"])
     telling = [name for name in ("kind", *_OWN) if name in table.columns]
     if not any(table[name].null_count() < table.height for name in telling):
         notes += ("The jobs have no kind, so all are taken for dense training.",)

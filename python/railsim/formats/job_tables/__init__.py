@@ -1,0 +1,142 @@
+"""Reads a table of jobs from CSV, from a public trace, or from what Slurm's `sacct` prints."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import polars as pl
+
+from railsim._base.errors import InputError, TooLargeError
+from railsim._base.files import FilePath, located, read_text
+from railsim._base.sheets import Sheet, left_out_notes
+from railsim.formats.job_tables import sacct
+from railsim.formats.job_tables.columns import REQUIRED, JobColumns, field_of
+from railsim.formats.job_tables.rows import JobRow, RowReader
+
+MAX_JOBS = 2_000_000
+_NO_GPU = "jobs that had no GPU"
+
+
+class JobTable(NamedTuple):
+    table: pl.DataFrame
+    lines: list[int]
+    """Of each row, in the file."""
+    notes: tuple[str, ...]
+
+
+def read_job_table(path: FilePath) -> JobTable:
+    """The jobs that ran on GPUs to their end, with notes on all that was left out."""
+    sheet = _sheet(path)
+    with located(path):
+        columns = JobColumns.of(sheet.headers)
+    reader, jobs, left_out = RowReader(columns), list[JobRow](), Counter[str]()
+    for job in _whole_jobs(_rows(path, sheet, columns, reader), columns, reader):
+        if reason := job.left_out or (_NO_GPU if job.gpus == 0 else None):
+            left_out[reason] += 1
+        elif len(jobs) == MAX_JOBS:
+            raise TooLargeError(f"{path}, line {job.line} is past the limit of {MAX_JOBS:,} jobs.")
+        else:
+            jobs.append(job)
+    notes = left_out_notes(left_out + sheet.left_out)
+    if not jobs:
+        advice = "Slurm records GPUs only if AccountingStorageTRES has gres/gpu."
+        notes += (advice,) if columns.is_slurm and left_out[_NO_GPU] else ()
+        raise InputError(" ".join([f"{path} has no job that ran on GPUs.", *notes]))
+    jobs.sort(key=lambda job: job.line)
+    with located(path):
+        table = _table(jobs, columns, is_dated=_is_dated(reader, columns))
+    return JobTable(table, [job.line for job in jobs], (*notes, *_notes(jobs, columns, reader)))
+
+
+def _sheet(path: FilePath) -> Sheet:
+    text = read_text(path)
+    try:
+        return Sheet(path, text, REQUIRED, field_of)
+    except InputError as error:
+        raise InputError(f"{error} From Slurm, use {sacct.COMMAND}.") from None
+
+
+def _rows(path: FilePath, sheet: Sheet, columns: JobColumns, reader: RowReader) -> Iterator[JobRow]:
+    # Commas or a quoted header show that a spreadsheet has saved the table again, as CSV.
+    is_as_printed = columns.is_slurm and sheet.separator != "," and not sheet.has_quoted_header
+    split = sacct.Unquoted(sheet.headers, sheet.separator) if is_as_printed else None
+    for line, cells in sheet.rows(split):
+        with located(f"{path}, line {line}"):
+            row = reader.read(line, cells)
+        yield row
+
+
+def _whole_jobs(rows: Iterable[JobRow], columns: JobColumns, reader: RowReader) -> Iterator[JobRow]:
+    """Joins the parts of a heterogeneous job of Slurm's, or the tasks of a job of PAI's."""
+    parts: dict[tuple[str, int], list[JobRow]] = {}
+    # A job that was requeued lists each of its parts once for each run.
+    runs = Counter[str | None]()
+    for row in rows:
+        if reader.has_slurm_ids and (job := sacct.heterogeneous_job(row.job or "")):
+            runs[row.job] += 1
+            parts.setdefault((job, runs[row.job]), []).append(row)
+        elif "task" in columns.by_field and row.job:
+            parts.setdefault((row.job, 1), []).append(row)
+        else:
+            yield row
+    for (job, _), some in parts.items():
+        yield _joined(job, some)
+
+
+def _joined(job: str, parts: list[JobRow]) -> JobRow:
+    """The job holds the GPUs of all its parts, for as long as the longest that has any."""
+    if unfinished := [part for part in parts if part.left_out]:
+        return unfinished[0]
+    on_gpus = [part for part in parts if part.gpus] or parts
+    return replace(
+        on_gpus[0],
+        job=job,
+        arrival=min(part.arrival for part in on_gpus),
+        duration=max(part.duration for part in on_gpus),
+        gpus=sum(part.gpus or 0 for part in on_gpus),
+        shares_gpus=any(part.shares_gpus for part in on_gpus),
+    )
+
+
+def _is_dated(reader: RowReader, columns: JobColumns) -> bool:
+    """Whether the arrivals are dates. It refuses times that a spreadsheet may have changed."""
+    dated = {field: one.holds_dates() for field, one in reader.times.items() if field != "duration"}
+    if columns.is_slurm and not dated["arrival"]:
+        raise InputError(
+            f"{columns.by_field['arrival'].text} holds no dates. Run sacct with SLURM_TIME_FORMAT "
+            "unset, and use its own text."
+        )
+    if dated.get("start") != dated.get("end"):
+        raise InputError("only one of the start and the end holds dates. Write both alike.")
+    if dated["arrival"] and "duration" in reader.times:
+        reader.times["duration"].refuse_shares_of_a_day()
+    return dated["arrival"]
+
+
+def _table(jobs: list[JobRow], columns: JobColumns, *, is_dated: bool) -> pl.DataFrame:
+    optional = [field for field in ("job", "kind", "model", "plan") if field in columns.by_field]
+    table = pl.DataFrame(
+        pl.Series(
+            field, [getattr(job, field) for job in jobs], pl.Object if field == "plan" else None
+        )
+        for field in (*REQUIRED, *optional)
+    )
+    return table.with_columns(pl.col("arrival") - pl.min("arrival")) if is_dated else table
+
+
+def _notes(jobs: list[JobRow], columns: JobColumns, reader: RowReader) -> Iterator[str]:
+    """What the reader made of the columns."""
+    if columns.workers and columns.is_per_worker:
+        yield f"A job's GPUs are {columns.by_field['gpus'].text} for each of its {columns.workers.text}."
+    if sharing := sum(job.shares_gpus for job in jobs):
+        yield f"Rounded up to whole GPUs: jobs that asked for a part of one ({sharing:,})."
+    if columns.is_slurm and not columns.by_field.keys() & {"state", "end"}:
+        yield (
+            "With neither State nor End, a job that was still running counts as finished. Use "
+            f"{sacct.COMMAND}."
+        )
+    if columns.is_slurm and not reader.has_slurm_ids:
+        yield "With no JobID, each row counts as a job. That holds only under sacct --allocations."
+    if others := [repr(header[:40]) for header in columns.passed_over[:10]]:
+        yield f"Columns passed over: {', '.join(others)}."
