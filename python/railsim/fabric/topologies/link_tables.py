@@ -11,6 +11,7 @@ from railsim._base.checks import flag
 from railsim._base.columns import Ints, ints
 from railsim._base.errors import InputError
 from railsim._base.files import located
+from railsim._base.link_units import LEAST_BANDWIDTH, WrittenColumn, has_unit, unit_notes
 from railsim._base.sheets import split_unit
 from railsim._base.units import parse_bandwidth, parse_time
 from railsim.hardware.catalogue import MAX_GPUS
@@ -24,7 +25,6 @@ _PARSERS: dict[str, Callable[[str, object], float]] = {
 }
 # These are in `Cluster.links`, and say nothing that the others do not.
 _IMPLIED = ("link", "kind")
-_LEAST_LIKELY = 1e5
 
 
 class Column(NamedTuple):
@@ -40,7 +40,7 @@ class Column(NamedTuple):
         field = _SYNONYMS.get(word, word)
         if not unit:
             return Column(field)
-        unit = re.sub(r"[_ ](per[_ ])?s$", "/s", unit)
+        unit = re.sub(r"(?i)[_ ](per[_ ])?s(ec)?$", "/s", unit)
         try:
             _PARSERS[field](header, f"1{unit}")
         except (KeyError, InputError):
@@ -48,9 +48,8 @@ class Column(NamedTuple):
         return Column(field, unit)
 
     def parse(self, cell: object) -> float:
-        is_plain = not (isinstance(cell, str) and cell.strip()[-1:].isalpha())
         return _PARSERS[self.field](
-            self.field, f"{cell}{self.unit}" if is_plain and self.unit else cell
+            self.field, f"{cell}{self.unit}" if self.unit and not has_unit(cell) else cell
         )
 
 
@@ -81,19 +80,21 @@ def clean_links(table: pl.DataFrame, latency: float) -> tuple[pl.DataFrame, tupl
     if table.is_empty():
         raise InputError("The table has no link. Add rows such as gpu0, leaf0, 400Gb/s.")
     columns = {end: _names(table[headers[end]], end) for end in ("src", "dst")}
-    blank = pl.Series([None] * len(table))
+    blank, written = pl.Series([None] * len(table)), []
     for field, default in {"bandwidth": None, "latency": latency}.items():
         cells = table[headers[field]] if field in headers else blank
-        columns[field] = _converted(cells, Column.of(headers.get(field, field)).parse, default)
+        column = Column.of(headers.get(field, field))
+        columns[field] = _converted(cells, column.parse, default)
+        distinct = [cell for cell in cells.unique(maintain_order=True) if cell not in (None, "")]
+        written.append(WrittenColumn(cells.name, column.unit, distinct))
     cells = table[headers["copper"]] if "copper" in headers else blank
     columns["copper"] = _converted(cells, lambda cell: flag("copper", cell), False)
-    links = pl.DataFrame(columns)
-    return links, notes + too_slow("bandwidth", links["bandwidth"].to_numpy().min())
+    return pl.DataFrame(columns), notes + unit_notes(*written, is_file=False)
 
 
 def too_slow(name: str, bandwidth: float) -> tuple[str, ...]:
     """A note on a bandwidth so low that its unit was probably left out."""
-    if bandwidth >= _LEAST_LIKELY:
+    if bandwidth >= LEAST_BANDWIDTH:
         return ()
     return (f"{name}={bandwidth:g} is in bytes a second. For gigabits, write '{bandwidth:g}Gb/s'.",)
 
