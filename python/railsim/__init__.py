@@ -8,6 +8,7 @@ from railsim._base.version import VERSION
 from railsim.calibration.calls import calibrate
 from railsim.charts.notebook import setup_charts
 from railsim.diagnosis.explanation import Explanation, explain
+from railsim.diagnosis.wiring import check_wiring
 from railsim.explore.advise import Designs, advise
 from railsim.explore.compare import compare
 from railsim.explore.rail_only_map import rail_only_map
@@ -104,6 +105,7 @@ __all__ = [
     "best_plans",
     "blast_radius",
     "calibrate",
+    "check_wiring",
     "claims",
     "collective",
     "compare",

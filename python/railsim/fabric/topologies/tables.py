@@ -79,7 +79,7 @@ def from_links(
         "rails": check_rails(rails, unit),
     }
     row, count = technology_of(technology), check_queue_pairs(queue_pairs)
-    fabric = _with_domains(links, nodes, unit, owners, options)
+    fabric = with_domains(links, nodes, unit, owners, options)
     _refuse_one_way_links(fabric)
     fabric = with_tiers(fabric, fabric.is_outside)
     islands = _check_rails_are_joined(fabric, unit.size)
@@ -115,7 +115,7 @@ def _nic_owners(nodes: Nodes, domain: Domain) -> Ints:
     return np.flatnonzero(is_linked[0])
 
 
-def _with_domains(
+def with_domains(
     links: pl.DataFrame, nodes: Nodes, domain: Domain, owners: Ints, options: dict[str, Any]
 ) -> Fabric:
     """The table's links in its own order, then those of the domains. There are no tiers yet."""

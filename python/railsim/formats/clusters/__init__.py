@@ -2,16 +2,27 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from railsim._base.checks import instance, one_of
+from railsim._base.errors import InputError
 from railsim._base.files import FilePath, as_path, located, read_text
 from railsim._base.resources import bundled
 from railsim.fabric import Cluster
+from railsim.fabric.survey.assembly import surveyed_cluster
+from railsim.fabric.survey.records import Survey
 from railsim.formats.clusters.astra_sim import is_astra_sim, read_astra_sim
 from railsim.formats.clusters.cluster_toml import read_cluster_toml
 from railsim.formats.clusters.edge_lists import read_edge_list
+from railsim.formats.clusters.host_lists import names_given
+from railsim.formats.clusters.ibnetdiscover import is_ibnetdiscover
+from railsim.formats.clusters.infiniband_survey import read_ibnetdiscover
+from railsim.formats.clusters.lookalikes import refuse_lookalikes
+from railsim.formats.clusters.servers import ServerOptions
 from railsim.formats.clusters.simai import is_simai, read_simai
+from railsim.formats.clusters.slurm_survey import read_slurm_topology
+from railsim.formats.clusters.slurm_topology import is_slurm_topology
 from railsim.hardware import Domain, domain
 from railsim.hardware.technology import TechnologyName
 
@@ -27,29 +38,71 @@ def read_cluster(
     name: str | None = None,
     technology: TechnologyName | None = None,
     queue_pairs: int | None = None,
+    hosts: str | Iterable[str] | None = None,
+    nics: str | Iterable[str] | None = None,
 ) -> Cluster:
-    """Reads a TOML description, a CSV edge list, a SimAI topology or an ASTRA-sim network.
+    """Reads a cluster from a file, whose format is told from its content.
 
-    `"meta"`, `"hpn"`, `"deepseek"` and `"superpod"` name the descriptions that come with railsim.
-    An edge list says nothing of its GPUs, so a training step takes them from `like`.
+    The formats are the output of `ibnetdiscover`, Slurm's `topology.conf`, railsim's own TOML, a
+    CSV edge list, a SimAI topology and an ASTRA-sim network.
 
-    A file's links are pure fluid unless the file or `technology` names one. That option and
-    `queue_pairs` are as in `rail_only`, and come before what the file says.
+    Args:
+        path: The file. `"meta"`, `"hpn"`, `"deepseek"` and `"superpod"` name the descriptions
+            that come with railsim.
+        like: The servers, where the file does not describe them.
+        name: The cluster's name, if not the file's.
+        technology: As in `rail_only`. A file's links are pure fluid unless the file or this option
+            names one. The output of `ibnetdiscover` is InfiniBand. The option comes first.
+        queue_pairs: As in `rail_only`. It too comes before what the file says.
+        hosts: The GPU hosts of an `ibnetdiscover` dump or a `topology.conf`, in the order of their
+            GPUs' numbers: names, or a Slurm host list such as `"dgx[001-128]"`. By default they
+            are found from the file, and sorted by name.
+        nics: The compute NICs of each host in a dump, in the order of their GPUs, such as
+            `"mlx5_[0,3-6,9-11]"`. By default they are found from the file.
+
+    Returns:
+        The cluster. Its `notes` say what was assumed or left out. If the file is a dump, its
+        `findings` list what looks miswired.
+
+    Raises:
+        InputError: The file is damaged, past a limit of size, or lacks something that is needed.
+
+    Example:
+        >>> rs.read_cluster("deepseek").n_gpus
+        2048
     """
     label = None if name is None else instance("name", name, str, "quotes")
-    cluster = _read(as_path(path), label, domain(like))
+    servers = ServerOptions(domain(like), names_given("hosts", hosts), names_given("nics", nics))
+    cluster = _read(as_path(path), label, servers)
     return cluster.with_technology(technology, queue_pairs=queue_pairs)
 
 
-def _read(file: Path, label: str | None, gpus: Domain) -> Cluster:
-    text, suffix = _text_of(file), file.suffix.lower()
-    if suffix == ".toml" or _TOML_LINE.search(text):
+def _read(file: Path, label: str | None, servers: ServerOptions) -> Cluster:
+    text, suffix, gpus = _text_of(file), file.suffix.lower(), servers.like
+    is_toml = suffix == ".toml" or _TOML_LINE.search(text)
+    if not is_toml and is_ibnetdiscover(text):
+        survey = read_ibnetdiscover(file, text, servers)
+        return _cluster_of(survey, file, label, gpus).with_technology("infiniband")
+    if not is_toml and is_slurm_topology(text):
+        return _cluster_of(read_slurm_topology(file, text, servers), file, label, gpus)
+    refuse_lookalikes(file, text)
+    if servers.hosts or servers.nics:
+        raise InputError(
+            f"hosts and nics are for the output of ibnetdiscover and for topology.conf, and {file} "
+            "is neither. Leave them out."
+        )
+    if is_toml:
         return read_cluster_toml(file, text, label)
     if suffix in (".yml", ".yaml") or is_astra_sim(text):
         return read_astra_sim(file, text, label or file.stem, gpus)
     if is_simai(text):
         return read_simai(file, text, label or file.name, gpus)
     return read_edge_list(file, text, label or file.stem, gpus)
+
+
+def _cluster_of(survey: Survey, file: Path, label: str | None, like: Domain) -> Cluster:
+    with located(file):
+        return surveyed_cluster(label or file.stem, survey, like)
 
 
 def _text_of(file: Path) -> str:

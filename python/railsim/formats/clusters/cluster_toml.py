@@ -19,18 +19,20 @@ from railsim.fabric.border import Border
 from railsim.fabric.faults import PARTS
 from railsim.fabric.mixing import for_each_part
 from railsim.fabric.partition import Graph, Partition
+from railsim.fabric.survey.assembly import surveyed_cluster
 from railsim.fabric.topologies.builders import build
 from railsim.fabric.topologies.design import NETWORKS, Design
 from railsim.fabric.topologies.graphs import Edge, graph_cluster
 from railsim.fabric.topologies.servers import as_servers
 from railsim.formats.clusters.edge_lists import edge_of
+from railsim.formats.clusters.survey_toml import survey_of, survey_table
 from railsim.hardware import Domain
 
 _DESIGN_KEYS = [field.name for field in fields(Design)]
 _TECHNOLOGY_KEYS = ["technology", "queue_pairs"]
 _STATE_KEYS = ["ideal", "recover", "fault"]
 _SHAPE_KEYS = [key for key in _DESIGN_KEYS if key not in _TECHNOLOGY_KEYS]
-_KEYS = ["name", *_DESIGN_KEYS, "links", *_STATE_KEYS]
+_KEYS = ["name", *_DESIGN_KEYS, "links", "survey", *_STATE_KEYS]
 _GRAPHS: dict[str, Callable[..., Cluster]] = {
     "torus": torus,
     "dragonfly": dragonfly,
@@ -60,6 +62,8 @@ def cluster_of(table: object) -> Cluster:
         cluster = _made_by(make, given)
     elif any(key in given for key in _MIX_KEYS):
         cluster = _mixed(given)
+    elif "survey" in given:
+        cluster = _surveyed(given)
     else:
         cluster = _graph(given) if "links" in given else _built(given)
     cluster = cluster.with_technology(given.get("technology"), queue_pairs=given.get("queue_pairs"))
@@ -75,6 +79,9 @@ def table_of(cluster: Cluster) -> dict[str, Any]:
     table: dict[str, Any] = {"name": cluster.name}
     if cluster.border:
         table |= _mixed_table(cluster.border, cluster.partitions)
+    elif cluster.site:
+        table["domain"] = _domain_table(cluster.domain)
+        table["survey"] = survey_table(cluster.site.survey)
     elif cluster.design:
         table |= _design_table(cluster.design)
     elif (graph := cluster.partitions[0].graph) and graph.network:
@@ -86,10 +93,10 @@ def table_of(cluster: Cluster) -> dict[str, Any]:
     if not cluster.border:
         table |= _without_unset({key: getattr(cluster, key) for key in _TECHNOLOGY_KEYS})
     table["ideal"] = cluster.is_ideal
-    if cluster.faults or not cluster.fabric.recover:
+    if cluster.added_faults or not cluster.fabric.recover:
         table["recover"] = cluster.fabric.recover
         table["fault"] = [
-            {one.part: list(one.numbers), "speed": one.speed} for one in cluster.faults
+            {one.part: list(one.numbers), "speed": one.speed} for one in cluster.added_faults
         ]
     return table
 
@@ -197,6 +204,14 @@ def _graph(given: dict[str, Any]) -> Cluster:
     if not (isinstance(table, dict) and "size" in table):
         return graph
     return as_servers(graph, domain.size, switch_reduces=domain.switch_reduces, any_clos=True)
+
+
+def _surveyed(given: dict[str, Any]) -> Cluster:
+    if extra := [key for key in (*_SHAPE_KEYS, "links") if key in given and key != "domain"]:
+        raise InputError(f"survey is the whole network, so {extra[0]} has no place. Remove one.")
+    name = instance("name", given.get("name", "survey"), str, "quotes")
+    like = _domain(given.get("domain", "dgx-h100"))
+    return surveyed_cluster(name, survey_of(given["survey"]), like)
 
 
 def _struck(cluster: Cluster, speed: Any, parts: dict[str, Any]) -> Cluster:

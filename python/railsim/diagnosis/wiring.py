@@ -1,0 +1,109 @@
+"""What each finding in an operator's fabric costs in time."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+
+import polars as pl
+
+from railsim._base.errors import InputError, NoRouteError
+from railsim._base.progress import Progress
+from railsim._base.threads import on_all_cores
+from railsim._base.units import format_size
+from railsim.collectives.request import Request
+from railsim.fabric import Cluster, check_cluster
+from railsim.fabric.survey.findings import Finding
+from railsim.fabric.survey.repair import repaired
+from railsim.workloads import RoutingName, collective
+
+_TIMES = pl.Schema(dict.fromkeys(("time", "cost", "cost_alone", "time_repaired"), pl.Float64()))
+# Two times that differ by less than this share differ only in their rounding.
+_ROUNDING = 1e-9
+
+
+@Progress("Timing repairs")
+def check_wiring(
+    cluster: Cluster,
+    op: str = "all_to_all",
+    size: float | str = "1GiB",
+    *,
+    ranks: Iterable[int] | None = None,
+    routing: RoutingName | None = None,
+    seed: int = 0,
+) -> pl.DataFrame:
+    """Lists what looks miswired in an operator's fabric, with what each finding costs in time.
+
+    A collective waits for its slowest link, so one fault can hide another. Each finding therefore
+    has two costs: what its repair saves today, and what it would cost as the only fault.
+
+    Args:
+        cluster: A cluster that `read_cluster` read from the output of `ibnetdiscover`.
+        op: The collective to time, as in `collective`.
+        size: Its size, as in nccl-tests.
+        ranks: The GPUs that run it. By default, all that survive.
+        routing: As in `collective`. By default, that of the cluster's technology.
+        seed: For routes that are hashed.
+
+    Returns:
+        The rows of `cluster.findings`, the costliest first, with these further columns in seconds.
+        A time is null where the collective has no route.
+
+        - `time`: the collective as wired.
+        - `cost`: that, less the time with this one finding repaired.
+        - `cost_alone`: the time with all the others repaired, less `time_repaired`.
+        - `time_repaired`: the collective with every finding repaired.
+
+        The column `workload` names the collective. A host's NICs that are on the wrong rails are
+        repaired together, so each of their rows has the cost of them all.
+
+    Raises:
+        InputError: The cluster was not read from an operator's file.
+
+    Example:
+        >>> rs.check_wiring(rs.read_cluster("fabric.ibnetdiscover"))  # doctest: +SKIP
+    """
+    if (site := check_cluster(cluster).site) is None:
+        raise InputError(
+            f"{cluster.name} was not read from an operator's file, so it has no cables to check. "
+            "Give rs.read_cluster the output of ibnetdiscover."
+        )
+    request = Request.checked(cluster, op, size, ranks, 0)
+    everything, repairs = frozenset(site.findings), _repairs(site.findings)
+
+    def time_after(repair: frozenset[Finding]) -> float | None:
+        mended = repaired(cluster, [one for one in site.findings if one in repair])
+        try:
+            return collective(mended, op, size, ranks=request.gpus, routing=routing, seed=seed).time
+        except NoRouteError:
+            return None
+
+    cases = [case for own in repairs for case in (frozenset(), everything, own, everything - own)]
+    distinct = list(dict.fromkeys(cases))
+    times = dict(zip(distinct, on_all_cores(time_after, distinct, "repairs"), strict=True))
+    rows = [
+        (
+            times[frozenset()],
+            _saving(times[frozenset()], times[own]),
+            _saving(times[everything - own], times[everything]),
+            times[everything],
+        )
+        for own in repairs
+    ]
+    workload = f"{request.op} of {format_size(request.size)} on {len(request.gpus):,} GPUs"
+    table = cluster.findings.hstack(pl.DataFrame(rows, schema=_TIMES, orient="row"))
+    table = table.with_columns(workload=pl.lit(workload))
+    return table.sort("cost", "cost_alone", descending=True, maintain_order=True)
+
+
+def _repairs(findings: Sequence[Finding]) -> list[frozenset[Finding]]:
+    """For each finding, those that are repaired with it. Swapped cables can only swap back."""
+    keys: list[Hashable] = [one.host if one.kind == "wrong rail" else one for one in findings]
+    together = defaultdict(list)
+    for key, finding in zip(keys, findings, strict=True):
+        together[key].append(finding)
+    return [frozenset(together[key]) for key in keys]
+
+
+def _saving(before: float | None, after: float | None) -> float | None:
+    if before is None or after is None:
+        return None
+    return before - after if abs(before - after) > _ROUNDING * after else 0.0

@@ -1,0 +1,174 @@
+"""Compares a survey's cables with one another, and lists the links of its cluster."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from statistics import mode
+
+from railsim.fabric.survey.findings import Finding
+from railsim.fabric.survey.rails import RailLayout, Seat, Stripe
+from railsim.fabric.survey.records import NicCable, Survey, Trunk, ports_per_nic
+from railsim.fabric.survey.speeds import ExpectedSpeeds
+from railsim.fabric.survey.switch_graph import SwitchGraph
+from railsim.fabric.survey.uplinks import shortfalls
+
+
+class Inspection:
+    """A survey, with what each cable should be.
+
+    Saved faults name links by row, so rows depend only on the survey, and never on what is found
+    in it. Each cable has two rows. The first cables are those of every host's every slot, even if
+    one is missing, and the trunks follow.
+    """
+
+    def __init__(self, survey: Survey, host_size: int) -> None:
+        self.survey, self.ports = survey, ports_per_nic(survey.slots, host_size)
+        hosts = [one.name for one in survey.hosts]
+        self.layout = RailLayout.of(hosts, survey.nics, survey.slots, host_size)
+        self.graph = SwitchGraph(frozenset(one.switch for one in survey.nics), survey.trunks)
+        self.speeds = ExpectedSpeeds(survey, self.graph.tiers)
+        seats = (Seat(host, slot) for host in hosts for slot in range(survey.slots))
+        self._row = {seat: 2 * place for place, seat in enumerate(seats)}
+        self._homes = self.layout.homes()
+        self._strays = {} if survey.has_assumed_cables else self.layout.strays()
+
+    @cached_property
+    def nics(self) -> list[NicCable]:
+        """A cable for every seat, at the speed that it should have.
+
+        A missing one leads to the leaf that it belongs on, or if that is missing too, to the
+        nearest leaf of its rail.
+        """
+        present = {Seat(one.host, one.slot): one for one in self.survey.nics}
+        by_slot = defaultdict(list)
+        for cable in self.survey.nics:
+            by_slot[cable.slot].append(cable)
+        names = {slot: mode(one.nic for one in cables) for slot, cables in by_slot.items()}
+        nearest = {slot: cables[0].switch for slot, cables in by_slot.items()}
+        cables = []
+        for seat in self._row:
+            leaf = nearest[seat.slot] = self._homes.get(seat, nearest[seat.slot])
+            if seat in present:
+                cables.append(present[seat]._replace(**self.speeds.of(present[seat])._asdict()))
+            else:
+                speed = self.speeds.of_host(seat.host)
+                cables.append(NicCable(*seat, names[seat.slot], leaf, 0, *speed))
+        return cables
+
+    @cached_property
+    def trunks(self) -> list[Trunk]:
+        """Each trunk at the speed that it should have."""
+        return [one._replace(**self.speeds.of(one)._asdict()) for one in self.survey.trunks]
+
+    @cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        if self.survey.has_assumed_cables:
+            return ()
+        return (*self._wrong_rails(), *self._slow_links(), *self._missing(), *self._few_uplinks())
+
+    def _wrong_rails(self) -> Iterator[Finding]:
+        served = self.layout.slots_served()
+        for seat in sorted(self._strays, key=self._row.__getitem__):
+            cable, home = self.nics[self._row[seat] // 2], self._strays[seat]
+            rails = " and ".join(map(str, sorted({s // self.ports for s in served[cable.switch]})))
+            yield replace(
+                self._at(cable),
+                kind="wrong rail",
+                detail=f"{cable.host} {cable.nic} is on {cable.switch} port {cable.port}, a leaf "
+                f"of rail {rails}, and belongs on {home} with rail {seat.slot // self.ports}",
+                home=home,
+            )
+
+    def _slow_links(self) -> Iterator[Finding]:
+        first_trunk = 2 * len(self._row)
+        rows: list[tuple[int, NicCable | Trunk]] = [
+            *((self._row[Seat(one.host, one.slot)], one) for one in self.survey.nics),
+            *((first_trunk + 2 * place, one) for place, one in enumerate(self.survey.trunks)),
+        ]
+        for row, cable in rows:
+            expected = self.speeds.of(cable)
+            if cable.bandwidth < expected.bandwidth:
+                is_nic = isinstance(cable, NicCable)
+                far = f"{cable[0]} {cable[2]}" if is_nic else f"{cable[2]} port {cable[3]}"
+                is_narrow = not cable.rate.startswith(f"{expected.lanes}x")
+                yield Finding(
+                    kind="narrow link" if is_narrow else "slow link",
+                    detail=f"the link from {cable.switch} port {cable.port} to {far} runs at "
+                    f"{cable.rate}, and those beside it at {expected.rate}",
+                    **{key: getattr(cable, key, None) for key in ("host", "nic", "peer")},
+                    switch=cable.switch,
+                    port=cable.port,
+                    links=(row,),
+                    speed=cable.bandwidth / expected.bandwidth,
+                )
+
+    def _missing(self) -> Iterator[Finding]:
+        missing = {seat for seat in self._row if seat not in self.layout.leaves}
+        for stripe in self.layout.stripes:
+            for slot in stripe.slots if stripe.has_rails and len(stripe.hosts) > 1 else ():
+                seats = [Seat(host, slot) for host in stripe.hosts]
+                if not any(seat in self._homes for seat in seats):
+                    missing -= set(seats)
+                    yield self._missing_leaf(stripe, seats)
+        for seat in sorted(missing, key=self._row.__getitem__):
+            cable = self.nics[self._row[seat] // 2]
+            yield replace(
+                self._at(cable),
+                detail=f"{cable.host} has no link on rail {seat.slot // self.ports}, where other "
+                f"hosts have {cable.nic} on {cable.switch}",
+                speed=0.0,
+            )
+
+    def _missing_leaf(self, stripe: Stripe, seats: list[Seat]) -> Finding:
+        """The new leaf is cabled like its stripe's others if they share spines, or like its rail's."""
+        first, rail = self.nics[self._row[seats[0]] // 2], seats[0].slot // self.ports
+        siblings = {leaf: self.graph.parents(leaf) for leaf in stripe.homes.values()}
+        model = max(siblings, key=lambda leaf: siblings[leaf].total())
+        if not all(parents & siblings[model] for parents in siblings.values()):
+            model = first.switch
+        name = f"the leaf of {first.host} {first.nic}"
+        uplinks = [one for one in self.trunks if model in (one.switch, one.peer)]
+        return Finding(
+            kind="missing leaf",
+            detail=f"none of the {len(seats):,} hosts from {first.host} to {seats[-1].host} has a "
+            f"link on rail {rail}, so the leaf of their {first.nic} seems to be down",
+            nic=first.nic,
+            links=tuple(self._row[seat] for seat in seats),
+            speed=0.0,
+            home=name,
+            new_trunks=tuple(
+                one._replace(switch=name, peer=one.peer if one.switch == model else one.switch)
+                for one in uplinks
+            ),
+        )
+
+    def _few_uplinks(self) -> Iterator[Finding]:
+        loads: dict[str, float] = Counter()
+        for cable in self.nics:
+            if (seat := Seat(cable.host, cable.slot)) in self._homes:
+                loads[self._strays.get(seat, cable.switch)] += cable.bandwidth
+        tiers = self.graph.tiers
+        downlink = {max(one.switch, one.peer, key=tiers.__getitem__): one for one in self.trunks}
+        for gap in shortfalls(self.graph, loads):
+            cable = downlink[gap.parent]._replace(switch=gap.switch, peer=gap.parent)
+            yield Finding(
+                kind="missing uplink",
+                detail=f"{gap.switch} has {gap.present} of {gap.expected} uplinks, and lacks "
+                f"{gap.cables} to {gap.parent}",
+                switch=gap.switch,
+                peer=gap.parent,
+                new_trunks=(cable,) * gap.cables,
+            )
+
+    def _at(self, cable: NicCable) -> Finding:
+        """A finding that names a NIC's cable, for the caller to complete."""
+        return Finding(
+            kind="missing NIC",
+            detail="",
+            host=cable.host,
+            nic=cable.nic,
+            switch=cable.switch,
+            port=cable.port or None,
+            links=(self._row[Seat(cable.host, cable.slot)],),
+        )

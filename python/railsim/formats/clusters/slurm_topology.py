@@ -1,0 +1,131 @@
+"""Slurm's topology.conf in its tree and block forms, and the output of `scontrol show topology`."""
+
+import re
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import NamedTuple
+
+from railsim._base.errors import InputError
+from railsim._base.files import located
+from railsim._base.toml_files import keyed
+from railsim.formats.clusters.host_lists import expand
+from railsim.formats.clusters.slurm_conf import Statement, statements
+
+MAX_NAMES_IN_A_FILE = 1_000_000
+MAX_LEVELS = 8
+_STATEMENT = re.compile(
+    r"^[ \t]*+((switchname|blockname|blocksizes|ringname)[ \t]*+=|include[ \t]++\S++[ \t]*+(#|$))",
+    re.IGNORECASE | re.MULTILINE,
+)
+# The keys after the first line of each kind are those that only scontrol prints.
+_KEYS = [
+    *("SwitchName", "Switches", "Nodes", "LinkSpeed", "BlockName", "BlockSizes", "RingName"),
+    *("Level", "BlockIndex", "BlockSize", "AggregatedBlock"),
+]
+
+
+class Entry(NamedTuple):
+    """A switch or a block, with the names that hang from it."""
+
+    place: str
+    hosts: list[str]
+    switches: list[str]
+
+
+@dataclass
+class SlurmTopology:
+    switches: dict[str, Entry] = field(default_factory=dict)
+    """Each comes after the switches below it."""
+    blocks: dict[str, Entry] = field(default_factory=dict)
+    has_link_speeds: bool = False
+
+
+def is_slurm_topology(text: str) -> bool:
+    return bool(_STATEMENT.search(text))
+
+
+def parse_slurm_topology(path: Path, text: str) -> SlurmTopology:
+    topology, names = SlurmTopology(), 0
+    for statement in statements(path, text):
+        with located(statement.place):
+            names += _add(statement, topology)
+            if names > MAX_NAMES_IN_A_FILE:
+                raise InputError(
+                    f"The file's lists expand to more than the limit of {MAX_NAMES_IN_A_FILE:,} "
+                    "names. Check their ranges."
+                )
+    if not any(one.hosts for one in (*topology.switches.values(), *topology.blocks.values())):
+        raise InputError(f"{path} lists no host. Add a line like SwitchName=s0 Nodes=node[01-18].")
+    topology.switches = _from_the_leaves_up(topology.switches)
+    _check_blocks_are_apart(topology.blocks)
+    return topology
+
+
+def _add(statement: Statement, topology: SlurmTopology) -> int:
+    """Adds a statement's switch or block, and returns how many names it lists."""
+    values = keyed("topology.conf", statement.values, _KEYS)
+    if empty := [key for key, value in values.items() if not value]:
+        raise InputError(f"{empty[0]} has no value. If the file was cut short, copy it again.")
+    if "RingName" in values:
+        raise InputError(
+            "RingName is for Slurm's ring plugin, which describes no switches. Give a file of "
+            "SwitchName or BlockName lines, or use rs.torus."
+        )
+    if "BlockSizes" in values and not re.fullmatch(r"[0-9]+(,[0-9]+)*", values["BlockSizes"]):
+        raise InputError("BlockSizes is no list of counts. Write it as BlockSizes=18,36.")
+    key = next((key for key in ("SwitchName", "BlockName") if key in values), None)
+    if key is None:
+        if values.keys() & {"BlockSizes", "AggregatedBlock"}:
+            return 0
+        raise InputError("The line has no SwitchName or BlockName. Start it with one.")
+    name, entries = values[key], topology.switches if key == "SwitchName" else topology.blocks
+    if name in entries:
+        raise InputError(f"{name} is already defined ({entries[name].place}). Rename one.")
+    if "Switches" in values and "Level" in values:
+        # scontrol also lists the hosts anywhere below a switch.
+        values.pop("Nodes", None)
+    if key == "SwitchName" and ("Nodes" in values) == ("Switches" in values):
+        raise InputError(
+            f"{name} needs either Nodes or Switches. If the file was cut short, copy it again."
+        )
+    hosts, switches = (
+        expand(values.get(one, "").replace("(null)", "")) for one in ("Nodes", "Switches")
+    )
+    entries[name] = Entry(statement.place, hosts, switches)
+    topology.has_link_speeds |= "LinkSpeed" in values and "Level" not in values
+    return len(hosts) + len(switches)
+
+
+def _from_the_leaves_up(switches: dict[str, Entry]) -> dict[str, Entry]:
+    for name, entry in switches.items():
+        if unknown := [one for one in entry.switches if one not in switches]:
+            raise InputError(
+                f"{entry.place}: {name} has the switch {unknown[0]} below it, which no line "
+                "defines. Add its line. If the file was cut short, copy it again."
+            )
+    try:
+        order = [
+            *TopologicalSorter({n: one.switches for n, one in switches.items()}).static_order()
+        ]
+    except CycleError as error:
+        name = error.args[1][0]
+        raise InputError(f"{switches[name].place}: {name} is below itself. Make a tree.") from None
+    levels: dict[str, int] = {}
+    for name in order:
+        levels[name] = 1 + max((levels[one] for one in switches[name].switches), default=0)
+        if levels[name] > MAX_LEVELS:
+            raise InputError(
+                f"{switches[name].place}: {name} is above the limit of {MAX_LEVELS} levels."
+            )
+    return {name: switches[name] for name in sorted(switches, key=levels.__getitem__)}
+
+
+def _check_blocks_are_apart(blocks: dict[str, Entry]) -> None:
+    block_of: dict[str, str] = {}
+    for name, entry in blocks.items():
+        for host in entry.hosts:
+            if block_of.setdefault(host, name) != name:
+                raise InputError(
+                    f"{entry.place}: {host} is in both {block_of[host]} and {name}. Keep it in one."
+                )

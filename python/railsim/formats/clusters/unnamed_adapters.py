@@ -1,0 +1,52 @@
+"""Finds the hosts of adapters that still have their factory description, from their ports.
+
+A site cables a host to the same port of each of its leaves, or to ports side by side on one leaf.
+"""
+
+from collections.abc import Iterable
+from statistics import mode
+
+from railsim.fabric.survey.rails import RailLayout, Seat, Stripe
+from railsim.formats.clusters.adapters import Adapter
+from railsim.formats.clusters.compute_nics import Slots
+
+
+class UnnamedAdapters:
+    def __init__(self, adapters: Iterable[Adapter]) -> None:
+        self.left = {(one.switch, one.port): one for one in adapters}
+        """Those that have no host yet, by their switch and its port."""
+
+    def complete(self, of_host: dict[str, Slots], layout: RailLayout) -> None:
+        """Gives a host that lacks a NIC the adapter on the port where that NIC belongs."""
+        for seat, leaf in layout.homes().items():
+            slots = of_host[seat.host]
+            if seat.slot in slots:
+                continue
+            beside = [one.port for one in slots.values() if one.switch == leaf]
+            ports = [port + step for port in beside for step in (1, -1)]
+            for port in ports or [mode(one.port for one in slots.values())]:
+                if (leaf, port) in self.left:
+                    slots[seat.slot] = self.left.pop((leaf, port))
+                    break
+
+    def whole_hosts(
+        self, stripe: Stripe, of_host: dict[str, Slots]
+    ) -> dict[str, tuple[str, Slots]]:
+        """Makes a host of the adapters on one port of most of a stripe's leaves.
+
+        Returns:
+            For each new host's name, the named host on the nearest port, and the new host's slots.
+        """
+        seats = (Seat(stripe.hosts[0], slot) for slot in stripe.slots)
+        leaves = {seat.slot: stripe.homes[seat] for seat in seats if seat in stripe.homes}
+        if not stripe.has_rails or len(set(leaves.values())) < len(leaves):
+            return {}
+        taken = {mode(one.port for one in of_host[host].values()): host for host in stripe.hosts}
+        hosts = {}
+        for port in sorted({port for leaf, port in self.left if leaf in leaves.values()}):
+            found = {slot: leaf for slot, leaf in leaves.items() if (leaf, port) in self.left}
+            if 2 * len(found) > len(stripe.slots):
+                slots = {slot: self.left.pop((leaf, port)) for slot, leaf in found.items()}
+                nearest = min((abs(other - port), other) for other in taken)[1]
+                hosts[f"unnamed-{slots[min(slots)].guid}"] = taken[nearest], slots
+        return hosts
