@@ -59,3 +59,37 @@ def test_a_file_saved_on_windows_reads_alike(read):
 def test_a_broken_file_is_refused_with_its_line(read, lines, message):
     with pytest.raises(rs.InputError, match=message):
         read(lines)
+
+
+def sent(trace):
+    ops = rs.simulate(CLUSTER, trace).ops.filter(pl.col("kind") != "compute").sort("start")
+    return ops.select("kind", "tag", "size").rows()
+
+
+def test_a_broadcast_is_on_the_tensor_parallel_group(shared):
+    trace = rs.read_trace(shared / "data" / "user_files" / "simai_broadcast_a.txt")
+    assert sent(trace)[0] == ("broadcast", "tp", 32768) and len(sent(trace)) == 4
+
+
+def test_micro_runs_its_collectives_in_turn_on_all_ranks(shared):
+    trace = rs.read_trace(shared / "data" / "user_files" / "simai_micro_a.txt", dp=32)
+    alone = sum(rs.collective(CLUSTER, "all_reduce", 2**power).time for power in (20, 24, 28))
+    assert rs.simulate(CLUSTER, trace).time == pytest.approx(alone, rel=1e-3)
+
+
+@pytest.mark.parametrize(("policy", "compute"), [("MICRO", 0), ("DATA", 8.5e-3)])
+def test_micro_and_data_send_only_the_weights_gradients(read, policy, compute):
+    trace = read(["Data of May", policy, "2", *LAYERS], dp=4)
+    assert sent(trace) == [("all_reduce", "dp", 1e6)] and trace.n_gpus == 4
+    ops = trace.columns()
+    assert ops.amount[ops.computes].sum() == pytest.approx(compute)
+
+
+def test_a_count_that_is_too_high_is_only_noted_if_the_step_has_its_last_layer(read):
+    last = "cross_entropy3 -1 1 ALLREDUCE 8192 1 NONE 0 1 NONE 0 100"
+    assert "839 layers are announced, and 3" in read([HEADER, "839", *LAYERS, last]).notes[0]
+
+
+def test_a_policy_that_takes_its_groups_from_the_network_is_refused(read):
+    with pytest.raises(rs.InputError, match=r"line 1: the policy HYBRID_DLRM .*HYBRID_TRANSFORMER"):
+        read(["HYBRID_DLRM", "2", *LAYERS])

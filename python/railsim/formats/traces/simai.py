@@ -1,10 +1,12 @@
 """Reads the workloads of SimAI and AICB: a line for each layer, with its three passes.
 
-The forward passes run down the file and the backward passes up it. A collective of the weights'
-gradients runs beside what follows it, and every other one holds the GPU up.
+The first word is a policy, which says which passes run and on which ranks. The forward passes run
+down the file and the backward passes up it. A collective of the weights' gradients runs beside what
+follows it, and every other one holds the GPU up.
 """
 
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
 from railsim._base.checks import number, one_of, whole
@@ -18,14 +20,25 @@ from railsim.hardware.catalogue import MAX_GPUS
 from railsim.workloads.ops import refuse_too_many
 
 MAX_LAYERS = 1_000_000
-_POLICIES = ("HYBRID_TRANSFORMER_FWD_IN_BCKWD", "HYBRID_TRANSFORMER")
+_RECOMPUTING, _TRANSFORMER = "HYBRID_TRANSFORMER_FWD_IN_BCKWD", "HYBRID_TRANSFORMER"
+_MICRO, _DATA = "MICRO", "DATA"
+_POLICIES = (_RECOMPUTING, _TRANSFORMER, _MICRO, _DATA)
+# These take their groups from the dimensions of ASTRA-sim's network, which the file lacks.
+_OTHER_POLICIES = re.compile(r"MODEL|DISTRIBUTED_INFERENCE|HYBRID_\w+")
+# AICB ends each step with one of these layers.
+_LAST_LAYERS = ("cross_entropy3", "optimizer4")
 _OPS = {"ALLREDUCE": "all_reduce", "ALLGATHER": "all_gather", "ALLTOALL": "all_to_all"}
-_OPS |= {"REDUCESCATTER": "reduce_scatter"}
+_OPS |= {"REDUCESCATTER": "reduce_scatter", "BROADCAST": "broadcast"}
 _COLLECTIVES = ["NONE", *(op + group for op in _OPS for group in ("", "_EP", "_DP_EP"))]
 _TAGS = ["forward", "backward", "weights", GAP]
 _FORWARD, _INPUTS, _WEIGHTS, _UPDATE = range(4)
 _FIELDS = 12
 _NANOSECOND = 1e-9
+
+
+class _Line(NamedTuple):
+    number: int
+    words: list[str]
 
 
 class _Pass(NamedTuple):
@@ -43,21 +56,24 @@ class _Layer(NamedTuple):
 
 def read_simai(source: Source, dp: int | None) -> RankTrace:
     numbered = enumerate(as_text(source.content).splitlines(), start=1)
-    lines = [(at, words) for at, line in numbered if (words := line.split("#")[0].split())]
-    first = next((n for n, (_, words) in enumerate(lines) if words[0].upper() in _POLICIES), None)
-    if first is None or len(lines) < first + 2:
-        raise InputError(
-            f"not a SimAI workload, which has a line that starts with {' or '.join(_POLICIES)}, "
-            "a count, and then the layers."
-        )
-    (at, words), (count_at, count), *rows = lines[first:]
+    lines = [_Line(at, words) for at, line in numbered if (words := line.split("#")[0].split())]
+    (at, words), (count_at, count), *rows = lines[_header_place(lines) :]
     with located(f"line {count_at}"):
-        if (stated := whole("layers", _number(count[0]), most=MAX_LAYERS)) != len(rows):
-            raise InputError(f"{stated:,} layers are announced, and {len(rows):,} follow.")
-    layers = [_layer(*row) for row in rows]
+        notes = _check_count(whole("layers", _number(count[0]), most=MAX_LAYERS), rows)
+    layers, policy = [_layer(*row) for row in rows], words[0].upper()
     with located(f"line {at}"):
-        header = _Header(" ".join(words).lower(), dp)
-        step = _Iteration(header.groups, layers, *header.checkpoints(len(layers)))
+        # Only the policies for transformers have options. In the others, every rank is a replica.
+        options = words if policy in (_RECOMPUTING, _TRANSFORMER) else []
+        header = _Header(" ".join(options).lower(), dp)
+        step = _Iteration(header.groups)
+        if policy == _MICRO:
+            step.add_benchmark(layers)
+        elif policy == _DATA:
+            step.add_data_parallel(layers)
+        elif policy == _TRANSFORMER:
+            step.add_transformer(layers, set(), set())
+        else:
+            step.add_transformer(layers, *header.checkpoints(len(layers)))
     return RankTrace(
         source.path.name,
         0,
@@ -66,10 +82,47 @@ def read_simai(source: Source, dp: int | None) -> RankTrace:
         _TAGS,
         ints(step.waits).reshape(-1, 2).T,
         step.messages,
-        header.notes,
+        [*notes, *header.notes, *_unlike_simai(policy, layers)],
         header.world,
         header.groups["dp"],
     )
+
+
+def _header_place(lines: list[_Line]) -> int:
+    """The header names a policy, and a count follows it. A title may start like a header."""
+    for place, ((at, words), (_, following)) in enumerate(pairwise(lines)):
+        policy, is_counted = words[0].upper(), isinstance(_number(following[0]), float)
+        if policy in (_RECOMPUTING, _TRANSFORMER) or (is_counted and policy in _POLICIES):
+            return place
+        if is_counted and _OTHER_POLICIES.fullmatch(policy):
+            raise InputError(
+                f"line {at}: the policy {words[0][:40]} does not say which ranks form its groups. "
+                f"Write the workload as {_TRANSFORMER}, with model_parallel_NPU_group and all_gpus."
+            )
+    raise InputError(
+        f"not a SimAI workload, which has a line that starts with {' or '.join(_POLICIES)}, "
+        "a count, and then the layers."
+    )
+
+
+def _check_count(stated: int, rows: list[_Line]) -> list[str]:
+    """A note, if layers were taken out of a file that is whole, as in one of AICB's examples."""
+    if stated == len(rows):
+        return []
+    found = f"{stated:,} layers are announced, and {len(rows):,} follow."
+    if 0 < len(rows) < stated and (last := rows[-1].words[0]).lower() in _LAST_LAYERS:
+        return [f"{found} They end with {last}, as a whole step does, and only they are played."]
+    raise InputError(f"{found} Correct the count, or copy the file again.")
+
+
+def _unlike_simai(policy: str, layers: list[_Layer]) -> list[str]:
+    """Notes on what the file states, and SimAI itself passes over."""
+    notes = []
+    if policy == _MICRO and len(layers) > 1:
+        notes.append("The lines of MICRO run one after another. SimAI itself runs only the first.")
+    if any(one.collective.startswith("BROADCAST") for layer in layers for one in layer.passes):
+        notes.append("A BROADCAST starts at its group's first rank. SimAI itself skips them.")
+    return notes
 
 
 def _number(word: str) -> object:
@@ -92,7 +145,8 @@ def _layer(line: int, words: list[str]) -> _Layer:
             )
             for time, collective, size in (words[2:5], words[5:8], words[8:11])
         ]
-        return _Layer(line, passes, number("update", _number(words[11]), most=1e18) * _NANOSECOND)
+        update = number("update", _number(words[11]), most=1e18) * _NANOSECOND
+        return _Layer(line, passes, update)
 
 
 class _Header:
@@ -142,9 +196,7 @@ class _Header:
 
 
 class _Iteration:
-    def __init__(
-        self, groups: dict[str, Group], layers: list[_Layer], kept: set[int], redoing: set[int]
-    ) -> None:
+    def __init__(self, groups: dict[str, Group]) -> None:
         self._groups = groups
         self.seconds: list[float] = []
         self.tag: list[int] = []
@@ -152,6 +204,26 @@ class _Iteration:
         self.messages: list[Message] = []
         self._last: list[int] = []
         self._last_gradients: list[int] = []
+
+    def add_benchmark(self, layers: list[_Layer]) -> None:
+        """Only the collectives of the weights' column run, with no compute."""
+        if all(layer.passes[_WEIGHTS].collective == "NONE" for layer in layers):
+            raise InputError(
+                f"{_MICRO} runs a line's third collective, and each is NONE. Name one."
+            )
+        for layer in layers:
+            self._add_collective(layer, _WEIGHTS)
+
+    def add_data_parallel(self, layers: list[_Layer]) -> None:
+        """Only the weights' gradients are sent, and the first layer needs none of its input."""
+        for layer in layers:
+            self._add_compute(layer, _FORWARD)
+        for layer in reversed(layers):
+            self._add_pass(layer, _WEIGHTS)
+            if layer is not layers[0]:
+                self._add_compute(layer, _INPUTS)
+
+    def add_transformer(self, layers: list[_Layer], kept: set[int], redoing: set[int]) -> None:
         for layer in layers:
             self._add_pass(layer, _FORWARD)
         for place in reversed(range(len(layers))):
@@ -162,13 +234,20 @@ class _Iteration:
             self._add_pass(layers[place], _WEIGHTS)
 
     def _add_pass(self, layer: _Layer, way: int) -> None:
-        seconds, collective, size = layer.passes[way]
-        self._last = self._add(seconds, way, self._last)
+        self._add_compute(layer, way)
+        self._add_collective(layer, way)
+
+    def _add_compute(self, layer: _Layer, way: int) -> None:
+        self._last = self._add(layer.passes[way].seconds, way, self._last)
+
+    def _add_collective(self, layer: _Layer, way: int) -> None:
+        _, collective, size = layer.passes[way]
         if collective == "NONE":
             return
         op, _, suffix = collective.partition("_")
         group = self._groups[suffix.lower() or ("dp" if way == _WEIGHTS else "tp")]
-        [node] = self._add(0.0, way, self._last + self._last_gradients * (way == _WEIGHTS))
+        queued = self._last_gradients if way == _WEIGHTS else []
+        [node] = self._add(0.0, way, self._last + queued)
         self.messages.append(Message(node, _OPS[op], size, f"line {layer.line}", group))
         updated = self._add(layer.update, _UPDATE, [node])
         if way == _WEIGHTS:
