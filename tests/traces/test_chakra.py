@@ -138,3 +138,16 @@ SEND = node(0, et.COMM_SEND_NODE, comm_dst=1, comm_size=8)
 def test_a_broken_trace_is_refused_with_its_place(tmp_path, ranks, message):
     with pytest.raises(rs.InputError, match=message):
         rs.read_trace(written(tmp_path, *ranks))
+
+
+def test_converted_kernels_with_no_sizes_are_communication_and_keep_their_turn(tmp_path):
+    batch, dispatch = (
+        collective(2, et.ALL_TO_ALL, 0, micros=300, stream=7),
+        node(3, micros=500, stream=7),
+    )
+    batch.name, dispatch.name = "ncclDevKernel_SendRecv", "void deep_ep::internode::dispatch<8>()"
+    compute = node(1, micros=200, stream=7)
+    trace = rs.read_trace(written(tmp_path, [compute, batch, dispatch], [compute]))
+    run = rs.simulate(CLUSTER, trace)
+    assert run.time == pytest.approx(1e-3)
+    assert trace.communication(run)["kind"].to_list() == ["DeepEP dispatch", "NCCL"]

@@ -19,7 +19,9 @@ from railsim.schedules.goals import SEND
 from railsim.traces.layout import Layout
 from railsim.traces.order import in_a_cycle
 from railsim.traces.pairing import Part, clock_offsets, described, paired
+from railsim.traces.token_exchanges import algorithm_for, operation_for
 from railsim.traces.trace import Recording, Trace
+from railsim.traces.unsized import unsized_notes
 from railsim.workloads.ops import COMPUTE, Ops
 
 # Each matrix is routed by itself, so past so many, or so many entries, the rest are made even.
@@ -36,13 +38,15 @@ def merged(name: str, traces: list[RankTrace], layout: Layout, notes: list[str])
             merger.add_send(parts)
         else:
             merger.add_collective(parts)
-    notes = [*notes, *_skew(traces, offsets), *(note for one in traces for note in one.notes)]
-    ops, recorded = merger.ops(name, notes)
     spans = [at + one.span for at, one in zip(offsets, traces, strict=True) if one.span is not None]
-    gpus = layout.traced[layout.traced >= 0]
-    return Trace.of_recording(
-        ops, Recording(gpus, traces[0].steps, max(spans, default=None), recorded)
-    )
+    span = max(spans, default=None)
+    notes = [*unsized_notes(traces, span), *notes, *_skew(traces, offsets)]
+    names = [*dict.fromkeys(trace.gpu for trace in traces if trace.gpu)]
+    if len(names) > 1:
+        notes.append(f"The ranks ran on different GPUs: {', '.join(names)}.")
+    ops, recorded = merger.ops(name, [*notes, *(note for one in traces for note in one.notes)])
+    gpus, gpu_name = layout.traced[layout.traced >= 0], names[0] if names else None
+    return Trace.of_recording(ops, Recording(gpus, traces[0].steps, span, recorded, gpu_name))
 
 
 def _skew(traces: list[RankTrace], offsets: Floats) -> list[str]:
@@ -89,6 +93,8 @@ class _Merger:
         """Sends, and the nodes whose waits they share."""
         self._arrivals: list[tuple[int, int]] = []
         """Nodes, and the sends that they wait for."""
+        self._held: list[int] = []
+        """The nodes that receive from a rank with no trace. Their recorded time holds the wait."""
 
     def add_collective(self, parts: list[Part]) -> None:
         if not (kept := self._kept(parts)):
@@ -99,8 +105,10 @@ class _Merger:
             self._instant += nodes
             return
         operation, size = self._operation(parts, groups.shape[1])
-        key = (operation.op, id(operation.shares), message.group)
-        call = self._call_of(key, Call(operation, groups))
+        described = Call(operation, groups)
+        if message.exchange:
+            described = Call(operation, groups, algorithm_for(message.exchange), lockstep=True)
+        call = self._call_of((operation.op, id(operation.shares), message.group), described)
         label = message.group.label or message.group.name
         self._op_of[nodes] = self._add(parts, call, label, size)
 
@@ -112,6 +120,7 @@ class _Merger:
         nodes = [*map(self._node, self._kept(parts))]
         self._waiting += nodes
         if message.op == RECV:
+            self._held += nodes
             self._note(
                 "Some senders are not traced, so their receives take at least the recorded time, "
                 "which holds the wait for them. Give a trace of each pipeline stage."
@@ -129,13 +138,14 @@ class _Merger:
     def ops(self, name: str, notes: list[str]) -> tuple[Ops, Floats]:
         """The ops, and the recorded seconds of each."""
         seconds = self._recorded.copy()
-        seconds[self._instant], self._tag[self._waiting] = 0.0, self._tag_of(WAIT)
+        instant = np.setdiff1d(ints(self._instant), self._held)
+        seconds[instant], self._tag[self._waiting] = 0.0, self._tag_of(WAIT)
         count, added = len(self._call), floats(self._added).reshape(-1, 5).T
         op_of = np.append(self._op_of, count + np.arange(added.shape[1]))
         sends, nodes = ints(self._follows).reshape(-1, 2).T
         shared = Ragged.grouped(self._waits[0], self._waits[1], count).take(nodes)
-        arrivals = ints(self._arrivals).reshape(-1, 2).T
-        waits = op_of[np.hstack([self._waits, [sends[shared.rows], shared.values], arrivals])]
+        waits = np.hstack([self._waits, [sends[shared.rows], shared.values]])
+        waits = op_of[np.hstack([waits, self._awaiting_sends(waits, len(op_of))])]
         waits = waits[:, (waits >= 0).all(axis=0)]
         self._refuse_a_deadlock(in_a_cycle(waits, len(op_of)) - count)
         is_kept = op_of == np.arange(len(op_of))
@@ -155,12 +165,27 @@ class _Merger:
         )
         return ops, recorded
 
+    def _awaiting_sends(self, waits: Ints, count: int) -> Ints:
+        """A node waits for its sends, unless its recorded time includes them.
+
+        Such a node runs beside them, and whatever waits for the node waits for the sends too.
+        """
+        arrivals = ints(self._arrivals).reshape(-1, 2).T
+        is_held = np.isin(arrivals[0], self._held)
+        if not is_held.any():
+            return arrivals
+        nodes, sends = arrivals[:, is_held]
+        released = Ragged.grouped(waits[1], waits[0], count).take(nodes)
+        return np.hstack([arrivals[:, ~is_held], [released.values, sends[released.rows]]])
+
     def _operation(self, parts: list[Part], ranks: int) -> tuple[Operation, float]:
         message = parts[0].message
         recorded_ranks = len(message.group.ranks or range(self._layout.recorded_world))
         size = max(part.message.size for part in parts) * (
             recorded_ranks if message.is_shard else 1
         )
+        if message.exchange:
+            return operation_for(message.exchange, ranks), size
         if message.op in ("gather", "scatter"):
             return self._rooted(message.op, ranks, size)
         if message.op != "all_to_all":
@@ -171,8 +196,8 @@ class _Merger:
         if is_whole and (uneven := self._uneven([_row(part, ranks) for part in parts])):
             if any(part.message.splits is None for part in parts):
                 self._note(
-                    "All-to-alls have no split sizes, which a newer PyTorch records. Each rank's "
-                    "bytes go evenly to all."
+                    "Some all-to-alls have no whole list of split sizes. Each rank's bytes go "
+                    "evenly to all."
                 )
             return uneven
         self._note("Some uneven all-to-alls are timed as even ones of the largest rank's size.")

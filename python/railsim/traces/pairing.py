@@ -28,7 +28,7 @@ class Part(NamedTuple):
 def paired(traces: list[RankTrace]) -> list[list[Part]]:
     """The traced parts of each collective and each send. A send's sender comes first."""
     by_group: dict[Group, dict[int, list[Message]]] = defaultdict(lambda: defaultdict(list))
-    by_channel: dict[tuple[int, int, int], dict[str, list[Part]]] = {}
+    by_channel: dict[tuple[int, int, int | str], dict[str, list[Part]]] = {}
     for number, trace in enumerate(traces):
         for message in trace.messages:
             if message.op in (SEND, RECV):

@@ -11,7 +11,7 @@ from railsim._base.columns import Floats, Ints, floats
 from railsim._base.errors import InputError
 from railsim._base.units import format_time
 from railsim.collectives.request import Call
-from railsim.formats.traces.rank import AS_RECORDED, GAP, HOST, WAIT
+from railsim.formats.traces.rank import AS_RECORDED, GAP, HOST, WAIT, unsized_kind
 from railsim.workloads import Run, Workload
 from railsim.workloads.ops import COMPUTE, Ops
 
@@ -27,6 +27,7 @@ class Recording(NamedTuple):
     """The seconds of all the steps."""
     seconds: Floats
     """Of each op; zero where the trace has no time for it."""
+    gpu: str | None = None
 
 
 class Trace(Workload):
@@ -44,6 +45,11 @@ class Trace(Workload):
     def n_gpus(self) -> int:
         """The fewest GPUs of a cluster that can play it."""
         return int(self.columns().gpus.max(initial=0)) + 1
+
+    @property
+    def gpu(self) -> str | None:
+        """The GPU that it was recorded on, such as "NVIDIA H800", if the trace names one."""
+        return self._recording.gpu
 
     @property
     def steps(self) -> int:
@@ -69,6 +75,8 @@ class Trace(Workload):
 
         Beside its `count` and `bytes` stand its `recorded` seconds, and the `time` for which any
         was under way in the run. That is `hidden` while the GPU computes, and else `exposed`.
+        Kernels whose sizes the trace lacks have rows such as "DeepEP dispatch", with no `bytes`.
+        Their `time` is the recorded one on every network.
         """
         played = instance("run", run, Run, "rs.simulate").workloads
         if len(played) != 1 or len(ops := played[0]) != len(self._recording.seconds):
@@ -78,6 +86,7 @@ class Trace(Workload):
         schema = {"kind": pl.String} | dict.fromkeys(["count", "bytes", *_TIMES], pl.Float64)
         rows = [row for gpu in gpus for row in self._rows_of(gpu, ops, run)]
         sums = pl.DataFrame(rows, schema, orient="row").group_by("kind").sum().sort("kind")
+        sums = sums.with_columns(pl.col("bytes").fill_nan(None))
         means = sums.with_columns(pl.exclude("kind") / (len(gpus) * self.steps))
         return means.with_columns(pl.col("recorded").replace(0.0, None))
 
@@ -85,15 +94,19 @@ class Trace(Workload):
         named = ops.gpus_by_call
         is_own = np.isin(ops.call, named.rows[named.values == gpu])
         is_idle = np.isin(ops.tags, (HOST, GAP, WAIT, AS_RECORDED))[ops.tag]
-        busy = np.flatnonzero(is_own & ops.computes & ~is_idle)
-        busy_time, sending = _covered(run, busy), np.flatnonzero(is_own & ~ops.computes)
-        kinds = np.array([call.operation.op for call in ops.calls])[ops.call[sending]]
+        unsized = np.array([unsized_kind(tag) or "" for tag in ops.tags])
+        communicates = ~ops.computes | (unsized != "")[ops.tag]
+        busy = np.flatnonzero(is_own & ~communicates & ~is_idle)
+        busy_time, sending = _covered(run, busy), np.flatnonzero(is_own & communicates)
+        operations = np.array([call.operation.op for call in ops.calls])[ops.call[sending]]
+        kinds = np.where(ops.computes[sending], unsized[ops.tag[sending]], operations)
         rows: list[tuple[str | float, ...]] = []
         for kind in np.unique(kinds).tolist():
             own = sending[kinds == kind]
             time = _covered(run, own)
             exposed = min(max(_covered(run, np.append(busy, own)) - busy_time, 0.0), time)
-            size, recorded = ops.amount[own].sum(), self._recording.seconds[own].sum()
+            size = np.nan if ops.computes[own[0]] else ops.amount[own].sum()
+            recorded = self._recording.seconds[own].sum()
             rows.append((kind, len(own), size, recorded, time, time - exposed, exposed))
         return rows
 
@@ -101,7 +114,8 @@ class Trace(Workload):
         recorded = (
             "" if self.step_time is None else f" of {format_time(self.step_time)}, as recorded"
         )
-        return super()._facts() | {"steps": f"{self.steps:,}{recorded}"}
+        named = {"recorded on": self.gpu} if self.gpu else {}
+        return super()._facts() | {"steps": f"{self.steps:,}{recorded}"} | named
 
 
 def _covered(run: Run, ops: Ints) -> float:

@@ -10,6 +10,17 @@ HOST, GAP, WAIT = "host", "gap", "wait"
 """The tags of time in which the GPU computes nothing."""
 AS_RECORDED = "as recorded"
 """The tag of communication that keeps its recorded time."""
+_UNSIZED = f", {AS_RECORDED}"
+
+
+def unsized_tag(kind: object) -> str:
+    """The tag of communication that keeps its recorded time as its size or its peer is unknown."""
+    return f"{kind}{_UNSIZED}"
+
+
+def unsized_kind(tag: str) -> str | None:
+    """The kind that `unsized_tag` was given, or None for any other tag."""
+    return tag.removesuffix(_UNSIZED) if tag.endswith(_UNSIZED) else None
 
 
 class Group(NamedTuple):
@@ -19,6 +30,14 @@ class Group(NamedTuple):
     ranks: tuple[int, ...] | None = None
     """None for all ranks."""
     label: str = ""
+
+
+class TokenExchange(NamedTuple):
+    """An all-to-all by DeepEP's normal kernels. Its size counts each token `top_k` times."""
+
+    phase: str
+    """The dispatch or the combine."""
+    top_k: int
 
 
 class Message(NamedTuple):
@@ -34,7 +53,7 @@ class Message(NamedTuple):
     is_shard: bool = False
     """Whether `size` is one rank's share of the buffer."""
     peer: int = -1
-    channel: int = 0
+    channel: int | str = 0
     """Sends pair up with receives by their order on it."""
     blocks: bool = False
     """Whether a send cannot end before its receive has begun."""
@@ -42,6 +61,7 @@ class Message(NamedTuple):
     """The bytes of an all-to-all for each rank of the group."""
     end: float | None = None
     """When it ended, on its rank's clock."""
+    exchange: TokenExchange | None = None
 
 
 @dataclass(eq=False)
@@ -64,3 +84,5 @@ class RankTrace:
     steps: int = 1
     span: float | None = None
     """The recorded seconds of all its steps."""
+    gpu: str | None = None
+    """The GPU's name, as its driver gives it."""

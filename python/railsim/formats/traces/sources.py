@@ -23,6 +23,8 @@ KINETO, CHAKRA, SIMAI, GROUPS = "PyTorch profiler", "Chakra", "SimAI", "groups"
 _BY_SUFFIX = {".et": CHAKRA, ".json": KINETO, ".txt": SIMAI}
 _GROUP_FILES = "comm_group*.json"
 _ARCHIVES = (".tar", ".tar.gz", ".tgz")
+_OF_SIMAI = re.compile(r"^\s*\d+\s+\S+\s+-?\d+\s+\d+\s+[A-Za-z_]+\s+\d|_NPU_group:", re.M | re.I)
+"""A SimAI workload's header, or its count of layers with the start of the first."""
 _GZIP = b"\x1f\x8b"
 
 
@@ -32,6 +34,12 @@ class Source(NamedTuple):
     path: PurePath
     kind: str
     content: bytes
+
+    @property
+    def named_rank(self) -> int | None:
+        """The rank in a file's name such as rank3.json or worker-3.et."""
+        named = re.search(r"(?:rank|worker)[-_]?(\d{1,7})", self.path.name, re.IGNORECASE)
+        return int(named[1]) if named else None
 
 
 def sources(path: Path) -> Iterator[Source]:
@@ -120,7 +128,7 @@ def _kind_of(content: bytes, by_name: str | None) -> str:
     head = as_text(content[:4096])
     if re.match(r'\s*[{\[]\s*["{]', head):
         return KINETO
-    return by_name or (SIMAI if "model_parallel_npu_group" in head.lower() else CHAKRA)
+    return by_name or (SIMAI if _OF_SIMAI.search(head) else CHAKRA)
 
 
 def _refuse_past(limit: int, size: int, path: PurePath) -> None:

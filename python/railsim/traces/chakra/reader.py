@@ -13,7 +13,8 @@ from railsim._base.columns import Ints, floats, ints
 from railsim._base.errors import InputError
 from railsim._base.files import located
 from railsim.formats.traces import chakra
-from railsim.formats.traces.rank import AS_RECORDED, HOST, RECV, Group, Message, RankTrace
+from railsim.formats.traces.kernel_names import NCCL, communication_of
+from railsim.formats.traces.rank import HOST, RECV, Group, Message, RankTrace, unsized_tag
 from railsim.formats.traces.sources import GROUPS, Source, as_text
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.schedules.goals import SEND
@@ -25,6 +26,10 @@ from railsim.workloads.ops import refuse_too_many
 MAX_WAITS = 100_000_000
 _OF_MEMORY = (chakra.MEMORY_LOAD, chakra.MEMORY_STORE)
 _COMMUNICATION = (chakra.COMM_SEND, chakra.COMM_RECV, chakra.COMM_COLL)
+_NO_PEERS = (
+    "Some sends and receives have no comm_dst or comm_src. Chakra's converter drops the peers, so "
+    "read the profiler's trace instead."
+)
 
 
 class ChakraFiles:
@@ -45,8 +50,11 @@ class ChakraFiles:
         if "railsim_version" in metadata:
             self._own.add(source.path.name, metadata, self._counted(messages))
             return
-        numbers = re.findall(r"\d{1,7}", source.path.name)
-        file = _File(int(numbers[-1]) if numbers else None, self._counted(messages))
+        last = re.search(r"\.(\d{1,7})\.et", source.path.name, re.IGNORECASE)
+        rank = int(last[1]) if last else source.named_rank
+        if rank is None and (numbers := re.findall(r"\d{1,7}", source.path.name)):
+            rank = int(numbers[-1])
+        file = _File(rank, self._counted(messages))
         self._traces.append(file.trace(source.path.name))
 
     def as_written(self, name: str, dp: int | None) -> Trace | None:
@@ -123,8 +131,10 @@ class _File:
         self._awaited: list[int] = []
         self._counts: list[int] = []
         self._lane: list[int] = []
-        self._lanes: dict[tuple[str, object], int] = {}
-        """Each has a tag, and the stream or the thread whose nodes take turns."""
+        self._lanes: dict[tuple[bool, object], int] = {}
+        """Whether each is on the host, and the thread or the stream whose nodes take turns."""
+        self._tag: list[int] = []
+        self._tags: dict[str, int] = {}
         self._messages: list[Message] = []
         self._notes: dict[str, None] = {}
         for node in nodes:
@@ -145,8 +155,8 @@ class _File:
             file,
             self._rank,
             floats(self._micros) * 1e-6,
-            lane,
-            [tag for tag, _ in self._lanes],
+            ints(self._tag),
+            [*self._tags],
             np.hstack([waits, in_turn(queued, lane[queued])]),
             sorted(self._messages, key=lambda message: turn[message.node]),
             [*self._notes],
@@ -161,12 +171,16 @@ class _File:
                 if message := self._message(node, facts):
                     self._messages.append(message)
                 else:
-                    tag = AS_RECORDED
+                    tag = unsized_tag(NCCL)
+        elif "stream" in facts and not on_host and (named := communication_of(node.name)):
+            # The converter takes every kernel for compute, unless it has one of NCCL's two names.
+            tag = unsized_tag(named)
         elif not micros and (kind in _OF_MEMORY or "num_ops" in facts):
             self._notes["Nodes with no duration_micros take no time, whatever their work."] = None
         if kind == chakra.COMP and stream is None and not on_host:
             self._notes["Compute that names no stream or tid is ordered by data_deps alone."] = None
-        self._lane.append(self._lanes.setdefault((tag, stream), len(self._lanes)))
+        self._lane.append(self._lanes.setdefault((bool(on_host), stream), len(self._lanes)))
+        self._tag.append(self._tags.setdefault(tag, len(self._tags)))
         self._ids.append(node.id)
         self._micros.append(micros)
         self._awaited += (awaited := node.data_deps)
@@ -181,6 +195,10 @@ class _File:
         place, size = f"node {node.id}", count("comm_size", 2**62)
         if node.type == chakra.COMM_COLL:
             op = chakra.COLLECTIVES[count("comm_type", len(chakra.COLLECTIVES) - 1)]
+            if op == "all_to_all" and "SendRecv" in node.name and node.duration_micros and not size:
+                # This is what the converter makes of a batch of sends and receives.
+                self._notes[_NO_PEERS] = None
+                return None
             if op != "barrier" and "comm_size" not in facts:
                 self._notes["Collectives with no comm_size are timed as empty ones."] = None
             group = Group(str(facts.get("pg_name", "")))
@@ -190,10 +208,7 @@ class _File:
         if key not in facts:
             if not node.duration_micros:
                 raise InputError(f"a {op} has no {key}, and no time. Give it the peer's rank.")
-            self._notes[
-                "Sends and receives with no comm_dst or comm_src keep their recorded time on every "
-                "network. Chakra's converter drops the peers, so read the profiler's trace instead."
-            ] = None
+            self._notes[_NO_PEERS] = None
             return None
         if (peer := count(key, MAX_GPUS - 1)) == (self._rank or 0):
             raise InputError(f"{key}={peer} is this rank. Name the file after its own rank.")

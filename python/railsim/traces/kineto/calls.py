@@ -1,254 +1,154 @@
-"""Says what each NCCL kernel did, from its own args or from the host's call that launched it."""
+"""Says what each communication kernel did, from its args or from the calls that launched it."""
 
-import math
-import re
-from bisect import bisect_right
-from collections import defaultdict
-from typing import Any
-
-import msgspec
-
-from railsim._base.checks import shown, whole
-from railsim._base.columns import Floats, floats
+from railsim._base.columns import Floats
 from railsim._base.errors import InputError
 from railsim._base.files import located
-from railsim.formats.traces.kineto import MICROSECOND, Event, Events
-from railsim.formats.traces.rank import RECV, Group, Message
-from railsim.hardware.catalogue import MAX_GPUS
+from railsim.formats.traces.kernel_names import DEEPEP, NCCL, Communication, communication_of
+from railsim.formats.traces.kineto import Event, Events
+from railsim.formats.traces.rank import RECV, Message, TokenExchange
+from railsim.llm.volumes import COMBINE, DISPATCH
 from railsim.schedules.goals import SEND
+from railsim.traces.kineto.facts import (
+    Facts,
+    facts_of,
+    matrix_shape,
+    operation_in,
+    size_in,
+    splits_in,
+    tensor_bytes,
+)
+from railsim.traces.kineto.groups import ProcessGroups
+from railsim.traces.kineto.launches import Launch, launches_in, operation_of
 
-# Longer names come first, as they hold the shorter ones.
-_OPS = {"allreduce": "all_reduce", "reducescatter": "reduce_scatter", "allgather": "all_gather"}
-_OPS |= {"alltoall": "all_to_all", "barrier": "all_reduce", "sendrecv": "", "send": SEND}
-_OPS |= {op: op for op in (RECV, "broadcast", "reduce", "gather", "scatter")}
-_TYPES = {
-    1: "byte char signedchar unsignedchar bool int8 uint8",
-    2: "half bfloat16 float16 short shortint int16",
-    4: "float float32 int int32 unsignedint uint32",
-    8: "double float64 long longint longlong int64 uint64 complexfloat",
-}
-_WIDTHS = {name: width for width, names in _TYPES.items() for name in names.split()}
-_PEER = re.compile(r"nccl:(?:send|recv) (\d{1,7}) ?(?:->|<-) ?(\d{1,7})")
 # NCCL's buffer for a peer. A larger send cannot end until the receiver takes from it.
 _BUFFER = 4 * 2**20
-_MAX_NUMBERS = 2**60
-_ARGUMENTS = msgspec.json.Decoder(dict[str, Any])
 _HOW = "Record with record_shapes=True, or with PyTorch 2.3 or later."
-
-Facts = dict[str, Any]
 
 
 class Calls:
-    def __init__(self, events: Events, rank: int) -> None:
-        self._events, self._rank, self._world = events, rank, events.job.world_size
-        self.notes: list[str] = []
-        self._by_thread: dict[tuple[object, str], list[Event]] = defaultdict(list)
-        for event in events.communication:
-            self._by_thread[event.tid, event.name[:4]].append(event)
-        config = events.job.pg_config
-        listed = config if isinstance(config, list) else []
-        self._members = {str(group.pg_name): group.ranks for group in listed}
-        self._groups: dict[tuple[object, ...], Group] = {}
+    """The messages of one rank. `ends` has the second at which each of its activities ended."""
 
-    def messages(self) -> list[Message]:
-        """A kernel of which too little is known has none, and so keeps its recorded time."""
-        found, unknown = list[Message](), []
-        for node, calls in self._calls_by_kernel().items():
-            kernel, launch = self._events.nccl_kernels[node]
-            with located(kernel.place):
-                own = kernel.arguments(_ARGUMENTS) if len(calls) < 2 else {}
-                each = [self._facts_at(call) for call in calls or [launch or kernel]]
-                messages = [self._message(node, kernel, facts | own) for facts in each]
-            if all(messages):
-                found += filter(None, messages)
-            else:
-                unknown.append(kernel)
-        if unknown and not found:
-            raise InputError(f"{unknown[0].place} has no size or peer, nor has any other. {_HOW}")
-        if unknown:
-            self._note(
-                f"NCCL kernels with no size or peer, {len(unknown):,} in all, keep their recorded "
-                f"time on every network. {_HOW}"
+    def __init__(self, events: Events, rank: int, ends: Floats) -> None:
+        self._events, self._ends = events, ends
+        self._groups = ProcessGroups(events.job, rank)
+        self._notes: dict[str, None] = {}
+        self._dispatched: Facts = {}
+        """The args of Megatron's latest FusedDispatch."""
+        self.messages: list[Message] = []
+        self.unsized: dict[int, Communication] = {}
+        """By activity, the kernels of which too little is known. They keep their recorded time."""
+        self.joined: dict[int, int] = {}
+        """For each earlier kernel of a call, the last one, which has the message."""
+        for launch in launches_in(events):
+            self._add(launch)
+        self._check_that_some_have_sizes()
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self._groups.notes, *self._notes]
+
+    def _add(self, launch: Launch) -> None:
+        *earlier, node = launch.nodes
+        kernel = self._kernel(node)
+        with located(kernel.place):
+            messages = self._messages(launch, node, kernel)
+        if messages:
+            self.messages += messages
+            self.joined |= dict.fromkeys(earlier, node)
+        else:
+            self.unsized |= {one: _named(self._kernel(one)) for one in launch.nodes}
+
+    def _kernel(self, node: int) -> Event:
+        return self._events.communication_kernels[node].kernel
+
+    def _check_that_some_have_sizes(self) -> None:
+        libraries = {kind.library for kind in self.unsized.values()}
+        if libraries == {NCCL} and not self.messages:
+            place = self._kernel(min(self.unsized)).place
+            raise InputError(
+                f"{place} has no size or peer, nor has any other. {_HOW} A CUDA graph hides the "
+                "sizes, so record without one."
             )
-        return found
+        if NCCL in libraries:
+            self._notes[f"Some NCCL kernels have no size or peer. {_HOW}"] = None
 
-    def _calls_by_kernel(self) -> dict[int, list[Event]]:
-        """The `nccl:` calls of each kernel, in order of issue. A batch of sends has several."""
-        kernels, issued = self._events.nccl_kernels, self._events.gpu.issued
-        around = {
-            node: launch and self._around(launch, "nccl") for node, (_, launch) in kernels.items()
-        }
-        taken = {id(call) for call in around.values()}
-        spare = [
-            e for e in self._events.communication if e.name[:5] == "nccl:" and id(e) not in taken
-        ]
-        found, used = {}, 0
-        for node in sorted(kernels, key=issued.__getitem__):
-            (kernel, launch), call = kernels[node], around[node]
-            until = max(used, bisect_right(spare, (launch or kernel).ts, key=_start))
-            if launch is None:
-                # Calls and kernels come in the same order.
-                until = min(until, used + 1)
-            waiting, used = spare[used:until], until
-            if call and call.name != "nccl:coalesced":
-                found[node] = [call]
-            else:
-                found[node] = [one for one in waiting if _PEER.match(one.name)] or waiting[-1:]
-        return found
-
-    def _around(self, inner: Event, prefix: str) -> Event | None:
-        """The latest call of a kind on the same thread, if it has not yet returned."""
-        calls = self._by_thread.get((inner.tid, prefix), [])
-        place = bisect_right(calls, inner.ts, key=_start)
-        return (
-            calls[place - 1]
-            if place and inner.ts <= calls[place - 1].ts + calls[place - 1].dur
-            else None
-        )
-
-    def _facts_at(self, call: Event) -> Facts:
-        facts: Facts = {}
-        if record := self._around(call, "reco"):
-            facts |= record.arguments(_ARGUMENTS) | {"Input Dims": None}
-        if (outer := self._around(call, "c10d")) and outer.name.endswith("_base_"):
-            facts["buffers"] = outer.arguments(_ARGUMENTS).get("Input Dims")
-        if call.name.startswith("nccl:"):
-            facts |= call.arguments(_ARGUMENTS) | {"call": call.name}
-        return facts
+    def _messages(self, launch: Launch, node: int, kernel: Event) -> list[Message]:
+        """All that a kernel sent, or nothing if some of that is unknown."""
+        own, calls = facts_of(kernel), launch.calls or [{}]
+        if operation_of(own) or (len(calls) == 1 and "Collective name" not in own):
+            calls = [calls[-1] | own]
+        found = [self._message(node, kernel, facts) for facts in calls]
+        if found == [None] and launch.operator and not launch.calls:
+            found = [self._by_operator(node, kernel, launch.operator)]
+        messages = [message for message in found if message]
+        ops = {message.op for message in messages}
+        if len(messages) < len(found):
+            return []
+        if ops <= {SEND, RECV} or len(messages) == 1:
+            return messages
+        # NCCL runs a batch of like collectives as one.
+        total = sum(message.size for message in messages)
+        return [messages[0]._replace(size=total, splits=None)] if len(ops) == 1 else []
 
     def _message(self, node: int, kernel: Event, facts: Facts) -> Message | None:
-        names = (facts.get("Collective name"), facts.get("call"), kernel.name.partition("(")[0])
-        op = next(filter(None, map(_operation, names)), None)
-        size = _size(facts, "barrier" in str(names[:2]))
-        if op is None or size is None:
+        action = _named(kernel).action
+        by_name = "all_to_all" if action in (DISPATCH, COMBINE) else action
+        op = operation_of(facts) or operation_in(by_name or kernel.name.partition("(")[0])
+        if op is None or (size := size_in(facts, op)) is None:
             return None
-        group = self._group(op, facts)
-        end = float(self._events.gpu.end[node]) * MICROSECOND
+        group = self._groups.of_call(facts, op)
+        end = float(self._ends[node])
         message = Message(node, op, size, kernel.place, group, op == "all_gather", end=end)
         if op in (SEND, RECV):
-            peer = self._peer(op, facts, group)
-            return None if peer is None else message._replace(peer=peer, blocks=size > _BUFFER)
-        if op == "all_to_all":
-            return message._replace(
-                splits=_splits(facts, size, len(group.ranks or ()) or self._world)
-            )
-        return message
+            if (peer := self._groups.peer(facts, op, group)) is None:
+                return None
+            return message._replace(peer=peer, channel=group.name, blocks=size > _BUFFER)
+        if op != "all_to_all":
+            return message
+        if "..." in str(facts.get("In split size")):
+            self._notes[
+                "The profiler lists at most 30 of an all-to-all's splits. In larger groups, each "
+                "rank's bytes go evenly to all."
+            ] = None
+        return message._replace(splits=splits_in(facts, size, self._groups.size(group)))
 
-    def _group(self, op: str, facts: Facts) -> Group:
-        size = _count(facts, "Group size") or _size_from_buffers(op, facts)
-        texts = ("Process Group Name", "Process Group Ranks", "Process Group Description")
-        name, listed, label = (str(facts.get(key, "")) for key in texts)
-        if (key := (name, listed, size)) not in self._groups:
-            ranks = self._ranks(name, listed, size)
-            if ranks and (
-                self._rank not in ranks or len(set(ranks)) < len(ranks) or min(ranks) < 0
-            ):
-                raise InputError(f"{shown('its group', ranks)} must hold rank {self._rank} once.")
-            is_all = ranks is None or ranks == [*range(self._world or 0)]
-            label = "" if label == "undefined" else label
-            self._groups[key] = Group(name, None if is_all else tuple(ranks or ()), label)
-        return self._groups[key]
-
-    def _ranks(self, name: str, listed: str, size: int | None) -> list[int] | None:
-        if members := self._members.get(name):
-            return members
-        ranks = [int(rank) for rank in re.findall(r"\d{1,7}", listed)]
-        if ranks and "..." not in listed:
-            return ranks
-        if size is None:
-            self._note(
-                "Collectives with no process group are taken to be over all ranks. PyTorch 2.3 "
-                "and later record the groups."
-            )
-        if size is None or size == self._world:
+    def _by_operator(self, node: int, kernel: Event, operator: Event) -> Message | None:
+        """A call that bypasses torch.distributed has only the shapes of its operator's inputs."""
+        facts, named = facts_of(operator), _named(kernel)
+        message = Message(node, "all_reduce", 0.0, kernel.place, end=float(self._ends[node]))
+        if operator.name == "FusedDispatch":
+            self._dispatched = facts
+        if operator.name.startswith("Fused"):
+            return self._token_exchange(message, kernel)
+        group, sizes = self._groups.the_only_one(), tensor_bytes(facts)
+        if group is None or not sizes or named.action not in ("", "all_reduce"):
             return None
-        whole("Group size", size, most=self._world or MAX_GPUS)
-        if len(ranks) > 1:
-            # The profiler cuts a long list short.
-            return [ranks[0] + (ranks[1] - ranks[0]) * place for place in range(size)]
-        self._note(
-            f"The members of a group of {size} are not recorded, and are taken to be consecutive "
-            "ranks. PyTorch 2.3 and later record them."
-        )
-        return [self._rank // size * size + place for place in range(size)]
+        if named.library != NCCL:
+            self._notes[f"The all-reduces of {operator.name} are timed as NCCL's."] = None
+        return message._replace(size=float(sizes[0]), group=group)
 
-    def _peer(self, op: str, facts: Facts, group: Group) -> int | None:
-        """Peers are recorded by their place in the group."""
-        place = _count(facts, "Dst Rank" if op == SEND else "Src Rank")
-        members = group.ranks or range(self._world or MAX_GPUS)
-        if place is None and (named := _PEER.match(facts.get("call", ""))):
-            place = int(named[2]) if int(named[1]) == members.index(self._rank) else None
-        if place is None or place >= len(members) or members[place] == self._rank:
+    def _token_exchange(self, message: Message, kernel: Event) -> Message | None:
+        """A layer's combine and both its backward passes move the tokens of its dispatch.
+
+        The first inputs of Megatron's FusedDispatch are the tokens, and the experts of each.
+        """
+        library, phase = _named(kernel)
+        for_throughput = "internode_ll" not in kernel.name and "elastic" not in kernel.name
+        if library != DEEPEP or phase not in (DISPATCH, COMBINE) or not for_throughput:
             return None
-        return members[place]
-
-    def _note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
-
-
-def _start(event: Event) -> float:
-    return event.ts
-
-
-def _operation(name: object) -> str | None:
-    plain = str(name).lower().replace("_", "")
-    return next((op for spelled, op in _OPS.items() if spelled in plain), None)
+        group, sizes = self._groups.of_experts(), tensor_bytes(self._dispatched)
+        _, top_k = matrix_shape(self._dispatched, 1) or (0, 0)
+        if group is None or not sizes or not top_k:
+            return None
+        self._notes[
+            "DeepEP's sizes come from the shapes of FusedDispatch. The trace does not say where "
+            "tokens went, so they go evenly to all experts."
+        ] = None
+        exchange, size = TokenExchange(phase, top_k), float(sizes[0] * top_k)
+        return message._replace(op="all_to_all", size=size, group=group, exchange=exchange)
 
 
-def _count(facts: Facts, key: str) -> int | None:
-    """The profiler writes a negative number where it knows none."""
-    if (given := facts.get(key)) is None:
-        return None
-    count = whole(key, given, least=-_MAX_NUMBERS, most=_MAX_NUMBERS)
-    return count if count >= 0 else None
-
-
-def _numbers(shape: object) -> int:
-    """In a tensor of this shape, or in a list of tensors."""
-    if not isinstance(shape, list):
-        raise InputError(f"{shown('Input Dims', shape)} is not a shape.")
-    if shape and isinstance(shape[0], list):
-        return sum(map(_numbers, shape))
-    count = math.prod(whole("Input Dims", n, least=0, most=_MAX_NUMBERS) for n in shape[:64])
-    return whole("the product of Input Dims", count, least=0, most=_MAX_NUMBERS)
-
-
-def _width(kind: object) -> int | None:
-    name = re.sub(r"c10::|torch\.|[ _]", "", str(kind).lower())
-    return 1 if name.startswith(("float8", "float4")) else _WIDTHS.get(name)
-
-
-def _size(facts: Facts, is_barrier: bool) -> float | None:
-    """The bytes that this rank puts in."""
-    if is_barrier:
-        return 1.0
-    if (numbers := _count(facts, "In msg nelems")) is not None and (
-        width := _width(facts.get("dtype"))
-    ):
-        return float(numbers * width)
-    shapes, kinds = facts.get("Input Dims"), facts.get("Input type")
-    if not (shapes and kinds and isinstance(shapes, list) and isinstance(kinds, list)):
-        return None
-    widths = [_width(kind) for kind in kinds]
-    sizes = [_numbers(shape) * width for shape, width in zip(shapes, widths, strict=False) if width]
-    return float(sum(sizes)) if sizes else None
-
-
-def _size_from_buffers(op: str, facts: Facts) -> int | None:
-    """The ranks of a gather or a scatter, from how much larger one of its two buffers is."""
-    if op not in ("all_gather", "reduce_scatter"):
-        return None
-    buffers = [_count(facts, key) for key in ("In msg nelems", "Out msg nelems")]
-    if None in buffers and isinstance(shapes := facts.get("buffers"), list):
-        buffers = [*map(_numbers, shapes[:2])]
-    sizes = sorted(filter(None, buffers))
-    return sizes[1] // sizes[0] if len(sizes) == 2 and sizes[0] < sizes[1] else None
-
-
-def _splits(facts: Facts, size: float, ranks: int | None) -> Floats | None:
-    listed = str(facts.get("In split size", ""))
-    rows = floats(re.findall(r"\d{1,18}", listed))
-    if "..." in listed or len(rows) != ranks or not rows.any():
-        return None
-    return floats(rows * size / rows.sum())
+def _named(kernel: Event) -> Communication:
+    named = communication_of(kernel.name)
+    assert named is not None
+    return named

@@ -48,7 +48,7 @@ def _stalls(gpu: Activities, in_stream: Ints) -> Ints:
     late = np.flatnonzero(gpu.start > ready)
     ended = [
         latest(gpu.end, among, gpu.start[late] + slack)
-        for among in (gpu.is_nccl, ~gpu.is_nccl)
+        for among in (gpu.communicates, ~gpu.communicates)
         for slack in (0.0, _ROUNDING)
     ]
     later, earlier = waits = np.array([np.tile(late, len(ended)), np.hstack(ended)])
@@ -59,10 +59,10 @@ def _stalls(gpu: Activities, in_stream: Ints) -> Ints:
 
 def _next_steps(gpu: Activities, step_starts: Floats) -> Ints:
     """A step's compute waits for the collectives of the step before."""
-    first = earliest(gpu.issued, ~gpu.is_nccl, step_starts)
+    first = earliest(gpu.issued, ~gpu.communicates, step_starts)
     waits = [np.empty((2, 0), np.int64)]
-    for stream in np.unique(gpu.stream[gpu.is_nccl]):
-        own = gpu.is_nccl & (gpu.stream == stream)
+    for stream in np.unique(gpu.stream[gpu.communicates]):
+        own = gpu.communicates & (gpu.stream == stream)
         waits.append(np.array([first, latest(gpu.issued, own, step_starts)]))
     return np.hstack(waits)
 
@@ -94,12 +94,14 @@ def _by_the_hosts_calls(events: Events) -> list[Ints]:
         own, moments = gpu.thread == thread, calls.start[calls.thread == thread]
         before, until = np.searchsorted(moments, gpu.issued[pairs[::-1, own[later]]])
         has_waited[own[later]] = until > before
-        fed = np.flatnonzero(own & gpu.is_nccl)
-        waits.append(np.array([fed, latest(gpu.issued, own & ~gpu.is_nccl, gpu.issued[fed])]))
+        fed = np.flatnonzero(own & gpu.communicates)
+        waits.append(np.array([fed, latest(gpu.issued, own & ~gpu.communicates, gpu.issued[fed])]))
     # Without those calls, only a collective that nothing ran beside is seen to be awaited.
-    follows = has_waited if len(calls.start) else gpu.is_nccl[earlier] & ~gpu.is_nccl[later]
-    free = later[has_waited & ~gpu.is_nccl[later] & ~gpu.is_nccl[earlier]]
-    newest = latest(gpu.issued, gpu.is_nccl, gpu.issued[free])
-    ended = latest(gpu.end, gpu.is_nccl, gpu.start[free] + _ROUNDING)
+    follows = (
+        has_waited if len(calls.start) else gpu.communicates[earlier] & ~gpu.communicates[later]
+    )
+    free = later[has_waited & ~gpu.communicates[later] & ~gpu.communicates[earlier]]
+    newest = latest(gpu.issued, gpu.communicates, gpu.issued[free])
+    ended = latest(gpu.end, gpu.communicates, gpu.start[free] + _ROUNDING)
     awaited = np.where(gpu.end[newest] <= gpu.start[free] + _ROUNDING, newest, ended)
     return [*waits, pairs[:, follows], ints([free, awaited])]

@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from railsim._base.columns import Bools, Floats, Ints
-from railsim.formats.traces.kineto import Activities, Events
+from railsim._base.units import format_time
+from railsim.formats.traces.kineto import MICROSECOND, Activities, Events
+from railsim.traces.kineto.backlog import Graph, without_backlog
 from railsim.traces.kineto.streams import NONE, latest, waits_between_streams
 from railsim.traces.order import in_turn
 
@@ -30,6 +32,8 @@ class Timeline(NamedTuple):
     is_gap: Bools
     """For each of the other nodes."""
     waits: Ints
+    ends: Floats
+    """When each node ends. The latest of these is the recorded time of the steps."""
     notes: list[str]
 
 
@@ -47,7 +51,8 @@ def timeline_of(events: Events) -> Timeline:
     between = waits_between_streams(events, in_stream)
     # A kernel may begin just before the one ahead of it has ended.
     ends = gpu.end.copy()
-    ends[in_stream[1]] = np.minimum(ends[in_stream[1]], gpu.start[in_stream[0]])
+    behind, ahead = in_stream[:, ~gpu.is_backlog[in_stream[0]]]
+    ends[ahead] = np.minimum(ends[ahead], gpu.start[behind])
     moments, returns = _host(events)
     host, launched = count + np.arange(len(moments)), np.flatnonzero(gpu.is_launched)
     begins = np.append(0.0, moments[:-1])
@@ -61,17 +66,21 @@ def timeline_of(events: Events) -> Timeline:
         [host[1:], host[:-1]],
         [host[returns[0]], returns[1]],
     ]
-    start, end = np.append(gpu.start, begins), np.append(ends, moments)
-    gaps, with_gaps = _with_gaps(start, end, np.hstack(waits))
-    is_gap = np.arange(len(moments) + len(gaps)) >= len(moments)
-    return Timeline(np.append(end - start, gaps), is_gap, with_gaps, _notes(events))
+    graph = _with_gaps(np.append(gpu.start, begins), np.append(ends, moments), np.hstack(waits))
+    gaps = np.arange(host[-1] + 1, len(graph.end))
+    if gpu.is_backlog.any():
+        graph = without_backlog(graph, gpu, host)
+    is_gap = np.isin(np.arange(count, len(graph.end)), gaps)
+    notes = _notes(events, graph.end.max())
+    return Timeline(graph.end - graph.start, is_gap, graph.waits, graph.end, notes)
 
 
 def _host(events: Events) -> tuple[Floats, Ints]:
     """The host's moments, and the waits by which some of them follow an activity."""
     gpu = events.gpu
     if not gpu.is_launched.any():
-        return np.array([0.0, events.span + _INSTANT]), np.array([[1], [gpu.end.argmax()]])
+        last = max(events.closing, gpu.end.max())
+        return np.array([0.0, last + _INSTANT]), np.array([[1], [gpu.end.argmax()]])
     calls = [*_syncs(events), _copies(gpu), _full_queues(gpu)]
     start, end, awaited = (np.hstack(column) for column in zip(*calls, strict=True))
     end = np.maximum(end, start + _INSTANT)
@@ -137,8 +146,8 @@ def _pending(gpu: Activities, moments: Floats) -> Ints:
     return pending
 
 
-def _with_gaps(start: Floats, end: Floats, waits: Ints) -> tuple[Floats, Ints]:
-    """A gap for each node that began later than all that it waits for had ended.
+def _with_gaps(start: Floats, end: Floats, waits: Ints) -> Graph:
+    """The same graph, and a gap for each node that began after all that it waits for had ended.
 
     The gap follows only the last of those. So the latency of a launch no longer counts once a
     slower network has put the GPU behind the host.
@@ -146,15 +155,24 @@ def _with_gaps(start: Floats, end: Floats, waits: Ints) -> tuple[Floats, Ints]:
     later, earlier = waits = waits[:, np.lexsort((end[waits[1]], waits[0]))]
     is_last = np.diff(later, append=NONE) != 0
     late = np.flatnonzero(is_last & (start[later] > end[earlier]))
-    durations, gaps = start[later[late]] - end[earlier[late]], len(start) + np.arange(len(late))
+    gaps = len(start) + np.arange(len(late))
+    start, end = np.append(start, end[earlier[late]]), np.append(end, start[later[late]])
     into_gaps = np.array([gaps, earlier[late]])
     waits[1, late] = gaps
-    return durations, np.hstack([waits, into_gaps])
+    return Graph(start, end, np.hstack([waits, into_gaps]))
 
 
-def _notes(events: Events) -> list[str]:
+def _notes(events: Events, span: float) -> list[str]:
     gpu, notes = events.gpu, []
-    if gpu.is_nccl.any() and not events.stream_waits:
+    if gpu.is_backlog.any():
+        notes.append(
+            f"For {format_time(gpu.backlog_end * MICROSECOND)} the GPU ran kernels "
+            "that were launched before the first step. They and the delay that they caused are "
+            "left out."
+        )
+    if len(events.step_starts) and span > 1.01 * events.closing:
+        notes.append("The GPU ends well after the last ProfilerStep, and that time counts.")
+    if gpu.communicates.any() and not events.stream_waits:
         notes.append(
             "Which kernels wait for a collective is inferred from their times. To record it, give "
             "the profiler experimental_config=_ExperimentalConfig(enable_cuda_sync_events=True)."
