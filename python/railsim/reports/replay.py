@@ -42,14 +42,32 @@ class Replay:
         steps = "one step" if trace.steps == 1 else f"the mean of {trace.steps:,} steps"
         return f"{trace.name} on {trace.n_gpus:,} GPUs of {domain}: {steps}"
 
+    @cached_property
+    def caveat(self) -> str:
+        """Why the runs do not compare the networks, or nothing if they do."""
+        own = self.kinds.filter(network=self.names[0])
+        if own.is_empty():
+            return "The trace has no communication between GPUs, so no network changes its step."
+        unsized, sized = own.filter(pl.col("bytes").is_null()), own.drop_nulls("bytes")
+        timed = sized.select(pl.max_horizontal("recorded", "time").sum()).item()
+        if unsized["time"].sum() <= timed:
+            return ""
+        return (
+            f"This trace cannot compare networks: it has no sizes for {'most' if timed else 'any'} "
+            f"of its communication ({', '.join(unsized['kind'])}). Describe the job to railsim "
+            "plan instead, or see whether record_shapes=True and no CUDA graphs give the sizes."
+        )
+
     @property
     def notes(self) -> list[str]:
-        kept = "Compute keeps its recorded time, whichever GPU the cluster has."
+        where = f" on {self.trace.gpu}" if self.trace.gpu else ""
+        kept = f"Compute keeps its recorded time{where}, whichever GPU the cluster has."
         return [kept, *dict.fromkeys(note for run in self.runs for note in run.notes)]
 
     @cached_property
     def steps(self) -> pl.DataFrame:
-        """A row for each network."""
+        """A row for each network. With a `caveat`, there is no difference to state."""
+        difference = pl.col("predicted_step") / pl.col("recorded_step") - 1
         predicted = [run.time / self.trace.steps for run in self.runs]
         return (
             pl.DataFrame({"network": self.names})
@@ -57,7 +75,7 @@ class Replay:
                 recorded_step=pl.lit(self.trace.step_time, pl.Float64),
                 predicted_step=pl.Series(predicted),
             )
-            .with_columns(difference=pl.col("predicted_step") / pl.col("recorded_step") - 1)
+            .with_columns(difference=pl.lit(None, pl.Float64) if self.caveat else difference)
         )
 
     @cached_property
@@ -69,7 +87,7 @@ class Replay:
         )
 
     def write(self, path: FilePath) -> Path:
-        blocks: list[Block] = [steps_chart(self.steps), _readable(self.steps)]
+        blocks: list[Block] = [self.caveat or steps_chart(self.steps), _readable(self.steps)]
         if self.kinds.height:
             blocks += [
                 Heading("Communication of one GPU in one step"),
