@@ -1,16 +1,28 @@
 """Reads a model's shape from the `config.json` that Hugging Face publishes with it."""
 
 import json
+import re
 from typing import Any
 
 from railsim._base.checks import shown
 from railsim._base.errors import InputError
 from railsim._base.files import FilePath, as_path, located, read_text
 from railsim.formats.jobs.architectures import ARCHITECTURES, Shape
+from railsim.formats.jobs.architectures.experts import EXPERT_COUNTS
 from railsim.formats.jobs.config import Config
 from railsim.llm.model import Model
 
 _TOWERS = {"vision_config": "vision", "audio_config": "audio"}
+# The keys of the files for quantization, adapters, sampling and the tokenizer.
+_BESIDE_A_CONFIG = {"quantization", "quant_algo", "peft_type", "eos_token_id", "tokenizer_class"}
+# For each kind of model that a `Model` cannot describe, a key that marks it and its usual names.
+_OTHER_KINDS = {
+    "an encoder-decoder model": ("is_encoder_decoder", r"t5\b|bart\b|whisper"),
+    "a diffusion model": ("_diffusers_version", r"diffusion"),
+    "an encoder": ("type_vocab_size", r"bert|maskedlm"),
+    "a model of images or sound": ("patch_size", r"\b(vit|clip|siglip|wav2vec2)"),
+    "a recurrent model with no attention": ("rescale_every", r"^(falcon_)?mamba|rwkv|xlstm"),
+}
 
 
 def read_model(path: FilePath, *, seq_len: int | None = None) -> Model:
@@ -23,16 +35,17 @@ def read_model(path: FilePath, *, seq_len: int | None = None) -> Model:
     file = file / "config.json" if file.is_dir() else file
     text = read_text(file)
     with located(file):
-        config = _language_model(_parse(text))
-        kind = _architecture(config)
+        entries = _parse(text)
+        config = _language_model(entries, seq_len)
+        kind = _architecture(Config(entries), config)
         shape: Shape = {}
         for feature in ARCHITECTURES[kind]:
             shape |= feature(config, shape)
         _refuse_unread_experts(config, kind, shape)
         name = str(config.entries.get("_name_or_path") or "").rstrip("/.").rpartition("/")[2]
         fallback = kind if file.stem == "config" else file.stem.removesuffix("_config")
-        length = config.trained_length() if seq_len is None else seq_len
-        return Model(name=name or fallback, seq_len=length, notes=tuple(config.notes), **shape)
+        shape |= {"seq_len": config.trained_length()}
+        return Model(name=name or fallback, notes=tuple(config.notes), **shape)
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -45,10 +58,10 @@ def _parse(text: str) -> dict[str, Any]:
     return entries
 
 
-def _language_model(entries: dict[str, Any]) -> Config:
+def _language_model(entries: dict[str, Any], seq_len: int | None) -> Config:
     """The config, with the entries of any `text_config` laid over the outer ones."""
     text = entries.get("text_config")
-    config = Config(entries | (Config(text).entries if isinstance(text, dict) else {}))
+    config = Config(entries | (Config(text).entries if isinstance(text, dict) else {}), seq_len)
     if towers := [tower for key, tower in _TOWERS.items() if entries.get(key)]:
         config.notes.append(
             f"Only the language model is read, with no {' or '.join(towers)} tower."
@@ -58,17 +71,30 @@ def _language_model(entries: dict[str, Any]) -> Config:
     return config
 
 
-def _architecture(config: Config) -> str:
-    kind = config.entries.get("model_type")
-    if (plain := str(kind).lower().removesuffix("_text")) in ARCHITECTURES:
-        return plain
-    classes = config.entries.get("architectures")
+def _architecture(outer: Config, config: Config) -> str:
+    """The outer type comes first, since MiniMax-M3's `text_config` may have the type of M2."""
+    kind, classes = config.entries.get("model_type"), config.entries.get("architectures")
+    for given in (outer.entries.get("model_type"), kind):
+        if (plain := str(given).lower().removesuffix("_text")) in ARCHITECTURES:
+            return plain
+    if "DeepseekV4ForCausalLM" in str(classes):
+        # SGLang's copies have a type of their own, which names no version.
+        return "deepseek_v4"
     named = f" ({shown('architectures', classes)})" if classes else ""
     problem = "model_type is missing" if kind is None else f"{shown('model_type', kind)} is unknown"
-    raise InputError(
-        f"{problem}{named}. railsim reads {', '.join(sorted(ARCHITECTURES))}. Describe others with "
-        "rs.Model."
-    )
+    raise InputError(f"{problem}{named}. {_what_it_is(config)}")
+
+
+def _what_it_is(config: Config) -> str:
+    """The kind of a config that railsim cannot read, and what would work."""
+    keys = {key for key, value in config.entries.items() if value}
+    if "model_type" not in keys and keys & _BESIDE_A_CONFIG:
+        return "This file goes with a model and has no shape. Use the model's config.json."
+    names = f"{config.entries.get('model_type')} {config.entries.get('architectures')}".lower()
+    for kind, (key, name) in _OTHER_KINDS.items():
+        if key in keys or re.search(name, names):
+            return f"It is {kind}, and railsim describes only decoder-only transformers."
+    return f"railsim reads {', '.join(sorted(ARCHITECTURES))}. Describe others with rs.Model."
 
 
 def _refuse_unread_experts(config: Config, kind: str, shape: Shape) -> None:
@@ -76,6 +102,6 @@ def _refuse_unread_experts(config: Config, kind: str, shape: Shape) -> None:
 
     Some derived models keep a dense model's type, and add experts in code of their own.
     """
-    for key in ("num_local_experts", "num_experts", "n_routed_experts"):
+    for key in EXPERT_COUNTS:
         if "experts" not in shape and config.count(key, default=0) > 1:
             raise InputError(f"{key} is set, and a {kind} has no experts. Use rs.Model.")
