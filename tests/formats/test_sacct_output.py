@@ -64,9 +64,16 @@ def test_two_columns_of_free_text_are_told_apart_by_what_lies_between_them(read)
     assert read(job, fields=fields).table.equals(read(job).table)
 
 
-def test_another_delimiter_is_not_quoted_either(read):
-    jobs = [{"JobName": '"a;b'}, {"JobID": "2"}]
-    assert read(*jobs, fields=["JobName", *FIELDS], separator=";").table.equals(read(*jobs).table)
+@pytest.mark.parametrize("separator", ";,")
+def test_another_delimiter_is_not_quoted_either(read, separator):
+    jobs = [{"JobName": f'"a{separator}b'}, {"JobID": "2"}]
+    table = read(*jobs, fields=["JobName", *FIELDS], separator=separator).table
+    assert table.equals(read(*jobs).table)
+
+
+def test_it_may_have_been_saved_again_as_csv(read):
+    quoted = {"JobName": '"a,""b"', "AllocTRES": '"cpu=8,gres/gpu=8"'}
+    assert read(quoted, fields=["JobName", *FIELDS], separator=",").table.equals(read({}).table)
 
 
 @pytest.mark.parametrize(
@@ -143,8 +150,8 @@ def test_elapsed_is_read_as_slurm_writes_it(read, elapsed, seconds):
     ("job", "fields", "message"),
     [
         ({"AllocTRES": "cpu=8,gres/g"}, FIELDS, "line 2: AllocTRES.*is whole"),
-        ({"JobName": "two\nlines"}, ["JobName", *FIELDS], "line 2: 1 cells under 8.*line break"),
-        ({"State": "A|B"}, FIELDS, "line 2: 8 cells under 7 columns"),
+        ({"JobName": "two\nlines"}, ["JobName", *FIELDS], "line 2: .* has 1.*line break"),
+        ({"State": "A|B"}, FIELDS, "line 2: .* has 8. It is not clear"),
         ({"JobName": "batch"}, ["JobName", *FIELDS[1:]], "line 2: 'batch' is a step"),
         ({"Submit": "08:00:00"}, FIELDS, "SLURM_TIME_FORMAT"),
         ({"AllocTRES": "cpu=8"}, FIELDS, "AccountingStorageTRES"),

@@ -45,6 +45,7 @@ def test_seconds_that_pass_through_such_numbers_stay_seconds(arrivals):
     ("header", "cells"),
     [
         ("arrival", ["2026/01/05 08:00", "2026/01/05 14:00"]),
+        ("arrival", ["5 Jan 2026 8:00", "05.01.2026 14:00:00"]),
         ("Arrival time (UTC)", ["1767600000", "1767621600"]),
         ("arrival_time_ms", ["1767600000000", "1767621600000"]),
         ("Arrival in hours", ["0:00", "6:00"]),
@@ -104,3 +105,28 @@ def test_a_table_in_memory_is_in_seconds_with_a_note_if_it_looks_like_serial_dat
     cluster = rs.rail_only("dgx-h100", gpus=8)
     assert "serial dates" in rs.tenants(cluster, jobs).notes[0]
     assert "serial dates" not in str(rs.tenants(cluster, jobs.with_columns(arrival=0)))
+    requests = jobs.select("arrival", input_tokens=10, output_tokens=2)
+    assert "serial dates" in rs.serve(cluster, "llama3-8b", rs.Deployment(), requests).notes[0]
+
+
+def test_other_numbers_of_a_table_show_what_a_point_or_a_comma_means(tmp_path):
+    def durations(*cells):
+        rows = "".join(f"0;8;{cell}\n" for cell in cells)
+        (path := tmp_path / "jobs.csv").write_text(f"arrival;gpus;duration\n{rows}")
+        return read_job_table(path).table["duration"].to_list()
+
+    assert durations("7.200", "1.5") == durations("7,200", "1,5") == [7.2, 1.5]
+    for cells in (["7.200", "900"], ["7.200", "1,5"], ["7,200", "900"], ["7,200", "1.5"]):
+        with pytest.raises(rs.InputError, match=r"line 2: .*'7.200'"):
+            durations(*cells)
+
+
+def test_a_count_may_have_an_exponent(tmp_path):
+    (path := tmp_path / "requests.csv").write_text("input_tokens,output_tokens\n3.74E+02,1e3\n")
+    assert rs.read_requests(path).rows() == [(374, 1000)]
+
+
+def test_an_empty_file_of_prices_is_not_the_default_list(tmp_path):
+    (path := tmp_path / "prices.toml").touch()
+    with pytest.raises(rs.InputError, match="is empty"):
+        rs.cost(rs.rail_only("dgx-h100", gpus=16), prices=path)

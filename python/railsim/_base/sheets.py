@@ -17,6 +17,7 @@ _LINES_ABOVE_A_HEADER = 50
 # A cell such as #N/A or #DIV/0! is a spreadsheet's error, and its row must not be passed over.
 _COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}\.\d{3}\D*")
+_WITH_A_COMMA = re.compile(r"(-?\d+),(\d+)(\D*|[eE][-+]?\d+)")
 _WITH_A_UNIT = re.compile(r"\W*([a-z]+)(?:[\W_]+(?:in[\W_]+)?(.*?))?[\s)\]]*", re.IGNORECASE)
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|average|mean)( \(.*\))? ?:?", re.IGNORECASE)
 # What a total may hold: a number with any unit, a time such as 1-02:30:00, or a dash. No date.
@@ -28,6 +29,36 @@ Splitter = Callable[[str], list[str]]
 class _Record(NamedTuple):
     line: int
     cells: list[str]
+
+
+class _DecimalMarks(NamedTuple):
+    """1,250 and 1.250 each have two meanings. The table's other numbers may show which holds."""
+
+    has_commas: bool
+    has_points: bool
+    """Whether some number has that mark where it can only be a decimal one."""
+    point_may_group: bool
+
+    @staticmethod
+    def of(text: str, separator: str) -> "_DecimalMarks":
+        def is_decimal(mark: str) -> bool:
+            figure = rf"(0{mark}\d++|\d++{mark}(\d\d?|\d{{4,}}+))(?![\d.,])"
+            return bool(re.search(rf'[\n{separator}][ "]*+{figure}', text))
+
+        if separator == ",":
+            return _DecimalMarks(has_commas=False, has_points=True, point_may_group=False)
+        has_commas, has_points = is_decimal(","), is_decimal(r"\.")
+        # Spreadsheets write semicolons in the countries where a point marks thousands.
+        may_group = has_commas or (separator == ";" and not has_points)
+        return _DecimalMarks(has_commas, has_points, may_group)
+
+    def with_decimal_point(self, cell: str) -> str:
+        """A number that is still in doubt stays as it is, and its reader refuses it."""
+        match = _WITH_A_COMMA.fullmatch(cell)
+        is_decimal = self.has_commas and not self.has_points
+        if match and (is_decimal or len(match[2]) != 3 or match[1] == "0"):
+            return f"{match[1]}.{match[2]}{match[3]}"
+        return cell
 
 
 class Sheet:
@@ -56,7 +87,7 @@ class Sheet:
                     self._above, self.separator = number, separator
                     self.has_quoted_header = '"' in line
                     self._required = [fields.index(field) for field in required]
-                    self._has_decimal_commas = separator == ";" and bool(re.search(r"\d,\d", text))
+                    self._marks = _DecimalMarks.of(text, separator)
                     self._refuse_repeated_columns()
                     return
                 if len(missing) < len(lacking):
@@ -142,13 +173,14 @@ class Sheet:
                 f"{self._place}, line {line}: {len(cells)} cells under {len(self.headers)} "
                 f"columns. Quote a cell that holds {self.separator!r}."
             )
-        if self._has_decimal_commas and (grouped := [*filter(_GROUPED.fullmatch, cells)]):
+        if self._marks.point_may_group and (grouped := [*filter(_GROUPED.fullmatch, cells)]):
+            where = "beside decimal commas" if self._marks.has_commas else "between semicolons"
             raise InputError(
-                f"{self._place}, line {line}: beside decimal commas, {grouped[0][:20]!r} may be in "
-                "thousands. Write it without the point."
+                f"{self._place}, line {line}: {where}, {grouped[0][:20]!r} may be in thousands. "
+                "Write it without the point."
             )
         if self.separator != ",":
-            cells = [*map(_with_decimal_point, cells)]
+            cells = [*map(self._marks.with_decimal_point, cells)]
         return dict.fromkeys(self.headers, "") | dict(zip(self.headers, cells, strict=False))
 
 
@@ -171,14 +203,6 @@ def split_unit(header: str) -> tuple[str, str]:
     """A header's first word and what follows, as in `Latency (us)` or `delay_in_us`."""
     match = _WITH_A_UNIT.fullmatch(header[:200])
     return (match[1].lower(), match[2] or "") if match else (header, "")
-
-
-def _with_decimal_point(cell: str) -> str:
-    # "1,250" may be a thousand or a decimal, so it stays as it is and its reader refuses it.
-    match = re.fullmatch(r"(-?\d+),(\d+)(\D*|[eE][-+]?\d+)", cell)
-    if match and (len(match[2]) != 3 or match[1] == "0"):
-        return f"{match[1]}.{match[2]}{match[3]}"
-    return cell
 
 
 def csv_text(table: pl.DataFrame) -> str:

@@ -19,7 +19,9 @@ _PAST_THE_LIMITS = {
 
 
 def read_toml(path: FilePath) -> dict[str, Any]:
-    return parse_toml(path, read_text(path))
+    if not (text := read_text(path)).strip():
+        raise InputError(f"{path} is empty. Check that it was saved whole.")
+    return parse_toml(path, text)
 
 
 def parse_toml(path: FilePath, text: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from railsim._base.errors import InputError
 from railsim._base.units import seconds_per
 
 _COUNT = re.compile(r"(\d{1,9})(\.0+)?")
+_WITH_AN_EXPONENT = re.compile(r"\d(\.\d{1,15})?[eE]\+?0?\d")
 
 
 class Header(NamedTuple):
@@ -32,6 +33,8 @@ class Header(NamedTuple):
 
 def count_in(name: str, text: str | None) -> int:
     """It refuses 1.000, whose point may mark thousands."""
+    if text and _WITH_AN_EXPONENT.fullmatch(text) and float(text).is_integer():
+        return int(float(text))
     if not (match := _COUNT.fullmatch(text or "")) or len(match[2] or "") == 4:
         raise InputError(f"{shown(name, text)} is no count. Use plain digits, such as 1024.")
     return int(match[1])

@@ -86,7 +86,7 @@ def _chosen(path: FilePath, headers: list[str]) -> dict[str, Header]:
     for header in (one for one in headers if _field_of(one) in _HEADERS):
         if (field := _field_of(header)) in chosen:
             raise InputError(
-                f"{path} has both {chosen[field].text[:40]!r} and {header[:40]!r}. Keep one of them."
+                f"{path} has both {chosen[field].text[:40]!r} and {header[:40]!r}. Keep one."
             )
         chosen[field] = Header.of(header, _FIELDS)
     if missing := [name for name in LENGTHS if name not in chosen]:

@@ -2,6 +2,8 @@
 
 import re
 from array import array
+from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import numpy as np
@@ -15,7 +17,9 @@ from railsim.formats.cells import Header
 
 _CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,6}):(\d\d)(?::(\d\d))?(\.\d{1,9})?")
 _DATE = re.compile(r"\d{1,4}[-/. ](?:\d\d?|[A-Za-z]{3})[-/. ]\d\d")
-_YEAR_FIRST = re.compile(r"(\d{4})[/.](\d\d)[/.](\d\d)")
+_TIME_OF_DAY = re.compile(r"[ T](?=\d\d?:\d\d)")
+# Other ways to write a day. 01/05/2026 is not among them, since either number may be the month.
+_DAYS = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y")
 # A spreadsheet counts days from 1900. These are the years from 2010 to 2039.
 _FIRST_SERIAL, _LAST_SERIAL = 40_179, 51_136
 # Seconds since 1970 have had ten digits since 2001.
@@ -50,13 +54,11 @@ class TimeColumn:
         return seconds
 
     def _date(self, text: str) -> float:
-        try:
-            moment = datetime.fromisoformat(_YEAR_FIRST.sub(r"\1-\2-\3", text.removesuffix(" UTC")))
-        except ValueError:
-            raise InputError(
-                f"{self._shown(text)} is no ISO date. Write 2026-01-31T12:00:00."
-            ) from None
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        for spelling in _iso_spellings(text):
+            with suppress(ValueError):
+                moment = datetime.fromisoformat(spelling)
+                return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        raise InputError(f"{self._shown(text)} is no ISO date. Write 2026-01-31T12:00:00.")
 
     def _span(self, text: str) -> float:
         if clock := _CLOCK.fullmatch(text):
@@ -122,10 +124,20 @@ class TimeColumn:
         return repr(f"{self.header.text[:40]} ({unit})")
 
 
+def _iso_spellings(text: str) -> Iterator[str]:
+    """The text itself, and then what it would be in ISO's form if its day has another."""
+    yield text
+    day, *times = _TIME_OF_DAY.split(text.removesuffix(" UTC"), maxsplit=1)
+    time = re.sub(r"^\d:", r"0\g<0>", times[0]) if times else "00:00"
+    for form in _DAYS:
+        with suppress(ValueError):
+            yield f"{datetime.strptime(day, form).date()}T{time}"
+
+
 def could_be_serial_dates(numbers: ArrayLike) -> bool:
     """The largest numbers are not asked about, since a row of sums may be among them."""
     least, middle = np.quantile(floats(numbers), [0, 0.5], method="lower")
-    return bool(_FIRST_SERIAL <= least and middle < _LAST_SERIAL)
+    return bool(least >= _FIRST_SERIAL and middle < _LAST_SERIAL)
 
 
 def serial_date_notes(arrivals: ArrayLike) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from railsim._base.errors import InputError, TooLargeError
 from railsim._base.files import FilePath, located
 from railsim._base.units import parse_time
 from railsim.formats.request_tables import LENGTHS, MAX_REQUESTS, read_request_table
+from railsim.formats.time_columns import serial_date_notes
 
 RequestsLike = pl.DataFrame | FilePath
 MAX_TOKENS = 2**24
@@ -121,6 +122,8 @@ def check_requests(given: RequestsLike, *, needs_arrival: bool) -> Requests:
     cleaned = [_lengths(table[name], place) for name in LENGTHS]
     if needs_arrival and "arrival" in table.columns:
         cleaned.append(_arrivals(table["arrival"], place))
+        if not raw.file:
+            raw = replace(raw, notes=serial_date_notes(cleaned[-1].to_numpy()))
     return replace(raw, table=table.with_columns(cleaned))
 
 

@@ -27,11 +27,12 @@ class JobTable(NamedTuple):
 
 def read_job_table(path: FilePath) -> JobTable:
     """The jobs that ran on GPUs to their end, with notes on all that was left out."""
-    sheet = _sheet(path)
+    text = read_text(path)
+    sheet = _sheet(path, text)
     with located(path):
         columns = JobColumns.of(sheet.headers)
     reader, jobs, left_out = RowReader(columns), list[JobRow](), Counter[str]()
-    for job in _whole_jobs(_rows(path, sheet, columns, reader), columns, reader):
+    for job in _whole_jobs(_rows(path, text, sheet, reader), reader):
         if reason := job.left_out or (_NO_GPU if job.gpus == 0 else None):
             left_out[reason] += 1
         elif len(jobs) == MAX_JOBS:
@@ -49,25 +50,23 @@ def read_job_table(path: FilePath) -> JobTable:
     return JobTable(table, [job.line for job in jobs], (*notes, *_notes(jobs, columns, reader)))
 
 
-def _sheet(path: FilePath) -> Sheet:
-    text = read_text(path)
+def _sheet(path: FilePath, text: str) -> Sheet:
     try:
         return Sheet(path, text, REQUIRED, field_of)
     except InputError as error:
         raise InputError(f"{error} From Slurm, use {sacct.COMMAND}.") from None
 
 
-def _rows(path: FilePath, sheet: Sheet, columns: JobColumns, reader: RowReader) -> Iterator[JobRow]:
-    # Commas or a quoted header show that a spreadsheet has saved the table again, as CSV.
-    is_as_printed = columns.is_slurm and sheet.separator != "," and not sheet.has_quoted_header
-    split = sacct.Unquoted(sheet.headers, sheet.separator) if is_as_printed else None
+def _rows(path: FilePath, text: str, sheet: Sheet, reader: RowReader) -> Iterator[JobRow]:
+    is_unquoted = reader.columns.is_slurm and sacct.is_as_printed(text, sheet)
+    split = sacct.Unquoted(sheet.headers, sheet.separator) if is_unquoted else None
     for line, cells in sheet.rows(split):
         with located(f"{path}, line {line}"):
             row = reader.read(line, cells)
         yield row
 
 
-def _whole_jobs(rows: Iterable[JobRow], columns: JobColumns, reader: RowReader) -> Iterator[JobRow]:
+def _whole_jobs(rows: Iterable[JobRow], reader: RowReader) -> Iterator[JobRow]:
     """Joins the parts of a heterogeneous job of Slurm's, or the tasks of a job of PAI's."""
     parts: dict[tuple[str, int], list[JobRow]] = {}
     # A job that was requeued lists each of its parts once for each run.
@@ -76,7 +75,7 @@ def _whole_jobs(rows: Iterable[JobRow], columns: JobColumns, reader: RowReader) 
         if reader.has_slurm_ids and (job := sacct.heterogeneous_job(row.job or "")):
             runs[row.job] += 1
             parts.setdefault((job, runs[row.job]), []).append(row)
-        elif "task" in columns.by_field and row.job:
+        elif "task" in reader.columns.by_field and row.job:
             parts.setdefault((row.job, 1), []).append(row)
         else:
             yield row
@@ -128,7 +127,8 @@ def _table(jobs: list[JobRow], columns: JobColumns, *, is_dated: bool) -> pl.Dat
 def _notes(jobs: list[JobRow], columns: JobColumns, reader: RowReader) -> Iterator[str]:
     """What the reader made of the columns."""
     if columns.workers and columns.is_per_worker:
-        yield f"A job's GPUs are {columns.by_field['gpus'].text} for each of its {columns.workers.text}."
+        gpus, workers = columns.by_field["gpus"].text, columns.workers.text
+        yield f"A job's GPUs are its {gpus} times its {workers}."
     if sharing := sum(job.shares_gpus for job in jobs):
         yield f"Rounded up to whole GPUs: jobs that asked for a part of one ({sharing:,})."
     if columns.is_slurm and not columns.by_field.keys() & {"state", "end"}:

@@ -44,7 +44,7 @@ class JobRow:
 
 class RowReader:
     def __init__(self, columns: JobColumns) -> None:
-        self._columns, self._headers = columns, columns.by_field
+        self.columns, self._headers = columns, columns.by_field
         self.has_slurm_ids = columns.is_slurm and self._word("job") in ("jobid", "jobidraw")
         timed = (
             ("arrival", "duration") if "duration" in self._headers else ("arrival", "start", "end")
@@ -83,20 +83,20 @@ class RowReader:
     def _why_left_out(self, cells: dict[str, str]) -> str | None:
         if self.has_slurm_ids and sacct.is_step(cells["job"]):
             return "steps of jobs"
-        if self._columns.is_slurm and not self.has_slurm_ids:
+        if self.columns.is_slurm and not self.has_slurm_ids:
             _refuse_a_step(cells.get("job"))
         state = _state(cells)
         blank = {field for field, cell in cells.items() if cell.lower() in _NO_TIME}
         if {"arrival", "start"} <= blank and self._word("arrival") != self._word("start"):
             return "jobs with no time of arrival"
         # A start or an end that a person left empty says nothing if the duration is there.
-        is_timed = "duration" in cells and "duration" not in blank and not self._columns.is_slurm
+        is_timed = "duration" in cells and "duration" not in blank and not self.columns.is_slurm
         lacking = {field for field in blank if cells[field] or not is_timed}
         if state in _WAITING or "start" in lacking:
             return _NEVER_STARTED
         if state in _RUNNING or "end" in lacking or (state in _BETWEEN_RUNS and "end" not in cells):
             return _UNFINISHED
-        if self._columns.is_slurm and any(
+        if self.columns.is_slurm and any(
             field in blank or cells[field].upper() == "INVALID" for field in self.times
         ):
             return "jobs whose times Slurm does not know"
@@ -104,7 +104,7 @@ class RowReader:
 
     def _was_given_nothing(self, cells: dict[str, str]) -> bool:
         """Whether a job that took no time only waited. It may show a start if it was cancelled."""
-        if self._columns.is_slurm and not (cells["gpus"] and "state" in cells):
+        if self.columns.is_slurm and not (cells["gpus"] and "state" in cells):
             return True
         return _state(cells) in ("cancelled", "ca")
 
@@ -121,10 +121,10 @@ class RowReader:
         return count_in(name, text)
 
     def _workers(self, by_header: dict[str, str]) -> int:
-        if not (header := self._columns.workers):
+        if not (header := self.columns.workers):
             return 1
         workers = count_in(header.text[:40], by_header[header.text])
-        if self._columns.is_per_worker:
+        if self.columns.is_per_worker:
             return workers
         if workers > 1:
             raise InputError(

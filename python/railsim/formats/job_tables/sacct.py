@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import combinations_with_replacement, islice
 
 from railsim._base.checks import shown
 from railsim._base.errors import InputError
+from railsim._base.sheets import Sheet
 
 # Left to itself, sacct lists only the caller's jobs since midnight, and a requeued job's last run.
 COMMAND = (
@@ -15,13 +17,14 @@ COMMAND = (
 # The fields that hold whatever a user typed. Constraints has "|" for "or".
 _FREE_TEXT = {"jobname", "comment", "admincomment", "systemcomment", "constraints", "extra"}
 _FREE_TEXT |= {"submitline", "workdir", "stdin", "stdout", "stderr", "wckey", "container"}
+_LISTS = {"alloctres", "reqtres", "allocgres", "nodelist"}
 _TIME = r"\d[\d:T .+-]*|Unknown|None|INVALID"
 _FORMS = {
     field: re.compile(form, re.IGNORECASE)
     for fields, form in {
         "jobid jobidraw": r"\d.*",
         "submit eligible start end elapsed elapsedraw": _TIME,
-        "alloctres reqtres": r"(\S+=\S+)?",
+        "alloctres reqtres": r"([^\s=,]+=[^\s=,]+(,(?=.)|$))*",
         "state": r"[A-Z_]+( by \d+)?\+?",
     }.items()
     for field in fields.split()
@@ -36,14 +39,15 @@ class Unquoted:
 
     def __init__(self, headers: Sequence[str], separator: str) -> None:
         self._fields, self._separator = [header.lower() for header in headers], separator
-        self._free = [at for at, field in enumerate(self._fields) if field in _FREE_TEXT]
+        free = _FREE_TEXT | _LISTS if separator == "," else _FREE_TEXT
+        self._free = [column for column, field in enumerate(self._fields) if field in free]
 
     def __call__(self, line: str) -> list[str]:
         pieces = line.split(self._separator)
         surplus = len(pieces) - len(self._fields)
         if not surplus:
             return [piece.strip() for piece in pieces]
-        counted = f"{len(pieces)} cells under {len(self._fields)} columns"
+        counted = f"there are {len(self._fields)} columns, and this line has {len(pieces)}"
         if surplus < 0:
             raise InputError(
                 f"{counted}. The file is cut short, or a name holds a line break. Use {COMMAND}."
@@ -52,7 +56,7 @@ class Unquoted:
         sound = {known: cells for cells in readings if (known := self._known_cells(cells))}
         if len(sound) != 1 or len(readings) == _MAX_READINGS:
             raise InputError(
-                f"{counted}, and it is not clear which holds the {self._separator!r}. Leave the "
+                f"{counted}. It is not clear which holds the {self._separator!r}. Leave the "
                 f"columns of free text out, as in {COMMAND}."
             )
         return sound.popitem()[1]
@@ -73,6 +77,13 @@ class Unquoted:
         return tuple(cell for _, cell in known) if is_sound else ()
 
 
+def is_as_printed(text: str, sheet: Sheet) -> bool:
+    """Whether the text is sacct's own. A spreadsheet quotes the header, or the lists in commas."""
+    has_quoted_lists = sheet.separator == "," and bool(re.search(r'(?m)(^|,) ?"[\w/:]+[=:]', text))
+    return not (sheet.has_quoted_header or has_quoted_lists)
+
+
+@lru_cache(maxsize=4096)
 def tres_gpus(name: str, text: str) -> int:
     """The GPUs in a list of resources. Slurm gives them once in all, once by type, or both."""
     total, by_type = None, 0
