@@ -6,6 +6,7 @@ from railsim.cli import app
 from railsim.formats.job_tables import read_job_table
 from typer.testing import CliRunner
 
+ONE_DESIGN = ["--domain", "dgx-h100", "--planes", "1", "--draws", "1"]
 TRACES = {
     "acme": """job_id,node_num,gpu_num,state,submit_time,start_time,end_time,duration
 a,2,16,FAILED,2023-03-01 08:00:00+08:00,2023-03-01 08:01:00+08:00,2023-03-01 08:03:00+08:00,120
@@ -66,6 +67,10 @@ def test_the_note_on_jobs_with_no_gpu_reaches_the_user(shared):
     assert note in str(rs.tenants(rs.rail_only("dgx-h100", gpus=32), path))
     options = ["--gpus", "32", "--network", "rail-only"]
     assert note in CliRunner().invoke(app, ["tenants", str(path), *options]).output
+    assert (
+        note
+        in CliRunner().invoke(app, ["advise", "--jobs", str(path), *options, *ONE_DESIGN]).output
+    )
 
 
 @pytest.mark.parametrize("trace", TRACES)

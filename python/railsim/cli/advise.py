@@ -13,7 +13,9 @@ from railsim.cli.output import show
 from railsim.explore import advise as advisor
 from railsim.explore.advise.space import ALL_NETWORKS
 from railsim.formats.clusters import read_cluster
+from railsim.hardware.catalogue import MAX_GPUS
 from railsim.pricing import cost
+from railsim.tenancy.jobs import check_jobs
 
 _TRIED, _PRICES = "Designs to try (each may repeat; unset, what can be bought)", "Prices"
 _SERVING = "Serving, with --serve"
@@ -103,10 +105,11 @@ def advise(
         serving |= {"requests": requests} if requests else {}
     else:
         options.refuse_given(context, ["requests", "ttft", "tpot"], "--{} needs --serve. Add it.")
+    from_file = check_jobs(jobs, MAX_GPUS) if jobs else None
     designs = advisor.advise(
         [options.model_from(name, seq_len) for name in model] if model else None,
         serving=serving,
-        jobs=jobs,
+        jobs=from_file,
         shares=dict(map(_share_from, share)) if share else None,
         draws=draws,
         precision=precision,  # type: ignore[arg-type]
@@ -136,7 +139,7 @@ def advise(
         years=years,
         prune=prune,
     )
-    notes = [designs["why"][0]]
+    notes = [designs["why"][0], *(from_file.notes if from_file else ())]
     if report:
         notes.append(f"Wrote {designs.to_html(report)}")
     if cables:

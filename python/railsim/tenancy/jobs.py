@@ -21,7 +21,6 @@ from railsim.tenancy.kinds import DEEPEP, KINDS
 from railsim.workloads import Workload
 
 T = TypeVar("T")
-JobsLike = pl.DataFrame | Iterable[Mapping[str, Any]] | FilePath
 _OWN = ("model", "plan", "workload")
 MAX_OPS_A_JOB = 1_000_000
 
@@ -72,7 +71,10 @@ class Jobs:
         return Jobs(self.table[rows], [self.programs[row] for row in rows], self.notes)
 
 
-def check_jobs(given: JobsLike | Jobs, most_gpus: int) -> Jobs:
+JobsLike = pl.DataFrame | Iterable[Mapping[str, Any]] | FilePath | Jobs
+
+
+def check_jobs(given: JobsLike, most_gpus: int) -> Jobs:
     if isinstance(given, Jobs):
         return given
     table, place, notes = _table_of(given)
@@ -118,7 +120,7 @@ def check_jobs(given: JobsLike | Jobs, most_gpus: int) -> Jobs:
     return Jobs(pl.DataFrame(columns).hstack(others.get_columns()), programs, notes)
 
 
-def _table_of(given: JobsLike) -> tuple[pl.DataFrame, Callable[[int], str], tuple[str, ...]]:
+def _table_of(given: object) -> tuple[pl.DataFrame, Callable[[int], str], tuple[str, ...]]:
     """The table with its times in seconds or as text, what to call each row, and notes."""
     if isinstance(given, str | os.PathLike):
         table, lines, notes = read_job_table(given)
