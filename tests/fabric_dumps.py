@@ -31,7 +31,7 @@ class Dump:
 
     @staticmethod
     def of(cluster, devices=None, host="node{:03}"):
-        """The cables of a built cluster. A NIC with several links is one adapter of so many ports."""
+        """The cables of a built cluster. A NIC with several links is one adapter."""
         size, dump = cluster.domain.host_size, Dump(radix=int(cluster.switches["radix"].max()))
         devices = devices or [f"mlx5_{place}" for place in range(size)]
         fabric, guids = cluster.fabric, {}

@@ -21,6 +21,7 @@ from railsim.cli import (
     serve,
     synthesize,
     tenants,
+    wiring,
 )
 
 app = typer.Typer(
@@ -41,6 +42,7 @@ for command in (
     tenants.tenants,
     advise.advise,
     explain.explain,
+    wiring.wiring,
     synthesize.synthesize,
     reproduce.reproduce,
     notebooks.notebooks,

@@ -31,6 +31,9 @@ def explain(
         str | None, typer.Option(help="A catalogue name, where the log names no GPU: dgx-h100.")
     ] = None,
     cluster: Annotated[Path | None, typer.Option(help="A cluster file, in its place.")] = None,
+    like: Annotated[
+        str | None, typer.Option(help="The servers, where that file has none: dgx-h100.")
+    ] = None,
     op: Annotated[str | None, typer.Option(help="Where the log does not say.")] = None,
     ranks: Annotated[int | None, typer.Option(help="Where the log does not say.")] = None,
     hosts: Annotated[int | None, typer.Option(help="Where hosts were not full.")] = None,
@@ -49,11 +52,17 @@ def explain(
             "--cluster says what --domain, --domain-size, --nics and --nic-bandwidth would. "
             "Give the file or those."
         )
+    if like and not cluster:
+        raise rs.InputError("--like names the servers of a --cluster file. Use --domain instead.")
     if report and _is_an_input(report, log, cluster):
         raise rs.InputError(f"--report {report} would overwrite an input. Name another file.")
-    given = rs.read_cluster(cluster) if cluster else None if domain is None else rs.domain(domain)
+    given: rs.Cluster | rs.Domain | None = None if domain is None else rs.domain(domain)
+    if cluster:
+        given = rs.read_cluster(cluster, like=like or "dgx-h100")
     explanation = explain_on(Hardware(given, changes), log, Given.checked(op, ranks, hosts))
-    _refuse_other_hardware(explanation, "--cluster" if cluster else "--domain")
+    _refuse_other_hardware(
+        explanation, "--like" if like else "--cluster" if cluster else "--domain"
+    )
     notes = [*explanation.notes]
     if report:
         notes.append(f"Wrote {_write_report(report, log.resolve().name, explanation)}")
@@ -119,7 +128,7 @@ def _print_fleet(explanation: Explanation, notes: list[str]) -> None:
 def _matrix(pairs: pl.DataFrame, order: list[str]) -> list[str]:
     """Its columns are the hosts too, by their number."""
     cells = {}
-    for _, host, peer, busbw, failed in pairs.iter_rows():
+    for host, peer, busbw, failed in pairs.select("host", "peer", "busbw", "failed").iter_rows():
         text = "x" if failed else f"{busbw / 1e9:.{int(busbw < 9.95e9)}f}"
         cells[host, peer] = cells[peer, host] = text
     width, places = max(map(len, order)), range(1, len(order) + 1)

@@ -40,7 +40,8 @@ class Cause:
     name: str
     check: str
     clusters: tuple[Cluster, ...]
-    routing: str = "spray"
+    routing: str | None = "spray"
+    """None is that of the clusters' technology."""
     seeds: int = 1
 
 

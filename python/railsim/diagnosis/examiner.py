@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 
@@ -25,6 +26,8 @@ from railsim.calibration.measurements import (
 from railsim.diagnosis.comparison import Comparison
 from railsim.diagnosis.evidence import failure_of
 from railsim.diagnosis.gpu_names import Hardware, Reading, domain_of
+from railsim.diagnosis.miswiring import WiringCauses
+from railsim.diagnosis.placement import HostMap, PlacedRun
 from railsim.diagnosis.prediction import Prediction
 from railsim.diagnosis.settings import allowed_by, may_use_sharp
 from railsim.diagnosis.suspects import Case
@@ -35,6 +38,7 @@ from railsim.formats.nccl_tests.statements import Statements
 from railsim.hardware import Domain
 
 MAX_FILES = 100_000
+_MAX_NOTES = 8
 _PASSED_OVER = re.compile(r"^\.|\.html$", re.IGNORECASE)
 
 
@@ -45,6 +49,14 @@ class Examiner:
     notes: dict[str, None] = field(default_factory=dict)
     """An ordered set of what the diagnoses so far rest on."""
     _predictions: dict[Hashable, Prediction] = field(default_factory=dict)
+
+    @cached_property
+    def wiring(self) -> WiringCauses | None:
+        """Only for a cluster that was read from an operator's file."""
+        given = self.hardware.given
+        if isinstance(given, Cluster) and given.site:
+            return WiringCauses(HostMap(given, given.site))
+        return None
 
     def table(self, table: pl.DataFrame) -> list[Diagnosis]:
         runs, reading = runs_of(table, self.given), self.hardware.beside([])
@@ -100,6 +112,8 @@ class Examiner:
 
     def _case(self, run: MeasuredRun, stated: Statements, reading: Reading) -> Case:
         """On the likeliest hardware that the run is not too fast for."""
+        if self.wiring:
+            run = self._placed(run, stated, self.wiring.hosts)
         for where, sharp in product(reading.options, sorted({False, may_use_sharp(stated)})):
             comparison = self._compared(where, run, stated, sharp)
             if comparison.pace != "impossible":
@@ -114,7 +128,20 @@ class Examiner:
             nics = f"{domain.nics} × {format_gigabits(domain.nic_bandwidth)}"
             self.notes[f"The prediction takes the NICs of a domain to be {nics}."] = None
         self.notes[domain.library.caveat] = None
+        if self.wiring and isinstance(run, PlacedRun):
+            return Case(comparison, stated, self.wiring.of(run), self.wiring.route_in_words(run))
         return Case(comparison, stated)
+
+    def _placed(self, run: MeasuredRun, stated: Statements, hosts: HostMap) -> MeasuredRun:
+        placed, name = hosts.placed(run, stated), hosts.wired.name
+        if hosts.site.findings:
+            self.notes[f"The predictions are for {name} with all its findings repaired."] = None
+        if not isinstance(placed, PlacedRun):
+            unknown = sorted(one.host for one in stated.devices if not hosts.host(one.host))
+            reason = f"it has no host {unknown[0]}" if unknown else "a run's hosts are not clear"
+            if len(self.notes) < _MAX_NOTES:
+                self.notes[f"A run is judged on the first hosts of {name}, since {reason}."] = None
+        return placed
 
     def _compared(
         self, where: Domain | Cluster, run: MeasuredRun, stated: Statements, sharp: bool
@@ -124,7 +151,11 @@ class Examiner:
             run = replace(run, hosts=min(nodes.number, run.ranks) or None)
         allowed, _ = allowed_by(stated, run.op)
         allowed = replace(allowed, sharp=allowed.sharp or sharp)
-        key = where if where is domain else id(where), run.op, run.ranks, run.hosts, allowed
+        place: Hashable = None
+        if self.wiring:
+            where = self.wiring.hosts.mended
+            place = self.wiring.key(run) if isinstance(run, PlacedRun) else None
+        key = where if where is domain else id(where), place, run.op, run.ranks, run.hosts, allowed
         if key not in self._predictions:
             self._predictions[key] = Prediction(where, run, allowed)
         return Comparison(run, self._predictions[key])

@@ -19,6 +19,7 @@ from railsim.calibration.measurements import Given, Measurements
 from railsim.diagnosis.examiner import Examiner
 from railsim.diagnosis.fleet import KEEPS_UP, hosts_of, pairs_of
 from railsim.diagnosis.gpu_names import Hardware
+from railsim.diagnosis.locations import Location, locate, locations_table
 from railsim.diagnosis.verdict import Diagnosis
 from railsim.fabric import Cluster
 from railsim.hardware import Domain
@@ -31,7 +32,7 @@ _VERDICTS = pl.Schema(
     | {"status": pl.String(), "busbw": pl.Float64(), "predicted_busbw": pl.Float64()}
     | {"verdict": pl.String()}
 )
-_NAMES_SHOWN = 24
+_NAMES_SHOWN, _LOCATIONS_SHOWN = 24, 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,6 +41,8 @@ class Explanation(Summarized):
 
     runs: tuple[Diagnosis, ...]
     notes: tuple[str, ...] = ()
+    located: tuple[Location, ...] | None = None
+    """None unless the runs were judged on a cluster that was read from an operator's file."""
 
     @property
     def is_fleet(self) -> bool:
@@ -78,8 +81,27 @@ class Explanation(Summarized):
 
     @cached_property
     def pairs(self) -> pl.DataFrame:
-        """The busbw of each operation between each pair of hosts, at its largest size."""
-        return pairs_of(self.runs)
+        """The busbw of each operation between each pair of hosts, at its largest size.
+
+        On an operator's own fabric, `points_to` has the part that is blamed for a slow pair.
+        """
+        pairs = pairs_of(self.runs)
+        if self.located is None:
+            return pairs
+        blamed = {
+            team: one.findings or one.where for one in self.located[::-1] for team in one.slow
+        }
+        parts = [blamed.get(team) for team in pairs.select("host", "peer").rows()]
+        return pairs.with_columns(points_to=pl.Series(parts, dtype=pl.String))
+
+    @property
+    def locations(self) -> pl.DataFrame:
+        """The hosts and switches that slow runs have in common, on an operator's own fabric.
+
+        Each row has `where` in words, the `switches` in question, how many `slow` and `fast` sets
+        of hosts pass there, and any `findings` that the fabric's file shows there.
+        """
+        return locations_table(self.located or ())
 
     def chart(self) -> "TopLevelMixin":
         from railsim.charts.measurements import explanation_chart
@@ -110,6 +132,12 @@ class Explanation(Summarized):
         counts = Counter(run.status for run in self.runs)
         facts = {"runs": ", ".join(f"{count:,} {name}" for name, count in counts.most_common())}
         facts |= self._facts_of_hosts()
+        for number, one in enumerate((self.located or ())[:_LOCATIONS_SHOWN]):
+            shown = f". The fabric's file shows that {one.findings}" if one.findings else ""
+            facts[f"location {number}"] = (
+                f"{one.where}, which {len(one.slow):,} slow sets of hosts pass and "
+                f"{one.fast:,} fast ones{shown}"
+            )
         for status in (name for name in counts if name != "healthy"):
             runs = [run for run in self.runs if run.status == status]
             files = _some([*dict.fromkeys(str(run.file) for run in runs)], _NAMES_SHOWN // 3)
@@ -154,6 +182,9 @@ def explain(
     Given a domain or its name, the runs are taken to be on a rail-optimized cluster of it. Logs
     that name their GPUs need neither: `explain(path)`. `op`, `ranks` and `hosts` fill in where the
     measurements are silent, and must not contradict them.
+
+    On a cluster that was read from `ibnetdiscover`'s output or a `topology.conf`, each run is put
+    on the hosts that its log names. Slow runs then point to a switch or a link.
     """
     where, runs = cast(Any, (None, cluster) if measurements is None else (cluster, measurements))
     if not isinstance(where, Cluster | None):
@@ -169,7 +200,8 @@ def explain_on(where: Hardware, measurements: Measurements, given: Given) -> Exp
         runs = examiner.folder(path)
     else:
         runs = examiner.log(measurements)
-    return Explanation(tuple(runs), tuple(filter(None, examiner.notes)))
+    located = tuple(locate(runs, examiner.wiring.hosts)) if examiner.wiring else None
+    return Explanation(tuple(runs), tuple(filter(None, examiner.notes)), located)
 
 
 def _by_run(tables: list[pl.DataFrame]) -> pl.DataFrame:

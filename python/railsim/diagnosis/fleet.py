@@ -71,6 +71,10 @@ def hosts_of(runs: Sequence[Diagnosis]) -> pl.DataFrame:
     return pl.DataFrame(rows, schema=HOSTS, orient="row").sort("group", "host")
 
 
+def outcomes_of(runs: Sequence[Diagnosis]) -> Outcomes:
+    return _outcomes(runs, _lagging(runs))
+
+
 def _lagging(runs: Sequence[Diagnosis]) -> dict[Diagnosis, bool]:
     """For each run with a rate and named hosts, whether it lags behind others of its kind."""
     kinds: dict[object, dict[Diagnosis, float]] = defaultdict(dict)

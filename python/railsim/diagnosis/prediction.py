@@ -13,6 +13,7 @@ from railsim._base.columns import Floats, floats
 from railsim.calibration.measurements import MeasuredRun, healthy_cluster
 from railsim.calibration.replay import ReplayedLog
 from railsim.diagnosis.causes import SPLIT, Cause, causes_of, few_nics
+from railsim.diagnosis.channels import least_times
 from railsim.diagnosis.settings import Allowed
 from railsim.fabric import Cluster
 from railsim.hardware import Domain
@@ -121,4 +122,5 @@ def _by_algorithm(replay: ReplayedLog, allowed: Allowed, sizes: Floats) -> dict[
     best: dict[str, Floats] = {}
     for (algorithm, _), times in allowed.among(replay.each_time(sizes)).items():
         best[algorithm] = np.minimum(best.get(algorithm, times), times)
-    return best
+    on_channels = least_times(replay.cluster, replay.run, sizes)
+    return {algorithm: np.maximum(times, on_channels) for algorithm, times in best.items()}

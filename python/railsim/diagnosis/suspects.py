@@ -23,6 +23,7 @@ CAUSES = pl.Schema(
     }
 )
 _LARGE = 2.0**33
+_FABRIC = "The fabric's file"
 # It costs what staging does, though the log says GDRDMA (NVIDIA/nccl issue 2409).
 _DETOUR = (
     "a slow PCIe path between GPUs and NICs",
@@ -40,6 +41,16 @@ class Suspect(NamedTuple):
     """The quote that states it."""
     denied: str = ""
     """What rules it out."""
+    is_in_fabric: bool = False
+    """Whether the operator's file states it, and not the log."""
+
+    @property
+    def statement(self) -> str:
+        return self.name if self.is_in_fabric else f"{self.name} ({self.stated})"
+
+    @property
+    def source(self) -> str:
+        return _FABRIC if self.is_in_fabric else "The log"
 
 
 @dataclass(eq=False)
@@ -48,6 +59,10 @@ class Case:
 
     comparison: Comparison
     stated: Statements
+    miswirings: Sequence[Cause] = ()
+    """What the operator's file shows on the run's route."""
+    route: str = ""
+    """A sentence that names the switches on that route."""
     _outruns: dict[str, bool] = field(default_factory=dict)
 
     @cached_property
@@ -68,11 +83,12 @@ class Case:
         """The causes that the log states, if they would change the rate of large messages."""
         names, seen = self.testimony.stated, self.comparison
         causes = [one for one in self._causes() if one.name in names] if names else []
-        return self._suspects(causes, _LARGE if seen.is_ruled_by_latency else seen.size)
+        size = _LARGE if seen.is_ruled_by_latency else seen.size
+        return self._suspects([*self.miswirings, *causes], size)
 
     def suspects(self, others: Sequence["Case"]) -> list[Suspect]:
         """Every cause that would change the rate: those stated first, and then the nearest."""
-        found = self._suspects(self._causes(), self.comparison.size)
+        found = self._suspects([*self.miswirings, *self._causes()], self.comparison.size)
         for one in [*found]:
             if one.name == NO_GPUDIRECT and one.denied:
                 detour = one._replace(name=_DETOUR[0], check=_DETOUR[1], denied="")
@@ -115,6 +131,8 @@ class Case:
         for one in sorted(forms, key=_rank, reverse=True):
             denial = denied.get(one.name) and f"The log rules it out ({denied[one.name]})."
             nearest[one.name] = one._replace(stated=stated.get(one.name, ""), denied=denial or "")
+        for name in nearest.keys() & {one.name for one in self.miswirings}:
+            nearest[name] = nearest[name]._replace(stated=name, is_in_fabric=True)
         return sorted(nearest.values(), key=_rank)
 
     def _denial(self, name: str, others: Sequence["Case"]) -> str:
@@ -150,6 +168,8 @@ def table_of(suspects: Sequence[Suspect], busbw: float) -> pl.DataFrame:
 
 
 def _statement(suspect: Suspect) -> str:
+    if suspect.is_in_fabric:
+        return f"{_FABRIC} shows it."
     return suspect.stated and f"The log states it ({suspect.stated})."
 
 

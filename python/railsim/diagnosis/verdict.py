@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import numpy as np
 import polars as pl
 
 from railsim._base.units import format_bandwidth, format_size, format_time
+from railsim.diagnosis.channels import CHANNELS, LARGEST_PART, channels_of, least_times
 from railsim.diagnosis.comparison import NEAR, TABLE, Comparison, Pace
 from railsim.diagnosis.evidence import limits_in
 from railsim.diagnosis.settings import allowed_by
@@ -60,12 +62,13 @@ def diagnose(case: Case, others: Sequence[Case]) -> Diagnosis:
     if is_guessed and any(one.miss <= NEAR for one in stated):
         pace = "slow"
     suspects = case.suspects(others) if pace == "slow" else []
-    words = [_finding(seen, pace), _forced(case)]
+    words = [_finding(seen, pace), _forced(case), _few_channels(seen)]
     if pace == "slow":
         words += _blame(suspects, seen)
         words += [f"This may limit it too ({quote})." for quote in limits_in(case.stated)]
+        words += [] if any(one.is_in_fabric for one in suspects) else [case.route]
     else:
-        words += [f"The log also shows {one.name} ({one.stated})." for one in stated]
+        words += [_also_shown(one) for one in stated]
     return Diagnosis(
         title=f"{run.op} on {run.ranks:,} ranks, {run.count_domains(domain):,} × {domain.name}",
         status=pace,
@@ -118,6 +121,21 @@ def _stalls(seen: Comparison) -> str:
     )
 
 
+def _few_channels(seen: Comparison) -> str:
+    """Says why the rate dips where NCCL gives a pair few channels, if the run has such a size."""
+    run, cluster = seen.run, seen.prediction.cluster
+    is_limited = np.isclose(least_times(cluster, run, run.sizes), seen.predicted, atol=0)
+    if not is_limited.any():
+        return ""
+    channels = channels_of(run.ranks, run.sizes)
+    fewest = channels[is_limited].min()
+    return (
+        f"A lower rate is normal up to {format_size(run.sizes[is_limited].max())}: NCCL starts a "
+        f"pair on {fewest:.0f} of its {CHANNELS} channels, and adds more only when each would "
+        f"carry over {format_size(LARGEST_PART)}."
+    )
+
+
 def _forced(case: Case) -> str:
     """What the log's settings leave to NCCL, if they narrow its choice."""
     seen = case.comparison
@@ -135,7 +153,7 @@ def _forced(case: Case) -> str:
 def _blame(suspects: list[Suspect], seen: Comparison) -> list[str]:
     fit = fitting(suspects, seen.busbw())
     stated, names = [one for one in fit if one.stated], [one.name for one in fit if not one.stated]
-    words = [f"The log states a cause: {one.name} ({one.stated})." for one in stated]
+    words = [f"{one.source} states a cause: {one.statement}." for one in stated]
     if stated and all(one.least > seen.busbw() * NEAR for one in stated):
         words.append("That alone would not make it so slow.")
     elif stated:
@@ -151,6 +169,10 @@ def _blame(suspects: list[Suspect], seen: Comparison) -> list[str]:
     else:
         words.append("No single cause that was simulated gives that number.")
     return words
+
+
+def _also_shown(cause: Suspect) -> str:
+    return f"{cause.source} also shows{' that' if cause.is_in_fabric else ''} {cause.statement}."
 
 
 def _in_words(algorithm: str) -> str:

@@ -1,7 +1,8 @@
 """What each finding in an operator's fabric costs in time."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import polars as pl
 
@@ -15,9 +16,18 @@ from railsim.fabric.survey.findings import Finding
 from railsim.fabric.survey.repair import repaired
 from railsim.workloads import RoutingName, collective
 
-_TIMES = pl.Schema(dict.fromkeys(("time", "cost", "cost_alone", "time_repaired"), pl.Float64()))
 # Two times that differ by less than this share differ only in their rounding.
 _ROUNDING = 1e-9
+
+Repair = frozenset[Finding]
+"""Findings that are put right together."""
+
+
+class _Costs(NamedTuple):
+    time: float | None
+    cost: float | None
+    cost_alone: float | None
+    time_repaired: float | None
 
 
 @Progress("Timing repairs")
@@ -67,34 +77,54 @@ def check_wiring(
             "Give rs.read_cluster the output of ibnetdiscover."
         )
     request = Request.checked(cluster, op, size, ranks, 0)
-    everything, repairs = frozenset(site.findings), _repairs(site.findings)
 
-    def time_after(repair: frozenset[Finding]) -> float | None:
+    def time_after(repair: Repair) -> float | None:
         mended = repaired(cluster, [one for one in site.findings if one in repair])
         try:
             return collective(mended, op, size, ranks=request.gpus, routing=routing, seed=seed).time
         except NoRouteError:
             return None
 
-    cases = [case for own in repairs for case in (frozenset(), everything, own, everything - own)]
-    distinct = list(dict.fromkeys(cases))
-    times = dict(zip(distinct, on_all_cores(time_after, distinct, "repairs"), strict=True))
-    rows = [
-        (
-            times[frozenset()],
-            _saving(times[frozenset()], times[own]),
-            _saving(times[everything - own], times[everything]),
-            times[everything],
-        )
-        for own in repairs
-    ]
+    rows = _costs(_repairs(site.findings), time_after)
     workload = f"{request.op} of {format_size(request.size)} on {len(request.gpus):,} GPUs"
-    table = cluster.findings.hstack(pl.DataFrame(rows, schema=_TIMES, orient="row"))
+    table = cluster.findings.hstack(
+        pl.DataFrame(rows, schema=dict.fromkeys(_Costs._fields, pl.Float64), orient="row")
+    )
     table = table.with_columns(workload=pl.lit(workload))
     return table.sort("cost", "cost_alone", descending=True, maintain_order=True)
 
 
-def _repairs(findings: Sequence[Finding]) -> list[frozenset[Finding]]:
+def _costs(repairs: list[Repair], time_after: Callable[[Repair], float | None]) -> list[_Costs]:
+    """A fabric with one fault is quick to simulate, and one with many is slow.
+
+    So each finding is first timed as the only fault. If one is then as slow as the whole fabric,
+    no other repair can save anything while it stays, and those need not be simulated.
+    """
+    if not repairs:
+        return []
+    nothing, everything = Repair(), Repair().union(*repairs)
+    times: dict[Repair, float | None] = {}
+
+    def simulate(cases: Iterable[Repair]) -> None:
+        new = [case for case in dict.fromkeys(cases) if case not in times]
+        times.update(zip(new, on_all_cores(time_after, new, "repairs"), strict=True))
+
+    simulate([nothing, everything, *(everything - own for own in repairs)])
+    wired, mended = times[nothing], times[everything]
+    decisive = {own for own in repairs if _saving(wired, times[everything - own]) == 0}
+    simulate(own for own in repairs if decisive <= {own})
+    return [
+        _Costs(
+            time=wired,
+            cost=_saving(wired, times.get(own, wired)),
+            cost_alone=_saving(times[everything - own], mended),
+            time_repaired=mended,
+        )
+        for own in repairs
+    ]
+
+
+def _repairs(findings: Sequence[Finding]) -> list[Repair]:
     """For each finding, those that are repaired with it. Swapped cables can only swap back."""
     keys: list[Hashable] = [one.host if one.kind == "wrong rail" else one for one in findings]
     together = defaultdict(list)

@@ -49,13 +49,18 @@ def surveyed_cluster(name: str, survey: Survey, like: Domain) -> Cluster:
     has_pxn = rails_meet and inspection.layout.has_rails and fabric.is_clos
     fabric = replace(fabric, pxn=np.full(n_gpus, has_pxn))
     notes = (*findings_note(site.findings), *survey.notes)
+    if absent := len(site.absent_gpus):
+        notes += (
+            f"Some racks have fewer hosts than the largest. The {absent:,} GPUs that they lack "
+            f"count as failed, which leaves {n_gpus - absent:,}.",
+        )
     partition = Partition(name, domain, graph=Graph(rails_meet), notes=notes)
     faults = site.faults()
     return Cluster(name, damaged(fabric, faults, True), (partition,), faults=(*faults,), site=site)
 
 
 def _site(inspection: Inspection, racks: list[list[str]], like: Domain) -> tuple[Site, int]:
-    """Numbers the GPUs, as if every rack had as many hosts as the largest. Also gives their count."""
+    """Numbers and counts the GPUs, as if every rack had as many hosts as the largest."""
     per_host, per_rack = like.host_size, max(map(len, racks)) * like.host_size
     if per_rack > max(like.size, per_host):
         raise InputError(
@@ -119,12 +124,13 @@ def _fabric(
     links = links.with_columns(latency=domain.nic_latency, copper=False)
     rails = _rails_of_a_rack(inspection, cables, domain) if inspection.layout.has_rails else None
     fabric = with_domains(links, nodes, domain, owners, {"rails": rails, "relay": None})
-    # With an uplink missing on every spine, no one spine reaches all leaves, but it is still a Clos.
+    # With an uplink missing on every spine, no spine reaches all leaves, but it is still a Clos.
     fabric = with_tiers(fabric, fabric.is_outside, any_clos=inspection.graph.joins_all_by_climbing)
     names = list(fabric.node_names)
     if len(names) - nodes.n_nodes == len(racks):
         names[nodes.n_nodes :] = [f"domain of {rack}" for rack in racks]
-    radix = np.maximum(ints([*survey.switches.values()]), fabric.ports_used)
+    stated = ints([*survey.switches.values()])
+    radix = np.where(stated > 0, stated, fabric.ports_used)
     return replace(fabric, radix=radix, given_names=tuple(names))
 
 

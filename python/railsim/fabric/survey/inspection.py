@@ -1,15 +1,15 @@
 """Compares a survey's cables with one another, and lists the links of its cluster."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from statistics import mode
 
-from railsim.fabric.survey.findings import Finding
+from railsim.fabric.survey.findings import Finding, Kind
 from railsim.fabric.survey.rails import RailLayout, Seat, Stripe
 from railsim.fabric.survey.records import NicCable, Survey, Trunk, ports_per_nic
-from railsim.fabric.survey.speeds import ExpectedSpeeds
+from railsim.fabric.survey.speeds import ExpectedSpeeds, Speed
 from railsim.fabric.survey.switch_graph import SwitchGraph
 from railsim.fabric.survey.uplinks import shortfalls
 
@@ -65,45 +65,42 @@ class Inspection:
     def findings(self) -> tuple[Finding, ...]:
         if self.survey.has_assumed_cables:
             return ()
-        return (*self._wrong_rails(), *self._slow_links(), *self._missing(), *self._few_uplinks())
+        slow = (*self._slow_nics(), *self._slow_trunks())
+        return (*self._wrong_rails(), *slow, *self._missing_nics(), *self._missing_uplinks())
 
     def _wrong_rails(self) -> Iterator[Finding]:
         served = self.layout.slots_served()
         for seat in sorted(self._strays, key=self._row.__getitem__):
-            cable, home = self.nics[self._row[seat] // 2], self._strays[seat]
-            rails = " and ".join(map(str, sorted({s // self.ports for s in served[cable.switch]})))
-            yield replace(
-                self._at(cable),
-                kind="wrong rail",
-                detail=f"{cable.host} {cable.nic} is on {cable.switch} port {cable.port}, a leaf "
-                f"of rail {rails}, and belongs on {home} with rail {seat.slot // self.ports}",
-                home=home,
+            cable, home = self._cable(seat), self._strays[seat]
+            rails = sorted({slot // self.ports for slot in served[cable.switch]})
+            detail = (
+                f"{cable.host} {cable.nic} is on {cable.switch} port {cable.port}, a leaf of rail "
+                f"{' and '.join(map(str, rails))}, and belongs on {home} with rail "
+                f"{seat.slot // self.ports}"
             )
+            yield replace(self._about(cable, "wrong rail", detail), home=home)
 
-    def _slow_links(self) -> Iterator[Finding]:
-        first_trunk = 2 * len(self._row)
-        rows: list[tuple[int, NicCable | Trunk]] = [
-            *((self._row[Seat(one.host, one.slot)], one) for one in self.survey.nics),
-            *((first_trunk + 2 * place, one) for place, one in enumerate(self.survey.trunks)),
-        ]
-        for row, cable in rows:
-            expected = self.speeds.of(cable)
-            if cable.bandwidth < expected.bandwidth:
-                is_nic = isinstance(cable, NicCable)
-                far = f"{cable[0]} {cable[2]}" if is_nic else f"{cable[2]} port {cable[3]}"
-                is_narrow = not cable.rate.startswith(f"{expected.lanes}x")
+    def _slow_nics(self) -> Iterator[Finding]:
+        for cable in self.survey.nics:
+            if cable.bandwidth < (expected := self.speeds.of(cable)).bandwidth:
+                found = self._about(cable, *_slowness(cable, f"{cable.host} {cable.nic}", expected))
+                yield replace(found, speed=cable.bandwidth / expected.bandwidth)
+
+    def _slow_trunks(self) -> Iterator[Finding]:
+        for place, cable in enumerate(self.survey.trunks):
+            if cable.bandwidth < (expected := self.speeds.of(cable)).bandwidth:
+                kind, detail = _slowness(cable, f"{cable.peer} port {cable.peer_port}", expected)
                 yield Finding(
-                    kind="narrow link" if is_narrow else "slow link",
-                    detail=f"the link from {cable.switch} port {cable.port} to {far} runs at "
-                    f"{cable.rate}, and those beside it at {expected.rate}",
-                    **{key: getattr(cable, key, None) for key in ("host", "nic", "peer")},
+                    kind=kind,
+                    detail=detail,
                     switch=cable.switch,
                     port=cable.port,
-                    links=(row,),
+                    peer=cable.peer,
+                    links=(2 * (len(self._row) + place),),
                     speed=cable.bandwidth / expected.bandwidth,
                 )
 
-    def _missing(self) -> Iterator[Finding]:
+    def _missing_nics(self) -> Iterator[Finding]:
         missing = {seat for seat in self._row if seat not in self.layout.leaves}
         for stripe in self.layout.stripes:
             for slot in stripe.slots if stripe.has_rails and len(stripe.hosts) > 1 else ():
@@ -112,23 +109,22 @@ class Inspection:
                     missing -= set(seats)
                     yield self._missing_leaf(stripe, seats)
         for seat in sorted(missing, key=self._row.__getitem__):
-            cable = self.nics[self._row[seat] // 2]
-            yield replace(
-                self._at(cable),
-                detail=f"{cable.host} has no link on rail {seat.slot // self.ports}, where other "
-                f"hosts have {cable.nic} on {cable.switch}",
-                speed=0.0,
+            cable = self._cable(seat)
+            detail = (
+                f"{cable.host} has no link on rail {seat.slot // self.ports}, where other hosts "
+                f"have {cable.nic} on {cable.switch}"
             )
+            yield replace(self._about(cable, "missing NIC", detail), speed=0.0)
 
     def _missing_leaf(self, stripe: Stripe, seats: list[Seat]) -> Finding:
-        """The new leaf is cabled like its stripe's others if they share spines, or like its rail's."""
-        first, rail = self.nics[self._row[seats[0]] // 2], seats[0].slot // self.ports
+        """The leaf is cabled like the others of its stripe if they share spines, or of its rail."""
+        first, rail = self._cable(seats[0]), seats[0].slot // self.ports
         siblings = {leaf: self.graph.parents(leaf) for leaf in stripe.homes.values()}
         model = max(siblings, key=lambda leaf: siblings[leaf].total())
         if not all(parents & siblings[model] for parents in siblings.values()):
             model = first.switch
         name = f"the leaf of {first.host} {first.nic}"
-        uplinks = [one for one in self.trunks if model in (one.switch, one.peer)]
+        uplinks = [one._replace(switch=name) for one in self.trunks if one.switch == model]
         return Finding(
             kind="missing leaf",
             detail=f"none of the {len(seats):,} hosts from {first.host} to {seats[-1].host} has a "
@@ -137,38 +133,59 @@ class Inspection:
             links=tuple(self._row[seat] for seat in seats),
             speed=0.0,
             home=name,
-            new_trunks=tuple(
-                one._replace(switch=name, peer=one.peer if one.switch == model else one.switch)
-                for one in uplinks
-            ),
+            new_trunks=tuple(uplinks),
         )
 
-    def _few_uplinks(self) -> Iterator[Finding]:
-        loads: dict[str, float] = Counter()
+    def _missing_uplinks(self) -> Iterator[Finding]:
+        loads: dict[str, float] = defaultdict(float)
         for cable in self.nics:
             if (seat := Seat(cable.host, cable.slot)) in self._homes:
                 loads[self._strays.get(seat, cable.switch)] += cable.bandwidth
-        tiers = self.graph.tiers
-        downlink = {max(one.switch, one.peer, key=tiers.__getitem__): one for one in self.trunks}
+        downlink = {one.peer: one for one in self.trunks}
+        cut_off = defaultdict(list)
         for gap in shortfalls(self.graph, loads):
-            cable = downlink[gap.parent]._replace(switch=gap.switch, peer=gap.parent)
+            trunks = [downlink[gap.parent]._replace(switch=gap.switch)] * gap.cables
+            if not gap.present:
+                cut_off[gap.switch] += trunks
+                continue
             yield Finding(
                 kind="missing uplink",
                 detail=f"{gap.switch} has {gap.present} of {gap.expected} uplinks, and lacks "
                 f"{gap.cables} to {gap.parent}",
                 switch=gap.switch,
                 peer=gap.parent,
-                new_trunks=(cable,) * gap.cables,
+                new_trunks=tuple(trunks),
+            )
+        for leaf, trunks in cut_off.items():
+            # Its NICs reach few other hosts, so traffic must avoid them as if they were dead.
+            yield Finding(
+                kind="missing uplink",
+                detail=f"{leaf} has none of its {len(trunks)} uplinks",
+                switch=leaf,
+                links=tuple(2 * row for row, one in enumerate(self.nics) if one.switch == leaf),
+                speed=0.0,
+                new_trunks=tuple(trunks),
             )
 
-    def _at(self, cable: NicCable) -> Finding:
-        """A finding that names a NIC's cable, for the caller to complete."""
+    def _cable(self, seat: Seat) -> NicCable:
+        return self.nics[self._row[seat] // 2]
+
+    def _about(self, cable: NicCable, kind: Kind, detail: str) -> Finding:
         return Finding(
-            kind="missing NIC",
-            detail="",
+            kind=kind,
+            detail=detail,
             host=cable.host,
             nic=cable.nic,
             switch=cable.switch,
             port=cable.port or None,
             links=(self._row[Seat(cable.host, cable.slot)],),
         )
+
+
+def _slowness(cable: NicCable | Trunk, far_end: str, expected: Speed) -> tuple[Kind, str]:
+    detail = (
+        f"the link from {cable.switch} port {cable.port} to {far_end} runs at {cable.rate}, and "
+        f"those beside it at {expected.rate}"
+    )
+    is_narrow = Speed(cable.bandwidth, cable.rate).lanes < expected.lanes
+    return "narrow link" if is_narrow else "slow link", detail

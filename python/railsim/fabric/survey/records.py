@@ -27,7 +27,7 @@ class NicCable(NamedTuple):
 
 
 class Trunk(NamedTuple):
-    """A cable between two switches. Its other fields are as a `NicCable`'s."""
+    """A cable from a switch to a `peer` in its tier or above. Its other fields are as a `NicCable`'s."""
 
     switch: str
     port: int
@@ -35,6 +35,9 @@ class Trunk(NamedTuple):
     peer_port: int
     bandwidth: float
     rate: str
+
+    def reversed(self) -> "Trunk":
+        return Trunk(self.peer, self.peer_port, self.switch, self.port, self.bandwidth, self.rate)
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,12 +30,19 @@ class Site:
 
     def faults(self, repaired: Iterable[Finding] = ()) -> list[Fault]:
         """The faults that stand for the findings and absent hosts. A cluster's own start so."""
-        skipped, by_speed = set(repaired), defaultdict(list)
+        skipped = set(repaired)
+        by_speed: dict[float, list[int]] = defaultdict(list)
         for finding in self.findings:
             if finding.speed < 1 and finding not in skipped:
                 by_speed[finding.speed].extend(finding.links)
-        faults = [Fault("links", tuple(sorted(rows)), speed) for speed, rows in by_speed.items()]
+        faults = [Fault("links", tuple(sorted({*rows})), speed) for speed, rows in by_speed.items()]
         return faults + ([Fault("gpus", self.absent_gpus, 0.0)] if self.absent_gpus else [])
+
+    def hosts_of(self, finding: Finding) -> set[str]:
+        """The hosts whose own cables a finding is about."""
+        if finding.peer is not None:
+            return set()
+        return {self.survey.hosts[row // 2 // self.survey.slots].name for row in finding.links}
 
     def hosts_table(self) -> pl.DataFrame:
         rows = [(*host, list(self.gpus[host.name])) for host in self.survey.hosts]

@@ -1,5 +1,6 @@
 """Works out how fast each cable should be, from the cables beside it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
@@ -13,8 +14,9 @@ class Speed(NamedTuple):
     rate: str
 
     @property
-    def lanes(self) -> str:
-        return self.rate.partition("x")[0]
+    def lanes(self) -> int:
+        width = re.match(r"[0-9]{1,2}(?=x)", self.rate)
+        return int(width[0]) if width else 0
 
 
 class ExpectedSpeeds:

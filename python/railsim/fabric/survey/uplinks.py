@@ -1,7 +1,7 @@
 """Finds the switches that have fewer uplinks than their peers."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from statistics import median_high
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class Shortfall(NamedTuple):
 def shortfalls(graph: SwitchGraph, leaf_loads: Mapping[str, float]) -> list[Shortfall]:
     """`leaf_loads` has the bandwidth of the NICs that belong on each leaf."""
     found: list[Shortfall] = []
-    loads = Counter(leaf_loads)
+    loads = defaultdict(float, leaf_loads)
     for tier in range(1, max(graph.tiers.values())):
         uplinks = {one: graph.parents(one) for one, at in graph.tiers.items() if at == tier}
         groups = peer_groups({switch: list(parents) for switch, parents in uplinks.items()})
@@ -40,7 +40,8 @@ def shortfalls(graph: SwitchGraph, leaf_loads: Mapping[str, float]) -> list[Shor
             if gap.switch in uplinks:
                 uplinks[gap.switch][gap.parent] += gap.cables
         for switch, parents in uplinks.items():
-            loads.update(dict.fromkeys(parents, loads[switch]))
+            for parent in parents:
+                loads[parent] += loads[switch]
     return found
 
 

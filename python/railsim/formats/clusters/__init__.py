@@ -79,11 +79,10 @@ def read_cluster(
 
 def _read(file: Path, label: str | None, servers: ServerOptions) -> Cluster:
     text, suffix, gpus = _text_of(file), file.suffix.lower(), servers.like
-    is_toml = suffix == ".toml" or _TOML_LINE.search(text)
-    if not is_toml and is_ibnetdiscover(text):
+    if suffix != ".toml" and is_ibnetdiscover(text):
         survey = read_ibnetdiscover(file, text, servers)
         return _cluster_of(survey, file, label, gpus).with_technology("infiniband")
-    if not is_toml and is_slurm_topology(text):
+    if suffix != ".toml" and is_slurm_topology(text):
         return _cluster_of(read_slurm_topology(file, text, servers), file, label, gpus)
     refuse_lookalikes(file, text)
     if servers.hosts or servers.nics:
@@ -91,7 +90,7 @@ def _read(file: Path, label: str | None, servers: ServerOptions) -> Cluster:
             f"hosts and nics are for the output of ibnetdiscover and for topology.conf, and {file} "
             "is neither. Leave them out."
         )
-    if is_toml:
+    if suffix == ".toml" or _TOML_LINE.search(text):
         return read_cluster_toml(file, text, label)
     if suffix in (".yml", ".yaml") or is_astra_sim(text):
         return read_astra_sim(file, text, label or file.stem, gpus)

@@ -70,7 +70,11 @@ def _survey(dump: Dump, servers: ServerOptions) -> Survey:
     notes += _on_idle_parts([name for name in names.values() if name not in radixes], whole, graph)
     by_tier = sorted(radixes, key=graph.tiers.__getitem__)
     switches = {name: radixes[name] for name in by_tier}
-    return Survey(in_racks, found.slots, switches, nics, graph.trunks, tuple(notes))
+    trunks = tuple(
+        one.reversed() if graph.tiers[one.switch] > graph.tiers[one.peer] else one
+        for one in graph.trunks
+    )
+    return Survey(in_racks, found.slots, switches, nics, trunks, tuple(notes))
 
 
 def _switch_names(dump: Dump) -> dict[str, str]:
@@ -134,13 +138,15 @@ def _with_unnamed(
             for name, (nearest, slots) in unnamed.whole_hosts(stripe, found.of_host).items():
                 found.of_host[name] = slots
                 followers[nearest].append(name)
+    in_order = {host: name for name, own in followers.items() for host in (name, *own)}
+    so_far = _cables({name: found.of_host[name] for name in in_order})
+    unnamed.match_the_rest(found.of_host, _layout(so_far, found.slots, servers))
     if len(unnamed.left) > len(named) and not servers.hosts:
         raise InputError(
             f"{len(unnamed.left):,} adapters name no host, which is more than the {len(named):,} "
             f"compute NICs that do. {_HOW_TO_NAME_ADAPTERS} To go on without them, name the GPU "
             f"hosts in {HOW_TO_NAME_HOSTS}."
         )
-    in_order = {host: name for name, own in followers.items() for host in (name, *own)}
     note = (
         f"Adapters that name no host: {count:,}. By their ports, {count - len(unnamed.left):,} are "
         f"taken to be compute NICs, which adds {len(in_order) - len(goes_by):,} unnamed hosts. "

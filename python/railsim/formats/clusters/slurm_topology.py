@@ -9,18 +9,18 @@ from typing import NamedTuple
 from railsim._base.errors import InputError
 from railsim._base.files import located
 from railsim._base.toml_files import keyed
-from railsim.formats.clusters.host_lists import expand
+from railsim.formats.clusters.host_lists import expand, natural_order
 from railsim.formats.clusters.slurm_conf import Statement, statements
 
-MAX_NAMES_IN_A_FILE = 1_000_000
+MAX_NAMES_IN_A_FILE = 500_000
 MAX_LEVELS = 8
 _STATEMENT = re.compile(
     r"^[ \t]*+((switchname|blockname|blocksizes|ringname)[ \t]*+=|include[ \t]++\S++[ \t]*+(#|$))",
     re.IGNORECASE | re.MULTILINE,
 )
-# The keys after the first line of each kind are those that only scontrol prints.
 _KEYS = [
     *("SwitchName", "Switches", "Nodes", "LinkSpeed", "BlockName", "BlockSizes", "RingName"),
+    # Only scontrol prints these.
     *("Level", "BlockIndex", "BlockSize", "AggregatedBlock"),
 ]
 
@@ -118,7 +118,8 @@ def _from_the_leaves_up(switches: dict[str, Entry]) -> dict[str, Entry]:
             raise InputError(
                 f"{switches[name].place}: {name} is above the limit of {MAX_LEVELS} levels."
             )
-    return {name: switches[name] for name in sorted(switches, key=levels.__getitem__)}
+    order.sort(key=lambda name: (levels[name], natural_order(name)))
+    return {name: switches[name] for name in order}
 
 
 def _check_blocks_are_apart(blocks: dict[str, Entry]) -> None:

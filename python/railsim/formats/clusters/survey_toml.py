@@ -16,7 +16,7 @@ from railsim.formats.clusters.servers import MAX_SURVEYED_GPUS
 SURVEY_VERSION = 1
 _MAX_SLOTS = 256
 _KEYS = ["version", "slots", "notes", "hosts", "switches", "nics", "trunks"]
-Row = TypeVar("Row", bound=tuple[Any, ...])
+Row = TypeVar("Row")
 
 
 class _SwitchRow(NamedTuple):
@@ -93,3 +93,8 @@ def _check(survey: Survey) -> None:
     graph = SwitchGraph(frozenset(one.switch for one in survey.nics), survey.trunks)
     if adrift := cabled - graph.tiers.keys():
         raise InputError(f"In the survey, no cables lead from a host to {min(adrift)}. Remove it.")
+    for one in survey.trunks:
+        if graph.tiers[one.switch] > graph.tiers[one.peer]:
+            raise InputError(
+                f"In the survey, {one.peer} is below its switch {one.switch}. Swap them."
+            )

@@ -3,6 +3,7 @@
 A site cables a host to the same port of each of its leaves, or to ports side by side on one leaf.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from statistics import mode
 
@@ -15,6 +16,9 @@ class UnnamedAdapters:
     def __init__(self, adapters: Iterable[Adapter]) -> None:
         self.left = {(one.switch, one.port): one for one in adapters}
         """Those that have no host yet, by their switch and its port."""
+        self._ports: dict[str, list[int]] = defaultdict(list)
+        for switch, port in self.left:
+            self._ports[switch].append(port)
 
     def complete(self, of_host: dict[str, Slots], layout: RailLayout) -> None:
         """Gives a host that lacks a NIC the adapter on the port where that NIC belongs."""
@@ -43,10 +47,30 @@ class UnnamedAdapters:
             return {}
         taken = {mode(one.port for one in of_host[host].values()): host for host in stripe.hosts}
         hosts = {}
-        for port in sorted({port for leaf, port in self.left if leaf in leaves.values()}):
-            found = {slot: leaf for slot, leaf in leaves.items() if (leaf, port) in self.left}
+        ports = sorted({port for leaf, port in self.left if leaf in leaves.values()})
+        # Where cables have changed ports, the adapters that are left over still add up to hosts.
+        for port in [*ports, *[None] * len(ports)]:
+            found = {slot: key for slot, leaf in leaves.items() if (key := self._on(leaf, port))}
             if 2 * len(found) > len(stripe.slots):
-                slots = {slot: self.left.pop((leaf, port)) for slot, leaf in found.items()}
-                nearest = min((abs(other - port), other) for other in taken)[1]
-                hosts[f"unnamed-{slots[min(slots)].guid}"] = taken[nearest], slots
+                slots = {slot: self.left.pop(key) for slot, key in found.items()}
+                first = slots[min(slots)]
+                nearest = min((abs(other - first.port), other) for other in taken)[1]
+                hosts[f"unnamed-{first.guid}"] = taken[nearest], slots
         return hosts
+
+    def match_the_rest(self, of_host: dict[str, Slots], layout: RailLayout) -> None:
+        """Where a leaf has as many adapters left as hosts that lack a NIC, gives each host one."""
+        lacking = defaultdict(list)
+        for seat, leaf in layout.homes().items():
+            if seat.slot not in of_host[seat.host]:
+                lacking[leaf].append(seat)
+        for leaf, seats in lacking.items():
+            spare = [(leaf, port) for port in self._ports[leaf] if (leaf, port) in self.left]
+            if len(seats) == len(spare):
+                for seat, key in zip(seats, spare, strict=True):
+                    of_host[seat.host][seat.slot] = self.left.pop(key)
+
+    def _on(self, leaf: str, port: int | None) -> tuple[str, int] | None:
+        """The key of an adapter that is left on this port of a leaf, or on any if it is None."""
+        ports = self._ports[leaf] if port is None else [port]
+        return next(((leaf, one) for one in ports if (leaf, one) in self.left), None)
