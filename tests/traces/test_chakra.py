@@ -54,7 +54,7 @@ def test_a_ring_of_sends_and_receives_takes_what_arithmetic_says(tmp_path):
 
 
 def test_an_all_gathers_size_is_a_shard_and_its_group_comes_from_the_side_file(tmp_path):
-    (tmp_path / "comm_group.json").write_text(json.dumps({"1": [0, 2], "2": [1, 3]}))
+    (tmp_path / "comm_group.json").write_text(json.dumps({"1": [0, 2], "2": ["1", 3.0]}))
     ranks = [[collective(0, et.ALL_GATHER, pg_name=str(1 + rank % 2))] for rank in range(4)]
     trace = rs.read_trace(written(tmp_path, *ranks))
     assert rs.simulate(CLUSTER, trace).ops["size"].to_list() == [2000, 2000]

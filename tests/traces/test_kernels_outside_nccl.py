@@ -24,6 +24,7 @@ V1 = "void deep_ep::internode::"
         ("void vllm::cross_device_reduce_1stage<__half, 8>(vllm::RankData*)", "custom all_reduce"),
         ("void (anonymous namespace)::multimem_all_reduce_kernel<float>()", "custom all_reduce"),
         ("void userbuffers_fp16_sum_inplace_gpu_rr_rs_oop<8>(int)", "Userbuffers"),
+        ("Memcpy PtoP (Device -> Device)", "GPU-to-GPU copy"),
         ("void rcclGenericKernel<1, false>(ncclDevComm*)", "NCCL"),
         ("_Z42ncclKernel_SendRecv_RING_SIMPLE_Sum_int8_tP11ncclDevComm", "NCCL"),
         ("void dpsk::ep::cuda::get_dispatch_layout<256, 32, 8>(long const*)", "None"),

@@ -50,6 +50,8 @@ class Communication(NamedTuple):
 @lru_cache(maxsize=4096)
 def communication_of(kernel: str) -> Communication | None:
     """None for a kernel that computes."""
+    if kernel.startswith("Memcpy PtoP"):
+        return Communication("GPU-to-GPU", "copy")
     function = _function_of(kernel).lower()
     if _NCCL.match(function):
         # One kernel of NCCL's may run any collective, whichever it is named after.

@@ -1,11 +1,11 @@
 """Reads Chakra traces. Nodes wait for their `data_deps`, and those of one stream take turns."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from railsim._base.checks import indices, shown, whole
@@ -30,6 +30,14 @@ _NO_PEERS = (
     "Some sends and receives have no comm_dst or comm_src. Chakra's converter drops the peers, so "
     "read the profiler's trace instead."
 )
+
+
+class _ListedGroup(msgspec.Struct):
+    pg_name: str | int
+    ranks: list[int]
+
+
+_GROUPS = msgspec.json.Decoder(dict[str, list[int]] | list[_ListedGroup], strict=False)
 
 
 class ChakraFiles:
@@ -112,15 +120,17 @@ class ChakraFiles:
     def _define(self, text: str) -> None:
         """Takes ASTRA-sim's ranks by name, or PyTorch's list of groups. No ranks means all."""
         try:
-            given = json.loads(text)
-            named = given if isinstance(given, dict) else {g["pg_name"]: g["ranks"] for g in given}
-        except (ValueError, TypeError, KeyError, RecursionError):
-            raise InputError('not a list of groups. Write it as {"1": [0, 1, 2, 3]}.') from None
+            given = _GROUPS.decode(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f'not a list of groups ({error}). Write it as {{"1": [0, 1, 2, 3]}}.'
+            ) from None
+        named = given if isinstance(given, dict) else {str(g.pg_name): g.ranks for g in given}
         for name, listed in named.items():
             ranks = indices(f"group {name}", listed, MAX_GPUS).tolist()
             if len(set(ranks)) < len(ranks):
                 raise InputError(f"{shown(f'group {name}', listed)} names a rank twice.")
-            self._members[str(name)] = tuple(ranks) or None
+            self._members[name] = tuple(ranks) or None
 
 
 class _File:

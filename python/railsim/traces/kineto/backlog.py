@@ -17,14 +17,14 @@ from railsim._base.columns import Floats, Ints
 from railsim.formats.traces.kineto import Activities
 
 
-class Graph(NamedTuple):
+class TimedGraph(NamedTuple):
     start: Floats
     end: Floats
     waits: Ints
     """Nodes in one row, and in another the nodes that they wait for."""
 
 
-def without_backlog(graph: Graph, gpu: Activities, host: Ints) -> Graph:
+def without_backlog(graph: TimedGraph, gpu: Activities, host: Ints) -> TimedGraph:
     """The backlog takes no time, and the nodes of the `host` start ahead by its lead.
 
     A new last node has all of the host's work, since no network makes the steps shorter than that.
@@ -41,11 +41,11 @@ def without_backlog(graph: Graph, gpu: Activities, host: Ints) -> Graph:
     waits = waits[:, ~np.isin(waits[0], cut)]
     durations[cut] = 0.0
     durations[early] = (end[early] - lead).clip(0)
-    end = end - _advances(Graph(start, end, waits), cut, end[cut] - durations[cut])
-    return Graph(np.append(end - durations, 0.0), np.append(end, work), waits)
+    end = end - _advances(TimedGraph(start, end, waits), cut, end[cut] - durations[cut])
+    return TimedGraph(np.append(end - durations, 0.0), np.append(end, work), waits)
 
 
-def _advances(graph: Graph, firsts: Ints, sooner: Floats) -> Floats:
+def _advances(graph: TimedGraph, firsts: Ints, sooner: Floats) -> Floats:
     """How much sooner each node ends, if the `firsts`, which wait for nothing, end `sooner`.
 
     A node advances as far as one that it waits for, plus the slack that it had after that one. The

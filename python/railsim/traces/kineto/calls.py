@@ -18,7 +18,7 @@ from railsim.traces.kineto.facts import (
     tensor_bytes,
 )
 from railsim.traces.kineto.groups import ProcessGroups
-from railsim.traces.kineto.launches import Launch, launches_in, operation_of
+from railsim.traces.kineto.launches import KernelsOfCalls, launches_in, operation_of
 
 # NCCL's buffer for a peer. A larger send cannot end until the receiver takes from it.
 _BUFFER = 4 * 2**20
@@ -47,7 +47,7 @@ class Calls:
     def notes(self) -> list[str]:
         return [*self._groups.notes, *self._notes]
 
-    def _add(self, launch: Launch) -> None:
+    def _add(self, launch: KernelsOfCalls) -> None:
         *earlier, node = launch.nodes
         kernel = self._kernel(node)
         with located(kernel.place):
@@ -72,7 +72,7 @@ class Calls:
         if NCCL in libraries:
             self._notes[f"Some NCCL kernels have no size or peer. {_HOW}"] = None
 
-    def _messages(self, launch: Launch, node: int, kernel: Event) -> list[Message]:
+    def _messages(self, launch: KernelsOfCalls, node: int, kernel: Event) -> list[Message]:
         """All that a kernel sent, or nothing if some of that is unknown."""
         own, calls = facts_of(kernel), launch.calls or [{}]
         if operation_of(own) or (len(calls) == 1 and "Collective name" not in own):

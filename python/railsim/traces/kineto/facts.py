@@ -47,19 +47,21 @@ def count_in(facts: Facts, key: str) -> int | None:
     """The profiler writes a negative number where it knows none."""
     if (given := facts.get(key)) is None:
         return None
+    if isinstance(given, str) and re.fullmatch(r"-?[0-9]{1,18}", given):
+        given = int(given)
     count = whole(key, given, least=-_MAX_NUMBERS, most=_MAX_NUMBERS)
     return count if count >= 0 else None
 
 
 def size_in(facts: Facts, op: str) -> float | None:
-    """The bytes that this rank puts in, or those of a whole scatter."""
+    """The bytes that this rank puts in, or those of a receive or of a whole scatter."""
     if "barrier" in f"{facts.get('Collective name')} {facts.get('call')}":
         return 1.0
     numbers, width = count_in(facts, "In msg nelems"), _width(facts.get("dtype"))
     if numbers is None or width is None:
         return float(sum(sizes)) if (sizes := tensor_bytes(facts)) else None
-    if op == "scatter":
-        # Older versions of PyTorch record its two sizes the wrong way round.
+    if op in ("scatter", RECV):
+        # Older versions swap the two sizes of a scatter, and a receive may have only an output.
         numbers = max(numbers, count_in(facts, "Out msg nelems") or 0)
     return float(numbers * width)
 

@@ -22,7 +22,7 @@ from railsim.traces.kineto.facts import Facts, facts_of, operation_in
 _END_OF_A_BATCH = "nccl:coalesced"
 
 
-class Launch(NamedTuple):
+class KernelsOfCalls(NamedTuple):
     """The kernels that did some calls' work. Most calls have one kernel to themselves."""
 
     nodes: list[int]
@@ -57,7 +57,7 @@ class _Nesting:
         return latest if left > 0 or left == inner.dur == 0 else None
 
 
-def launches_in(events: Events) -> list[Launch]:
+def launches_in(events: Events) -> list[KernelsOfCalls]:
     """In the order in which the host issued them."""
     kernels = events.communication_kernels
     calls = {id(call.event): call for call in _host_calls(events.distributed_calls)}
@@ -65,7 +65,7 @@ def launches_in(events: Events) -> list[Launch]:
     around = {node: one.launch and nesting.around(one.launch) for node, one in kernels.items()}
     taken = {id(event) for event in around.values()}
     spare = [call for key, call in calls.items() if key not in taken]
-    found: dict[tuple[int, int], Launch] = {}
+    found: dict[tuple[int, int], KernelsOfCalls] = {}
     used = 0
     for node in sorted(kernels, key=events.gpu.issued.__getitem__):
         (kernel, launch, _), call = kernels[node], around[node]
@@ -83,7 +83,7 @@ def launches_in(events: Events) -> list[Launch]:
             used = until
         cause = kernel if is_replayed else call or operator or kernel
         key = (id(cause), int(events.gpu.stream[node]))
-        found.setdefault(key, Launch([], own, operator)).nodes.append(node)
+        found.setdefault(key, KernelsOfCalls([], own, operator)).nodes.append(node)
     return [*found.values()]
 
 

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from railsim._base.columns import Bools, Floats, Ints
 from railsim._base.units import format_time
 from railsim.formats.traces.kineto import MICROSECOND, Activities, Events
-from railsim.traces.kineto.backlog import Graph, without_backlog
+from railsim.traces.kineto.backlog import TimedGraph, without_backlog
 from railsim.traces.kineto.streams import NONE, latest, waits_between_streams
 from railsim.traces.order import in_turn
 
@@ -146,7 +146,7 @@ def _pending(gpu: Activities, moments: Floats) -> Ints:
     return pending
 
 
-def _with_gaps(start: Floats, end: Floats, waits: Ints) -> Graph:
+def _with_gaps(start: Floats, end: Floats, waits: Ints) -> TimedGraph:
     """The same graph, and a gap for each node that began after all that it waits for had ended.
 
     The gap follows only the last of those. So the latency of a launch no longer counts once a
@@ -159,7 +159,7 @@ def _with_gaps(start: Floats, end: Floats, waits: Ints) -> Graph:
     start, end = np.append(start, end[earlier[late]]), np.append(end, start[later[late]])
     into_gaps = np.array([gaps, earlier[late]])
     waits[1, late] = gaps
-    return Graph(start, end, np.hstack([waits, into_gaps]))
+    return TimedGraph(start, end, np.hstack([waits, into_gaps]))
 
 
 def _notes(events: Events, span: float) -> list[str]:
