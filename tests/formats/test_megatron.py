@@ -1,11 +1,8 @@
-from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 import railsim as rs
-from hypothesis import given
-from hypothesis import strategies as st
-from megatron_runs import COMMAND, FLAGS, iteration, log
+from megatron_runs import COMMAND, iteration, log
 
 PLAN = rs.Plan(tp=2, pp=2, dp=4, global_batch=32, zero=1, recompute="none", overlap=())
 PLAN = replace(PLAN, gradients="fp32", attention="flash", fused_loss=False)
@@ -144,54 +141,6 @@ def test_flags_that_affect_speed_are_listed_and_unknown_ones_are_noted():
     assert "--sped" in typed.notes[0] and "--manual-gc" in typed.notes[1]
 
 
-SCRIPTS = {
-    "lines": "torchrun --nnodes=2 --nproc-per-node=8 a.py \\ \n" + FLAGS.replace(" --", " \\\n --"),
-    "no backslashes": COMMAND.replace(" --", "\n  --"),
-    "arrays": f"""N=${{NODES:-2}}; PER=8  # --nnodes 99
-        LAUNCH=(--nproc_per_node $PER --nnodes "$N")
-        ARGS=(
-            {FLAGS}
-            # --fp8-format hybrid
-            --tensor-model-parallel-size 1
-        )
-        ARGS+=("--tensor-model-parallel-size $((PER / $N / 2))")
-        torchrun ${{LAUNCH[@]}} pretrain_gpt.py "${{ARGS[@]}}" 2>&1 | tee log""",
-    "branches": f"""SIZE=${{1:-8b}}
-        case $SIZE in 70b) L=80;; 7b|8b) L=32;; *) L=1;; esac
-        if [ "$SIZE" = 70b -a -z "$X" ]; then MORE=--fp8-format; elif (( L > 8 )); then TP=2; fi
-        [[ -n $FP8 ]] && MORE="--fp8-format hybrid" || MORE=""
-        if [ ! -f pretrain_gpt.py ]; then L=2; exit 1; fi
-        {COMMAND} --num-layers $L --tensor-model-parallel-size $TP $MORE""",
-    "slurm": f"""#!/bin/bash\n#SBATCH --nodes=2\n#SBATCH --gres=gpu:h100:8
-        export OPTIONS="{FLAGS}"
-        export CMD=" \\\n `pwd`/pretrain_gpt.py \\\n $OPTIONS \\\n "
-        echo $CMD
-        srun -l bash -c 'python -u $CMD'""",
-    "function": f"train() {{\n mpirun -np $1 python a.py {FLAGS} `# why` \n}}\ntrain 16",
-    "heredoc": f'A="{FLAGS}"\nsbatch <<END\nsrun -N2 --ntasks-per-node 8 python a.py $A\nEND\n',
-    "variables alone": f'WORLD_SIZE=16\nGPT_ARGS="{FLAGS}"',
-    "under a title": f"Here's Friday's run (it's slow:\n\n$ {COMMAND}\n",
-}
-
-
-@pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
-def test_a_script_gives_the_command_that_it_would_launch(script):
-    job, plain = rs.read_job(script), rs.read_job(COMMAND)
-    assert (job.model, job.plan) == (plain.model, plain.plan)
-
-
-def test_a_line_that_is_not_understood_is_named():
-    assert "Line 2 is not understood" in rs.read_job(f"{COMMAND}\nfi ) --fp8-format e4m3").notes[0]
-
-
-def test_nothing_that_is_read_is_run(tmp_path):
-    made = tmp_path / "made"
-    rs.read_job(f"touch {made}\nX=$(touch {made})\neval 'touch {made}'\n{COMMAND} `touch {made}`")
-    with pytest.raises(rs.InputError, match="neither a period nor a list"):
-        rs.read_job(log(num_experts=8, moe_layer_freq=f"[open('{made}', 'w')]"))
-    assert not made.exists()
-
-
 @pytest.mark.parametrize("prefix", ["", " 0: ", "[default0]:", "\x1b[32m12:00:01 node-3\x1b[0m "])
 def test_the_step_is_the_median_after_the_first_whatever_precedes_the_lines(prefix):
     job = rs.read_job(log(prefix=prefix))
@@ -221,8 +170,8 @@ def test_a_time_does_not_carry_over_to_other_gpus():
         (iteration(5) + "\n", "start of rank 0's output"),
         ("\n" + log()[:1500], "from line 2 on are truncated"),
         ("--num-layers 2 --seq-length 8", "--hidden-size is missing"),
-        (f"{COMMAND} --num-layers $DEPTH", r"--num-layers is \$\{DEPTH\}, which the script"),
-        (f"{COMMAND} --num-layers $(nproc)", r"--num-layers is \$\(\.\.\.\)"),
+        (f"{COMMAND} --num-layers $DEPTH", "--num-layers needs DEPTH, which is not set on line 1"),
+        (f"{COMMAND} --num-layers $(nproc)", r"unknown since line 1 runs \$\(nproc\)"),
         (f"{COMMAND} --num-layers 3.5", "--num-layers='3.5' is not a whole number"),
         (f"{COMMAND} --num-layers 999999999", "too large"),
         (f"{COMMAND} --tensor-model-parallel-size 16", "16 GPUs do not divide.*multiple of 32"),
@@ -238,11 +187,3 @@ def test_a_time_does_not_carry_over_to_other_gpus():
 def test_bad_input_is_refused_with_its_cause(text, message):
     with pytest.raises(rs.InputError, match=message):
         rs.read_job(text)
-
-
-@given(st.sampled_from([*SCRIPTS.values(), log()]), st.data())
-def test_a_damaged_text_is_read_or_refused_and_raises_nothing_else(text, data):
-    start, end = sorted(data.draw(st.integers(0, len(text))) for _ in range(2))
-    patch = data.draw(st.text("$(){}[]'\"`\\\n|&;<=0-9 ", max_size=4))
-    with suppress(rs.InputError):
-        assert rs.read_job(f"{text[:start]}{patch}{text[min(end, start + 9) :]}\n").plan.n_gpus

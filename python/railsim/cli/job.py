@@ -1,5 +1,6 @@
 """`railsim plan --job`: where a Megatron run's time goes, and what to change."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from railsim.calibration.calls import calibrate
 from railsim.cli.options import ClusterOptions
 from railsim.cli.output import show
 from railsim.fabric import Cluster
-from railsim.formats.jobs.job import TrainingJob, job_on
+from railsim.formats.jobs.job import Supplied, TrainingJob, job_in
 from railsim.training import best_changes, train_step
 
 FORMATS = {
@@ -24,11 +25,18 @@ FORMATS = {
 }
 
 
+def job_from(path: Path, gpus: int | None, args: list[str], env: list[str]) -> TrainingJob:
+    """`env` has texts such as NNODES=16."""
+    if malformed := [setting for setting in env if not re.match(r"\w+=", setting)]:
+        raise InputError(f"--env {malformed[0][:80]!r} has no name and value. Write NNODES=16.")
+    variables = dict(setting.split("=", 1) for setting in env)
+    return job_in(path, Supplied(gpus, args, variables, keeps_time=True))
+
+
 def plan_job(
-    given: ClusterOptions, path: Path, top: int, as_json: bool, as_csv: bool, **options: Any
+    given: ClusterOptions, job: TrainingJob, top: int, as_json: bool, as_csv: bool, **options: Any
 ) -> None:
     """JSON and CSV list every change. The options are `train_step`'s."""
-    job = job_on(path, given.gpus)
     given, racks = given.in_powers_of_two()
     # Most clusters that exist are rail-optimized, and the step was measured on one that exists.
     cluster = given.holding(job.plan.n_gpus).one("rail-optimized")
@@ -36,6 +44,11 @@ def plan_job(
     step = train_step(cluster, job.model, job.plan, **options)
     changes = best_changes(cluster, job.model, job.plan, **options)
     notes = [*dict.fromkeys([*racks, *calibration, *job.notes, *step.notes])]
+    if job.peak_memory:
+        notes.append(
+            f"Peak memory: {job.peak_memory / 2**30:.1f} GiB measured, and "
+            f"{step.memory / 2**30:.1f} GiB predicted."
+        )
     if cluster.design is None or cluster.faults:
         notes.append("Only a whole network from a builder can be changed, and this one is not.")
     title = f"{job.model._title()}, {job.plan._title()} of {cluster.name}: "
@@ -66,6 +79,8 @@ def _calibrated(cluster: Cluster, job: TrainingJob) -> tuple[Cluster, list[str]]
         f"calibration. The log is taken to be from {cluster.domain.name} on {cluster.name}; say "
         "otherwise with --domain and --network, or --cluster."
     ]
+    if job.causes:
+        return cluster, [*notes, "The times are those of a healthy run, and this one was not."]
     try:
         return calibrate(cluster, [(job.model, job.plan, job.step_time)]), notes
     except InputError as error:

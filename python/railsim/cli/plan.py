@@ -9,7 +9,7 @@ import typer
 from railsim._base.checks import whole
 from railsim._base.errors import InputError
 from railsim.cli import options
-from railsim.cli.job import FORMATS, plan_job
+from railsim.cli.job import FORMATS, job_from, plan_job
 from railsim.cli.output import show
 from railsim.formats.jobs.megatron.flags import megatron_flags
 from railsim.training import Model, Plan, best_plans
@@ -33,6 +33,12 @@ def plan(
     ] = None,
     job: Annotated[
         Path | None, typer.Option(help="Megatron-LM's log or launch script, in place of --model.")
+    ] = None,
+    arg: Annotated[
+        list[str] | None, typer.Option(help="An argument of the --job script. Repeat it in order.")
+    ] = None,
+    env: Annotated[
+        list[str] | None, typer.Option(help="A variable of the --job script, as NAME=VALUE.")
     ] = None,
     global_batch: options.GlobalBatch = 4096,
     seq_len: options.SeqLen = None,
@@ -76,8 +82,10 @@ def plan(
     step = {"skew": skew, "domains_per_token": domains_per_token, "routing": routing}
     if job is not None:
         options.refuse_given(context, _OF_A_JOB, "--job says what --{} would. Drop one of the two.")
-        plan_job(given, job, whole("--top", top), as_json, as_csv, method=method, **step)
+        read = job_from(job, given.gpus, arg or [], env or [])
+        plan_job(given, read, whole("--top", top), as_json, as_csv, method=method, **step)
         return
+    options.refuse_given(context, ["arg", "env"], "--{} is for a launch script. Give --job too.")
     if model is None:
         raise InputError("Which model? Give --model, as in --model llama3-70b, or --job train.log.")
     shape = options.model_from(model, seq_len)

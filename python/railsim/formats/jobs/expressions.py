@@ -10,20 +10,11 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
-    ast.Div: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: lambda base, power: base**power if 0 <= power < 64 else None,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
 }
 
 
 def evaluated(text: str) -> int | list[int] | None:
-    """None if it is no such sum, or if its result is too large. Division rounds down."""
+    """None if it is no such sum, or if its result is too large."""
     try:
         return _value(ast.parse(text.strip(), mode="eval").body) if len(text) < _MAX_TEXT else None
     except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError, MemoryError):
@@ -38,7 +29,7 @@ def _value(node: ast.expr) -> int | list[int]:
             return [operator.index(_value(entry)) for entry in entries]  # type: ignore[arg-type]
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return _applied(ast.Sub(), 0, _value(operand))
-        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+        case ast.BinOp(left, op, right):
             return _applied(op, _value(left), _value(right))
     raise ValueError(node)
 

@@ -22,21 +22,29 @@ class Arguments:
     """What a reader had to assume or approximate."""
     asked: set[str] = field(default_factory=set)
     """The names that a reader has looked up."""
+    unknown: dict[str, str] = field(default_factory=dict)
+    """For each argument whose value the text does not settle, the error if a reader needs it."""
+    unset: dict[str, str] = field(default_factory=dict)
+    """The same, for a flag after which stands a variable that is not set."""
+    program: str = ""
+    """The name of the Python file that a command runs."""
+    settings: list[str] = field(default_factory=list)
+    """The environment of a command, each variable as `NAME=value`."""
 
     def text(self, *names: str) -> str | None:
         """Of the first of `names` that is set."""
         if (name := self._first_set(names)) is None:
             return None
-        # Whatever follows the value may be a variable that holds further flags.
-        if (value := self.values[name]).startswith("$"):
-            raise InputError(
-                f"{flag_of(name)} is {value.split()[0][:80]}, which the script does not set by "
-                "itself. Write the value there, or give the run's log."
-            )
-        return value.partition(" $")[0]
+        if self.values[name] == "" and name in self.unset:
+            raise InputError(self.unset[name])
+        return self.values[name]
 
     def has(self, *names: str) -> bool:
         return self._first_set(names) is not None
+
+    def is_set(self, name: str) -> bool:
+        """Unlike `has`, this does not make the argument one that is needed."""
+        return self.values.get(name, "None") not in _OFF
 
     def switch(self, name: str, default: bool) -> bool:
         return self.has(name) or (default and name not in self.values)
@@ -56,6 +64,9 @@ class Arguments:
         value = int(word) if re.fullmatch(r"-?\d{1,30}", word) else word
         if isinstance(value, str):
             raise InputError(f"{shown(flag_of(name), word)} is not a whole number. Write one.")
+        # In the shell's arithmetic, a variable that is not set is 0.
+        if value == 0 and default is None and name in self.unset:
+            raise InputError(self.unset[name])
         return whole(flag_of(name), value, least=int(default is None), most=_MAX_COUNT)
 
     def degree(self, *names: str) -> int:
@@ -78,7 +89,12 @@ class Arguments:
 
     def _first_set(self, names: tuple[str, ...]) -> str | None:
         self.asked.update(names)
-        return next((name for name in names if self.values.get(name, "None") not in _OFF), None)
+        for name in names:
+            if name in self.unknown:
+                raise InputError(self.unknown[name])
+            if self.is_set(name):
+                return name
+        return None
 
 
 def flag_of(name: str) -> str:

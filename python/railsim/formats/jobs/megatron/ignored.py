@@ -11,7 +11,7 @@ _SWITCHES = """
     defer_embedding_wgrad_compute delay_wgrad_compute deterministic_mode disable_jit_fuser
     distribute_saved_activations enable_mhc_connections fine_grained_activation_offloading
     first_last_layers_bf16 fp32_residual_connection fp4_param_gather fp8_param_gather
-    freeze_all_layers fsdp_double_buffer heterogeneous_layers_config_path
+    freeze_all_layers fsdp_double_buffer
     hierarchical_context_parallel_sizes hybrid_context_parallel manual_gc
     microbatch_group_size_per_vp_stage moe_expert_capacity_factor moe_expert_rank_capacity_factor
     moe_grouped_gemm moe_mlp_glu_interleave_size moe_paged_stash moe_permute_fusion moe_router_dtype
@@ -20,7 +20,8 @@ _SWITCHES = """
     optimizer_cuda_graph overlap_p2p_comm_warmup_flush overlap_param_gather_with_optimizer_step
     profile qk_layernorm rampup_batch_size reset_attention_mask step_batch_size_schedule
     tp_comm_overlap_cfg tp_comm_overlap_rs_dgrad use_precision_aware_optimizer use_pytorch_profiler
-    use_ring_exchange_p2p use_sharp yaml_cfg
+    use_ring_exchange_p2p use_sharp
+    cpu_optimizer checkpoint_in_cpu use_tutel ds_sequence_parallel_fpdt
 """
 _DEFAULTS = dict.fromkeys(_SWITCHES.split(), "False") | {
     "cp_comm_type": "p2p",
@@ -88,4 +89,4 @@ def ignored_flags(arguments: Arguments) -> tuple[str, ...]:
 
 
 def _is_chosen(arguments: Arguments, name: str) -> bool:
-    return arguments.has(name) and arguments.values[name].strip("[']") != _DEFAULTS[name]
+    return arguments.is_set(name) and arguments.values[name].strip("[']") != _DEFAULTS[name]

@@ -35,7 +35,7 @@ def _dense(arguments: Arguments, blocks: int) -> Shape:
     hidden, heads = count("hidden_size"), count("num_attention_heads")
     if not (head_dim := count("kv_channels", default=0)):
         must_divide("--num-attention-heads", heads, hidden, f"--hidden-size {hidden}")
-    is_swiglu, groups = arguments.has("swiglu"), count("num_query_groups", default=1)
+    groups = count("num_query_groups", default=1)
     # Older releases have no switch for grouped queries, and forks count key-value heads.
     is_grouped = arguments.switch("group_query_attention", arguments.is_log and groups > 1)
     if groups > 1 and not is_grouped and not arguments.is_log:
@@ -50,14 +50,20 @@ def _dense(arguments: Arguments, blocks: int) -> Shape:
         "kv_heads": groups if is_grouped else count("num_key_value_heads", default=heads),
         "head_dim": head_dim or hidden // heads,
         "seq_len": count("seq_length", "encoder_seq_length"),
-        "ffn": count("ffn_hidden_size", default=hidden // 24 * 64 if is_swiglu else 4 * hidden),
-        "gated": is_swiglu or arguments.has("quick_geglu", "glu_activation"),
+        "ffn": dense_width(arguments),
+        "gated": arguments.has("swiglu", "quick_geglu", "glu_activation"),
         "bias": arguments.switch("add_bias_linear", not arguments.has("disable_bias_linear")),
         "tied_embeddings": not arguments.has("untie_embeddings_and_output_weights"),
-        "learned_positions": positions.endswith("absolute") and not is_rotary,
+        "learned_positions": "absolute" in positions and not is_rotary,
         "dropout": any(rate.strip("0.") for rate in dropouts),
         "mtp_layers": count("mtp_num_layers", default=0),
     }
+
+
+def dense_width(arguments: Arguments) -> int:
+    hidden = arguments.count("hidden_size")
+    usual = hidden // 24 * 64 if arguments.has("swiglu") else 4 * hidden
+    return arguments.count("ffn_hidden_size", default=usual)
 
 
 def _vocabulary(arguments: Arguments, shape: Shape) -> int:
@@ -96,8 +102,7 @@ def _latent_attention(arguments: Arguments) -> Shape:
 
 
 def _experts(arguments: Arguments, shape: Shape) -> Shape:
-    # Megatron-DeepSpeed prints a list, in which a single expert means none.
-    if arguments.text("num_experts") == "[1]" or not arguments.count("num_experts", default=0):
+    if not arguments.count("num_experts", default=0):
         return {}
     groups = arguments.count("moe_router_num_groups", default=0)
     chosen = arguments.count("moe_router_group_topk", default=0)

@@ -24,14 +24,16 @@ def plan_of(arguments: Arguments, model: Model, gpus: int | None) -> Plan:
     fields["precision"] = _precision(arguments)
     fields |= kernel_settings(arguments, model, fields)
     is_tp_pp_dp = arguments.has("use_tp_pp_dp_mapping")
+    usual_batch = microbatch * degrees["dp"] * arguments.degree("gas")
     plan = Plan(
-        global_batch=arguments.count("global_batch_size", default=microbatch * degrees["dp"]),
+        global_batch=arguments.count("global_batch_size", default=usual_batch),
         microbatch=microbatch,
         recompute=_recompute(arguments, model, degrees["pp"] * fields["interleave"]),
         sequence_parallel=arguments.has("sequence_parallel"),
         overlap=_overlap(arguments, fields),
         gradients=_gradients(arguments),
         attention=_attention(arguments),
+        schedule="zero_bubble" if arguments.has("enable_zbh1_pipeline") else "1f1b",
         placement="tp cp pp dp" if is_tp_pp_dp else None,
         **fields,
     )
@@ -71,9 +73,8 @@ def _sharding(arguments: Arguments, dp: int) -> dict[str, Any]:
         zero = SHARDING.index(one_of("--data-parallel-sharding-strategy", strategy, SHARDING))
     elif arguments.has("use_torch_fsdp2"):
         zero = 3
-    elif arguments.has("deepspeed"):
-        # Megatron-DeepSpeed prints its default as 1.0.
-        stage = (arguments.text("zero_stage") or "1").removesuffix(".0")
+    elif arguments.has("zero_optimization_stage"):
+        stage = arguments.text("zero_optimization_stage")
         zero = int(one_of("--zero-stage", stage, "0123"))
     copies = arguments.degree("num_distributed_optimizer_instances")
     return {"zero": zero, "dp_shard": max(dp // copies, 1) if zero and copies > 1 else None}
@@ -145,7 +146,7 @@ def _attention(arguments: Arguments) -> str:
     backend, kernels = arguments.word("attention_backend"), arguments.word("transformer_impl")
     if backend in ("unfused", "local"):
         return "unfused"
-    if arguments.has("use_flash_attn", "use_flash_attn_v2"):
+    if arguments.has("use_flash_attn"):
         return "flash"
-    is_old = arguments.has("checkpoint_activations", "deepspeed") or arguments.is_log
+    is_old = arguments.has("checkpoint_activations") or arguments.is_log
     return "unfused" if kernels == "local" or (is_old and not kernels) else "flash"

@@ -1,0 +1,1 @@
+"""Finds the command with which a script starts a job, its flags, and its count of processes."""
