@@ -49,6 +49,7 @@ bench: setup
 	$(BIN)/python benchmarks/tenants.py
 	$(BIN)/python benchmarks/advisor.py
 	$(BIN)/python benchmarks/fleet.py
+	$(BIN)/python benchmarks/surveys.py
 	$(BIN)/python benchmarks/mixed.py
 	$(BIN)/python benchmarks/synthesis.py
 	$(BIN)/python benchmarks/graphs.py

@@ -177,3 +177,5 @@ def test_a_run_is_judged_in_the_racks_that_its_hosts_are_in(tmp_path):
         return rs.explain(cluster, saved(tmp_path / "a.log", lines)).runs[0].status
 
     assert (status("n1", "n2"), status("n1", "n3")) == ("slow", "healthy")
+    options = ["--cluster", str(path), "--domain", "gb200-nvl72", "--check"]
+    assert CliRunner().invoke(app, ["explain", str(tmp_path / "a.log"), *options]).exit_code == 0

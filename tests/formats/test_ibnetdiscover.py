@@ -75,10 +75,22 @@ def test_the_output_of_related_tools_is_named(tmp_path, text, words):
         lambda text: text.replace("4xNDR", "4xNDR s=1 w=2 v=4"),
         lambda text: text.replace("4xNDR", "4Xndr").replace("Switch\t", "SWITCH\t"),
         lambda text: text + text,
+        lambda text: text.replace(" mlx5", ":mlx5").replace("Switch", "\x1b[1mSwitch\x1b[0m"),
         lambda text: re.sub(r"(node\d+) ", r"\1.hall2.example.org ", text),
         lambda text: re.sub(r'(Ca\t1 "[^"]+"\t\t# )"[^"]+"', rf'\1"{FACTORY}"', text),
     ],
-    ids="bom title chassis grouped full case twice fqdn name-map".split(),
+    ids=[
+        "bom",
+        "title",
+        "chassis",
+        "grouped",
+        "full",
+        "case",
+        "twice",
+        "joined",
+        "fqdn",
+        "name-map",
+    ],
 )
 def test_other_forms_of_the_output_read_alike(tmp_path, dump, change):
     assert is_as_built(read_text(tmp_path, change(dump.text())))
@@ -143,6 +155,8 @@ def test_a_hosts_storage_nics_are_left_out(tmp_path, dump, devices, rate, leaves
             dump.plug(f"{host} {device}", leaf, rate)
     cluster = dump.read(tmp_path)
     assert is_as_built(cluster) and f"{', '.join(devices)} are left out" in repr(cluster)
+    dump.swap("node002 mlx5_0", "node002 mlx5_3")
+    assert dump.read(tmp_path).findings["nic"].to_list() == ["mlx5_0", "mlx5_3"]
 
 
 def test_nics_that_nothing_sets_apart_must_be_named(tmp_path):

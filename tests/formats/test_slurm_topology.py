@@ -59,7 +59,7 @@ def test_host_lists_expand_as_in_slurm(text, names):
         ),
         "Include parts/tree.conf\n",
     ],
-    ids="title case continued quoted top-first scontrol include".split(),
+    ids=["title", "case", "continued", "quoted", "top-first", "scontrol", "include"],
 )
 def test_other_ways_to_write_a_tree_read_alike(read, tmp_path, text):
     (tmp_path / "parts").mkdir()
@@ -115,7 +115,7 @@ def test_blocks_of_whole_servers_are_leaves(read):
         (TREE.replace("s[0-1]", "s[0-1],top"), "line 3: top is below itself"),
         (TREE.replace("=s1", "=s0"), "line 2: s0 is already defined"),
         (TREE.replace("Switches", "Swiches"), "line 3: .* Did you mean 'Switches'"),
-        (TREE.replace("Switches", "Nodes=n1 Switches"), "line 3: top needs either"),
+        (TREE.replace("Switches", "Nodes=n1 Switches"), "line 3: top has both"),
         (TREE + "SwitchName=s9 Nodes=n1,\\\n", "line 4: .* cut short"),
         ("Include topology.conf", "does not include itself"),
         (TREE + "Include other.conf", "line 4: .*other.conf is not there"),

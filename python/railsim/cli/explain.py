@@ -1,5 +1,6 @@
 """`railsim explain`: a log of nccl-tests beside the prediction."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -30,9 +31,8 @@ def explain(
     domain: Annotated[
         str | None, typer.Option(help="A catalogue name, where the log names no GPU: dgx-h100.")
     ] = None,
-    cluster: Annotated[Path | None, typer.Option(help="A cluster file, in its place.")] = None,
-    like: Annotated[
-        str | None, typer.Option(help="The servers, where that file has none: dgx-h100.")
+    cluster: Annotated[
+        Path | None, typer.Option(help="A cluster file, ibnetdiscover's output or a topology.conf.")
     ] = None,
     op: Annotated[str | None, typer.Option(help="Where the log does not say.")] = None,
     ranks: Annotated[int | None, typer.Option(help="Where the log does not say.")] = None,
@@ -47,18 +47,11 @@ def explain(
 ) -> None:
     """Say whether benchmark runs are healthy, and which causes or hosts are to blame."""
     changes = {"size": domain_size, "nics": nics, "nic_bandwidth": nic_bandwidth}
-    if cluster and any(value is not None for value in (domain, *changes.values())):
-        raise rs.InputError(
-            "--cluster says what --domain, --domain-size, --nics and --nic-bandwidth would. "
-            "Give the file or those."
-        )
-    if like and not cluster:
-        raise rs.InputError("--like names the servers of a --cluster file. Use --domain instead.")
     if report and _is_an_input(report, log, cluster):
         raise rs.InputError(f"--report {report} would overwrite an input. Name another file.")
     given: rs.Cluster | rs.Domain | None = None if domain is None else rs.domain(domain)
     if cluster:
-        given = rs.read_cluster(cluster, like=like or "dgx-h100")
+        given = _cluster_in(cluster, domain, changes)
     explanation = explain_on(Hardware(given, changes), log, Given.checked(op, ranks, hosts))
     _refuse_other_hardware(
         explanation, "--like" if like else "--cluster" if cluster else "--domain"
@@ -80,6 +73,19 @@ def explain(
         raise typer.Exit(2)
     if check and not explanation.healthy:
         raise typer.Exit(1)
+
+
+def _cluster_in(path: Path, domain: str | None, changes: Mapping[str, object]) -> rs.Cluster:
+    """An operator's file does not name its servers, so only there --domain may."""
+    if all(value is None for value in changes.values()):
+        like = rs.domain(domain or "dgx-h100")
+        cluster = rs.read_cluster(path, like=like)
+        if domain is None or (cluster.site and cluster.domain.name == like.name):
+            return cluster
+    raise rs.InputError(
+        "--cluster says what --domain, --domain-size, --nics and --nic-bandwidth would. "
+        "Give the file or those."
+    )
 
 
 def _is_an_input(report: Path, log: Path, cluster: Path | None) -> bool:

@@ -18,7 +18,7 @@ _FORMATS = dict.fromkeys(("cost", "cost_alone"), lambda time: format_time(time) 
 def wiring(
     file: Annotated[Path, typer.Argument(help="The output of ibnetdiscover, or a topology.conf.")],
     like: Annotated[
-        str, typer.Option("--like", "--domain", help="The servers: a catalogue name.")
+        str, typer.Option("--domain", "--like", help="The servers: a catalogue name.")
     ] = "dgx-h100",
     hosts: Annotated[str | None, typer.Option(help="The GPU hosts, as a Slurm host list.")] = None,
     nics: Annotated[str | None, typer.Option(help="A host's compute NICs, in order.")] = None,

@@ -142,7 +142,7 @@ class Inspection:
             if (seat := Seat(cable.host, cable.slot)) in self._homes:
                 loads[self._strays.get(seat, cable.switch)] += cable.bandwidth
         downlink = {one.peer: one for one in self.trunks}
-        cut_off = defaultdict(list)
+        cut_off: dict[str, list[Trunk]] = defaultdict(list)
         for gap in shortfalls(self.graph, loads):
             trunks = [downlink[gap.parent]._replace(switch=gap.switch)] * gap.cables
             if not gap.present:

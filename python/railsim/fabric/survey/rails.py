@@ -11,7 +11,7 @@ through the ports of fewer leaves. Whichever of the two layouts fits more cables
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import multimode
 from typing import NamedTuple
@@ -93,36 +93,43 @@ def _stripes(hosts: list[str], slots: range, leaves: Mapping[Seat, str]) -> list
         2 * max(Counter(own).values(), default=0) > len(own) for own in above.values()
     )
     is_fat_tree = 2 * on_one_leaf > len(hosts)
-    full_leaf = max(multimode(loads.values()), default=1)
+    full_leaves = multimode(loads.values())
     stripes = []
     for members in peer_groups(above):
         seats = [Seat(host, slot) for slot in slots for host in members]
-        layouts = [_by_majority(seats, leaves, loads, lambda _, seat: seat.slot)]
-        if len(members) < full_leaf and len({leaves[s] for s in seats if s in leaves}) > 1:
-            layouts.append(_by_majority(seats, leaves, loads, lambda at, _: at // full_leaf))
-        misfits = [
-            sum(leaves.get(seat, home) != home for seat, home in one.items()) for one in layouts
+        layouts = [_by_majority(_runs(seats, len(members)), leaves, loads)]
+        if len({leaves[seat] for seat in seats if seat in leaves}) > 1:
+            sizes = (size for size in full_leaves if size > len(members))
+            layouts += [_by_majority(_runs(seats, size), leaves, loads) for size in sizes]
+        misfits = [sum(leaves.get(s, home) != home for s, home in one.items()) for one in layouts]
+        # If no two leaves are equally full, one moved cable could pass for a packed stripe.
+        doubts = [
+            count + (place > 0 and len(full_leaves) > 1) for place, count in enumerate(misfits)
         ]
-        homes = layouts[misfits.index(min(misfits))]
+        homes = layouts[doubts.index(min(doubts))]
         is_orderly = min(misfits) <= max(_ONE_SWAP, _MOST_STRAY_SHARE * len(seats))
         has_rails = is_orderly and not is_fat_tree and len(set(homes.values())) > 1
         stripes.append(Stripe(members, slots, homes, has_rails))
     return stripes
 
 
+def _runs(seats: list[Seat], length: int) -> list[list[Seat]]:
+    return [seats[first : first + length] for first in range(0, len(seats), length)]
+
+
 def _by_majority(
-    seats: list[Seat],
-    leaves: Mapping[Seat, str],
-    loads: Mapping[str, int],
-    team_of: Callable[[int, Seat], int],
+    runs: list[list[Seat]], leaves: Mapping[Seat, str], loads: Mapping[str, int]
 ) -> dict[Seat, str]:
-    """Puts the seats of each team on the leaf that has most of them, or else fewest others."""
-    teams: dict[int, list[Seat]] = defaultdict(list)
-    for place, seat in enumerate(seats):
-        teams[team_of(place, seat)].append(seat)
+    """Puts each run of seats on the leaf that has most of them.
+
+    A tie goes to the leaf with fewer other cables, and then to the one whose name has the run's
+    place, since sites number their leaves by rail.
+    """
+    votes = [Counter(leaves[seat] for seat in run if seat in leaves) for run in runs]
+    by_name = sorted({leaf for own in votes for leaf in own}, key=lambda one: (len(one), one))
     homes: dict[Seat, str] = {}
-    for team in teams.values():
-        if votes := Counter(leaves[seat] for seat in team if seat in leaves):
-            ranked = {leaf: (count, -loads[leaf]) for leaf, count in votes.items()}
-            homes |= dict.fromkeys(team, max(ranked, key=ranked.__getitem__))
+    for place, (run, own) in enumerate(zip(runs, votes, strict=True)):
+        namesake = by_name[place : place + 1]
+        if ranked := {leaf: (n, -loads[leaf], leaf in namesake) for leaf, n in own.items()}:
+            homes |= dict.fromkeys(run, max(ranked, key=ranked.__getitem__))
     return homes

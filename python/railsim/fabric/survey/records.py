@@ -27,7 +27,7 @@ class NicCable(NamedTuple):
 
 
 class Trunk(NamedTuple):
-    """A cable from a switch to a `peer` in its tier or above. Its other fields are as a `NicCable`'s."""
+    """A cable from a switch to a `peer` in its tier or above. The rest is as in `NicCable`."""
 
     switch: str
     port: int

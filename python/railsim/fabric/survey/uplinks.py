@@ -24,6 +24,29 @@ class Shortfall(NamedTuple):
     expected: int
 
 
+class _Plan(NamedTuple):
+    """How a group of peers seems meant to be cabled."""
+
+    per_parent: Mapping[str, int]
+    uplinks: int
+    full_load: float
+    least_cabled_load: float
+    """The least load of a switch that has all those uplinks."""
+
+    def uplinks_for(self, own: Counter[str], load: float) -> int:
+        """Some sites cable a part-filled switch in full, and others only for what it can send."""
+        if load >= self.full_load:
+            return self.uplinks
+        if len(own) > 1 and len({own[parent] for parent in self.per_parent}) == 1:
+            return own.total()
+        if load >= self.least_cabled_load:
+            return self.uplinks
+        share = math.ceil(self.uplinks * load / self.full_load - 1e-9)
+        is_to_measure = own.total() == share and self.least_cabled_load >= self.full_load
+        is_thinned = own.total() <= _THINNED * self.uplinks or len(self.per_parent) == 1
+        return share if is_to_measure or is_thinned else self.uplinks
+
+
 def shortfalls(graph: SwitchGraph, leaf_loads: Mapping[str, float]) -> list[Shortfall]:
     """`leaf_loads` has the bandwidth of the NICs that belong on each leaf."""
     found: list[Shortfall] = []
@@ -56,17 +79,9 @@ def _among_peers(
     # Where many switches each lack another cable, the count to each parent still shows the plan.
     expected = max(usual(totals.values()), min(max(totals.values()), sum(per_parent.values())))
     cabled_loads = [loads[switch] for switch, total in totals.items() if total >= expected]
-    full_load = usual(cabled_loads)
+    plan = _Plan(per_parent, expected, usual(cabled_loads), min(cabled_loads))
     for switch, own in uplinks.items():
-        wanted = expected
-        if loads[switch] < full_load:
-            share = math.ceil(expected * loads[switch] / full_load - 1e-9)
-            is_even = len(own) > 1 and len({own[one] for one in per_parent}) == 1
-            # Some sites cable a part-filled leaf in full, and others for what it can send.
-            is_to_measure = totals[switch] == share and min(cabled_loads) >= full_load
-            if is_even or is_to_measure or totals[switch] <= _THINNED * expected:
-                wanted = min(share, totals[switch]) if is_even else share
-        lacking = Counter[str]()
+        wanted, lacking = plan.uplinks_for(own, loads[switch]), Counter[str]()
         for _ in range(wanted - totals[switch]):
             need = {
                 one: (count - own[one] - lacking[one], -arriving[one])

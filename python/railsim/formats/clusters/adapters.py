@@ -1,7 +1,7 @@
 """The channel adapters of an InfiniBand fabric, and which of them are in GPU hosts."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from statistics import mode
 from typing import NamedTuple
@@ -14,8 +14,10 @@ _FACTORY_DESCRIPTION = re.compile(
     r"|^(NVIDIA|QLogic|Intel|Voltaire)\s+\S+\s+\S|\bConnectX-?\d?\s",
     re.IGNORECASE,
 )
+# A node name map may join the two names, as in `node01:mlx5_0`.
+_JOINED_DEVICE = re.compile(r"(?<=\w)[-_:/](mlx\d_\d+|HCA-?\d+|ibp?\d+(?:s\d+)?)$", re.IGNORECASE)
 _SERVICE = re.compile(
-    r"ufm|opensm|stor(age)?\b|storage|lustre|weka|ddn|nfs|(?<![a-z])(oss|mds)(?![a-z])|mgmt|login"
+    r"ufm|opensm|storage|lustre|weka|ddn|nfs|(?<![a-z])(oss|mds)(?![a-z])|mgmt|login"
     r"|head|admin",
     re.IGNORECASE,
 )
@@ -40,7 +42,7 @@ def host_and_device(description: str) -> tuple[str, str]:
     """rdma-ndd writes `node01 mlx5_0`, and OFED's start-up script `node01 HCA-1`."""
     if _FACTORY_DESCRIPTION.search(description.strip()):
         return "", ""
-    host, *device = description.split()
+    host, *device = _JOINED_DEVICE.sub(r" \1", description.strip()).split()
     return host, " ".join(device)
 
 
@@ -71,16 +73,10 @@ def gpu_hosts(hosts: dict[str, list[Adapter]], nics_per_host: int) -> list[str]:
     counts = {name: len(adapters) for name, adapters in hosts.items() if name}
     if not counts:
         return []
-    by_pattern = Counter(map(name_pattern, counts))
-    if workers := {name: n for name, n in counts.items() if not _SERVICE.search(name)}:
-        # A word such as "storage" may be in every host's name, and then it says nothing.
-        commonest = by_pattern.most_common(1)[0][0]
-        is_outnumbered = max(workers.values()) < max(counts.values())
-        counts = {
-            name: n
-            for name, n in counts.items()
-            if name in workers or (is_outnumbered and name_pattern(name) == commonest)
-        }
+    if workers := [n for name, n in counts.items() if not _SERVICE.search(name)]:
+        # A name such as "login" counts only against a host that has few adapters.
+        few = min(max(workers), max(nics_per_host // 2, 2))
+        counts = {name: n for name, n in counts.items() if n > few or not _SERVICE.search(name)}
     most = min(max(counts.values()), nics_per_host)
     usual = mode(sorted((n for n in counts.values() if 2 * n > most), reverse=True))
     usual = min(usual, nics_per_host)

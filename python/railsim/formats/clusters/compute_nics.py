@@ -42,8 +42,8 @@ class ComputeNics(NamedTuple):
     notes: list[str]
 
 
-def compute_nics(hosts: Hosts, other_leaves: set[str], servers: ServerOptions) -> ComputeNics:
-    """`other_leaves` are the switches that hosts without GPUs are cabled to."""
+def compute_nics(hosts: Hosts, storage_leaves: set[str], servers: ServerOptions) -> ComputeNics:
+    """`storage_leaves` are the switches that many adapters of hosts without GPUs are on."""
     named = _by_device_port(hosts)
     families = defaultdict(list)
     for host, ports in named.items():
@@ -53,7 +53,7 @@ def compute_nics(hosts: Hosts, other_leaves: set[str], servers: ServerOptions) -
     if servers.nics:
         layout = _given_ports(servers.nics, list(named.values()))
     else:
-        layout = _compute_ports(everything, [named[one] for one in main], other_leaves, servers)
+        layout = _compute_ports(everything, [named[one] for one in main], storage_leaves, servers)
     if len(layout) > servers.like.host_size and len(layout) % servers.like.host_size:
         raise InputError(
             f"{len(layout)} compute ports cannot be shared evenly among the "
@@ -130,7 +130,7 @@ def _given_ports(names: list[str], hosts: list[dict[DevicePort, Adapter]]) -> li
 def _compute_ports(
     ports: list[DevicePort],
     hosts: list[dict[DevicePort, Adapter]],
-    other_leaves: set[str],
+    storage_leaves: set[str],
     servers: ServerOptions,
 ) -> list[DevicePort]:
     """Leaves out a host's storage and management ports, by whatever sets them apart."""
@@ -144,13 +144,13 @@ def _compute_ports(
     if len(fastest) % wanted == 0:
         return fastest
     leaves = {port: mode(one.switch for one in seen[port]) for port in ports}
-    everywhere = {port: {one.switch for one in seen[port]} for port in ports}
+    per_leaf = Counter(leaves.values())
     per_device = Counter(port.device for port in ports)
     traits: list[Callable[[DevicePort], Hashable]] = [
-        lambda port: sum(leaves[port] in own for own in everywhere.values()),
-        lambda port: per_device[port.device],
-        lambda port: leaves[port] in other_leaves,
+        lambda port: per_leaf[leaves[port]],
         *(_is_among(known) for known in _KNOWN_SERVERS),
+        lambda port: per_device[port.device],
+        lambda port: leaves[port] in storage_leaves,
     ]
     for trait in traits:
         kinds = defaultdict(list)

@@ -25,12 +25,13 @@ def expand(host_list: str) -> list[str]:
         )
     patterns, count = [], 0
     for pattern in _PATTERN.findall(host_list):
-        if len(_BRACKETS.sub("0", pattern)) > _MAX_NAME_LENGTH:
+        parts = _BRACKETS.split(pattern)
+        brackets = [[_range(one) for one in inside.split(",")] for inside in parts[1::2]]
+        digits = sum(max(max(width, len(str(n[-1]))) for n, width in one) for one in brackets)
+        if sum(map(len, parts[::2])) + digits > _MAX_NAME_LENGTH:
             raise InputError(
                 f"The name {pattern[:40]!r}... is longer than the limit of {_MAX_NAME_LENGTH}."
             )
-        parts = _BRACKETS.split(pattern)
-        brackets = [[_range(one) for one in inside.split(",")] for inside in parts[1::2]]
         count += math.prod(sum(len(numbers) for numbers, _ in one) for one in brackets)
         if count > MAX_NAMES:
             raise InputError(

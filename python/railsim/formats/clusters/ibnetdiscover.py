@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from railsim._base.errors import InputError
+from railsim._base.text import COLOUR_CODE
 
 MAX_NODES = 500_000
 _COPY_AGAIN = "If the file was cut short or edited, run ibnetdiscover again."
@@ -72,8 +73,9 @@ def parse_ibnetdiscover(path: Path, text: str) -> dict[str, DumpedNode]:
     """
     nodes: dict[str, DumpedNode] = {}
     node, preamble, number = None, 0, 0
+    lines = re.sub(COLOUR_CODE, "", text).rstrip().split("\n")
     try:
-        for number, line in enumerate(map(str.strip, text.rstrip().split("\n")), start=1):
+        for number, line in enumerate(map(str.strip, lines), start=1):
             if line[:1] == "[" and line[1:2] in "0123456789":
                 _add_port(None if preamble else node, line, number)
             elif _STARTS_A_HEADER.match(line):

@@ -25,6 +25,8 @@ _MANAGED_SWITCH = re.compile(r"MF\d+;(?P<name>[^:]+):[^/]*(?P<chip>/.*)?", re.IG
 _INSIDE_A_SWITCH = re.compile(r"aggregation node", re.IGNORECASE)
 # Quantum switches of 40 and 64 ports count twice as many when their ports may be split.
 _SPLIT_PORT_COUNTS = (80, 128)
+# A pair of subnet managers often hangs from a compute leaf.
+_MANAGERS_ON_A_LEAF = 2
 _HOW_TO_NAME_ADAPTERS = (
     "Run rdma-ndd on the hosts, or give ibnetdiscover a --node-name-map with names such as "
     "'node01 mlx5_0'."
@@ -49,8 +51,9 @@ def _survey(dump: Dump, servers: ServerOptions) -> Survey:
     candidates = hosts if servers.hosts else gpu_hosts(hosts, servers.nics_per_host)
     chosen, notes = servers.chosen(candidates)
     others = sorted(hosts.keys() - set(chosen), key=natural_order)
-    other_leaves = {one.switch for name in others for one in hosts[name]}
-    found = compute_nics({name: hosts[name] for name in chosen}, other_leaves, servers)
+    guests = Counter(one.switch for name in others for one in hosts[name])
+    storage_leaves = {leaf for leaf, count in guests.items() if count > _MANAGERS_ON_A_LEAF}
+    found = compute_nics({name: hosts[name] for name in chosen}, storage_leaves, servers)
     others += [name for name in chosen if not found.of_host[name]]
     goes_by = {name: name for name in chosen if found.of_host[name]}
     goes_by, on_unnamed = _with_unnamed(goes_by, found, unnamed, servers)

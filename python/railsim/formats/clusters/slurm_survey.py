@@ -7,7 +7,7 @@ from railsim._base.errors import InputError
 from railsim._base.files import located
 from railsim._base.units import format_gigabits
 from railsim.fabric.survey.records import Host, NicCable, Survey, Trunk
-from railsim.formats.clusters.host_lists import natural_order
+from railsim.formats.clusters.host_lists import natural_order, some_names
 from railsim.formats.clusters.servers import HOW_TO_NAME_HOSTS, ServerOptions
 from railsim.formats.clusters.slurm_topology import Entry, SlurmTopology, parse_slurm_topology
 
@@ -133,12 +133,15 @@ def _trunks_that_do_not_block(
 def _assumptions(topology: SlurmTopology, servers: ServerOptions) -> list[str]:
     like = servers.like
     notes = [
-        "topology.conf has no speeds and lists no cables. Each host is assumed to have "
+        "topology.conf has no speeds and lists no cables. Every host is assumed to have "
         f"{like.host_size} GPUs and {servers.nics_per_host} NICs of "
         f"{format_gigabits(like.nic_bandwidth)}, as {like.name} has, and each switch as much "
         "bandwidth up as down. One switch of the file may stand for several real ones, so a bill "
         "is only a guide."
     ]
+    entries = topology.switches | topology.blocks
+    if empty := [name for name, one in entries.items() if not (one.hosts or one.switches)]:
+        notes.append(f"Nothing is listed under {some_names(empty)}: left out.")
     if topology.has_link_speeds:
         notes.append("LinkSpeed has no unit, and is passed over here as it is in Slurm.")
     if topology.blocks and servers.hosts_per_rack == 1:

@@ -85,10 +85,8 @@ def _add(statement: Statement, topology: SlurmTopology) -> int:
     if "Switches" in values and "Level" in values:
         # scontrol also lists the hosts anywhere below a switch.
         values.pop("Nodes", None)
-    if key == "SwitchName" and ("Nodes" in values) == ("Switches" in values):
-        raise InputError(
-            f"{name} needs either Nodes or Switches. If the file was cut short, copy it again."
-        )
+    if "Nodes" in values and "Switches" in values:
+        raise InputError(f"{name} has both Nodes and Switches, which Slurm refuses. Keep one.")
     hosts, switches = (
         expand(values.get(one, "").replace("(null)", "")) for one in ("Nodes", "Switches")
     )
