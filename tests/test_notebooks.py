@@ -118,6 +118,7 @@ SECOND_INPUTS = {
         "engines": ("vllm",),
         "rack": rs.domain("gb300-nvl72", size=16),
     },
+    "21_your_own_fabric": {"like": "hgx-h100-4", "hosts_per_leaf": 4, "op": "all_reduce"},
 }
 
 

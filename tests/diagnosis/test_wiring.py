@@ -104,9 +104,9 @@ def test_the_command_lists_findings_and_saves_the_cluster(tmp_path, dump):
     assert run().exit_code == 0 and "Nothing looks miswired" in run().output
     dump.cable("node001 mlx5_3").rate = "1xNDR"
     for cable in dump.cables:
-        cable.near = cable.near.replace("node001", "[red]\x1b[2J")
+        cable.near = cable.near.replace("node001", "[red]\x1bc")
     printed = run("--save", str(tmp_path / "mine.toml"))
-    assert printed.exit_code == 1 and "[red]\\x1b[2J mlx5_3 runs at 1xNDR" in printed.output
+    assert printed.exit_code == 1 and "[red]\\x1bc mlx5_3 runs at 1xNDR" in printed.output
     assert rs.read_cluster(tmp_path / "mine.toml").findings["kind"].to_list() == ["narrow link"]
     assert json.loads(run("--json").stdout)[0]["cost"] > 0
 

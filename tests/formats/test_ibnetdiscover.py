@@ -159,6 +159,15 @@ def test_a_hosts_storage_nics_are_left_out(tmp_path, dump, devices, rate, leaves
     assert dump.read(tmp_path).findings["nic"].to_list() == ["mlx5_0", "mlx5_3"]
 
 
+def test_names_tell_gpu_hosts_from_others_where_all_have_one_adapter(tmp_path):
+    dump = Dump()
+    for host in ("gpu1", "gpu2", "node1", "node2", "node3", "login1"):
+        dump.plug(f"{host} HCA-1", "leaf")
+    assert dump.read(tmp_path).hosts["host"].to_list() == ["gpu1", "gpu2"]
+    del dump.cables[:2]
+    assert dump.read(tmp_path).hosts["host"].to_list() == ["node1", "node2", "node3"]
+
+
 def test_nics_that_nothing_sets_apart_must_be_named(tmp_path):
     dump = Dump.of(BUILT)
     for host in HOSTS:

@@ -58,8 +58,9 @@ def test_host_lists_expand_as_in_slurm(text, names):
             " Switches", " Level=1 LinkSpeed=1 Nodes=n[08-15] Switches"
         ),
         "Include parts/tree.conf\n",
+        "SwitchName=empty\n" + TREE.replace("s[0-1]", "s[0-1],empty"),
     ],
-    ids=["title", "case", "continued", "quoted", "top-first", "scontrol", "include"],
+    ids=["title", "case", "continued", "quoted", "top-first", "scontrol", "include", "empty"],
 )
 def test_other_ways_to_write_a_tree_read_alike(read, tmp_path, text):
     (tmp_path / "parts").mkdir()

@@ -100,7 +100,7 @@ def test_a_planted_miswiring_is_found_exactly(folder, built, kind, seed, data):
         links = cluster.links.filter(cluster.fabric.is_outside)
         return sorted(links.select("src", "dst", "bandwidth").rows())
 
-    assert cables(repaired(read, read.site.findings)) == cables(built)
+    assert cables(repaired(read, read.inventory.findings)) == cables(built)
 
 
 @settings(max_examples=max(settings().max_examples // 10, 1))
@@ -112,6 +112,6 @@ def test_a_cost_is_the_time_as_wired_less_the_time_after_that_repair(folder, kin
     read = dump.read(folder, like="hgx-h100-4")
     costs = dict(rs.check_wiring(read).select("detail", "cost").rows())
     wired = rs.collective(read, "all_to_all", "1GiB").time
-    for finding in (one for one in read.site.findings if one.kind != "wrong rail"):
+    for finding in (one for one in read.inventory.findings if one.kind != "wrong rail"):
         after = rs.collective(repaired(read, [finding]), "all_to_all", "1GiB").time
         assert costs[finding.detail] == pytest.approx(wired - after, abs=0.01 * wired)

@@ -53,9 +53,7 @@ def explain(
     if cluster:
         given = _cluster_in(cluster, domain, changes)
     explanation = explain_on(Hardware(given, changes), log, Given.checked(op, ranks, hosts))
-    _refuse_other_hardware(
-        explanation, "--like" if like else "--cluster" if cluster else "--domain"
-    )
+    _refuse_other_hardware(explanation, "--cluster" if cluster and not domain else "--domain")
     notes = [*explanation.notes]
     if report:
         notes.append(f"Wrote {_write_report(report, log.resolve().name, explanation)}")
@@ -80,7 +78,7 @@ def _cluster_in(path: Path, domain: str | None, changes: Mapping[str, object]) -
     if all(value is None for value in changes.values()):
         like = rs.domain(domain or "dgx-h100")
         cluster = rs.read_cluster(path, like=like)
-        if domain is None or (cluster.site and cluster.domain.name == like.name):
+        if domain is None or (cluster.inventory and cluster.domain.name == like.name):
             return cluster
     raise rs.InputError(
         "--cluster says what --domain, --domain-size, --nics and --nic-bandwidth would. "

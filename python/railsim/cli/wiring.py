@@ -50,7 +50,7 @@ def wiring(
 
 
 def _conclusion(cluster: rs.Cluster, table: pl.DataFrame) -> str:
-    if cluster.site and cluster.site.survey.has_assumed_cables:
+    if cluster.inventory and cluster.inventory.survey.has_assumed_cables:
         return "The file lists no cables, so none was checked. The output of ibnetdiscover does."
     if table.is_empty():
         return "Nothing looks miswired."

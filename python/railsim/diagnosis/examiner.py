@@ -54,8 +54,8 @@ class Examiner:
     def wiring(self) -> WiringCauses | None:
         """Only for a cluster that was read from an operator's file."""
         given = self.hardware.given
-        if isinstance(given, Cluster) and given.site:
-            return WiringCauses(HostMap(given, given.site))
+        if isinstance(given, Cluster) and given.inventory:
+            return WiringCauses(HostMap(given, given.inventory))
         return None
 
     def table(self, table: pl.DataFrame) -> list[Diagnosis]:
@@ -134,8 +134,8 @@ class Examiner:
 
     def _placed(self, run: MeasuredRun, stated: Statements, hosts: HostMap) -> MeasuredRun:
         placed, name = hosts.placed(run, stated), hosts.wired.name
-        if hosts.site.findings:
-            self.notes[f"The predictions are for {name} with all its findings repaired."] = None
+        if hosts.inventory.findings:
+            self.notes["The predictions are for the fabric with all its findings repaired."] = None
         if not isinstance(placed, PlacedRun):
             unknown = sorted(one.host for one in stated.devices if not hosts.host(one.host))
             reason = f"it has no host {unknown[0]}" if unknown else "a run's hosts are not clear"

@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
@@ -22,6 +21,7 @@ from railsim.diagnosis.gpu_names import Hardware
 from railsim.diagnosis.locations import Location, locate, locations_table
 from railsim.diagnosis.verdict import Diagnosis
 from railsim.fabric import Cluster
+from railsim.formats.clusters.host_lists import some_names
 from railsim.hardware import Domain
 
 if TYPE_CHECKING:
@@ -140,7 +140,7 @@ class Explanation(Summarized):
             )
         for status in (name for name in counts if name != "healthy"):
             runs = [run for run in self.runs if run.status == status]
-            files = _some([*dict.fromkeys(str(run.file) for run in runs)], _NAMES_SHOWN // 3)
+            files = some_names([*dict.fromkeys(str(run.file) for run in runs)], _NAMES_SHOWN // 3)
             facts[status] = f"{files}. In the first: {runs[0].verdict}"
         return facts
 
@@ -148,12 +148,13 @@ class Explanation(Summarized):
         sound, facts = self.hosts.filter(~pl.col("suspect")), {}
         if suspects := self.hosts.filter("suspect")["host"].to_list():
             facts["suspect"] = (
-                f"{_some(suspects)}: failing, or under {KEEPS_UP:.0%} of the others' best rate"
+                f"{some_names(suspects, _NAMES_SHOWN)}: "
+                f"failing, or under {KEEPS_UP:.0%} of the others' best rate"
             )
         group_of = dict(sound.select("host", "group").rows())
         if sound["group"].n_unique() > 1:
             for (number,), group in sound.group_by("group", maintain_order=True):
-                facts[f"group {number}"] = _some(group["host"].to_list())
+                facts[f"group {number}"] = some_names(group["host"].to_list(), _NAMES_SHOWN)
         host, peer = (
             pl.col(end).replace_strict(group_of, default=None, return_dtype=pl.Int64)
             for end in ("host", "peer")
@@ -207,7 +208,3 @@ def explain_on(where: Hardware, measurements: Measurements, given: Given) -> Exp
 def _by_run(tables: list[pl.DataFrame]) -> pl.DataFrame:
     run = np.repeat(np.arange(len(tables), dtype=np.int32), [one.height for one in tables])
     return pl.DataFrame({"run": run}).hstack(pl.concat(tables))
-
-
-def _some(names: Sequence[str], most: int = _NAMES_SHOWN) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

@@ -21,7 +21,7 @@ _WORDS = {"host": "the links of {}", "leaf": "{}", "uplinks": "the uplinks of {}
 _NAMES_SHOWN = 8
 
 
-class _Part(NamedTuple):
+class _Waypoint(NamedTuple):
     kind: str
     name: str
 
@@ -40,7 +40,7 @@ class Location(NamedTuple):
 def locate(runs: Sequence[Diagnosis], hosts: HostMap) -> list[Location]:
     """Takes the part that explains most slow teams, and then does so again for those left."""
     outcomes = outcomes_of(runs)
-    passing: dict[_Part, set[Team]] = defaultdict(set)
+    passing: dict[_Waypoint, set[Team]] = defaultdict(set)
     for team in (*outcomes.slow, *outcomes.fast):
         for part in _parts(hosts, hosts.team(team)):
             passing[part].add(team)
@@ -63,25 +63,28 @@ def locations_table(locations: Sequence[Location]) -> pl.DataFrame:
     return pl.DataFrame(rows, schema=LOCATIONS, orient="row")
 
 
-def _parts(hosts: HostMap, team: Team) -> Iterator[_Part]:
+def _parts(hosts: HostMap, team: Team) -> Iterator[_Waypoint]:
     route = hosts.route(team)
     names = {"host": team, "leaf": route.leaves, "uplinks": route.climbing}
     names["top"] = route.tops - route.leaves
     for kind, own in names.items():
-        yield from (_Part(kind, name) for name in sorted(own, key=natural_order))
+        yield from (_Waypoint(kind, name) for name in sorted(own, key=natural_order))
 
 
-def _location(hosts: HostMap, parts: list[_Part], slow: frozenset[Team], fast: int) -> Location:
+def _location(hosts: HostMap, parts: list[_Waypoint], slow: frozenset[Team], fast: int) -> Location:
     """A finding on one of the parts singles that part out."""
     met = [set(hosts.findings_on(hosts.team(team))) for team in slow]
     named = {part.name for part in parts}
     shown = [
         one
-        for one in hosts.site.findings
+        for one in hosts.inventory.findings
         if all(one in own for own in met)
-        and named & {one.switch, one.peer, *hosts.site.hosts_of(one)}
+        and named & {one.switch, one.peer, *hosts.inventory.hosts_of(one)}
     ]
-    if ends := {end for one in shown for end in (one.switch, *hosts.site.hosts_of(one))} & named:
+    if (
+        ends := {end for one in shown for end in (one.switch, *hosts.inventory.hosts_of(one))}
+        & named
+    ):
         parts = [part for part in parts if part.name in ends]
     by_kind = {kind: [part.name for part in parts if part.kind == kind] for kind in _WORDS}
     where = "; or ".join(

@@ -42,7 +42,7 @@ class WiringCauses:
         wired, name = self.hosts.wired, findings[0].detail
         if len(findings) == 1:
             wired = repaired(
-                wired, [one for one in self.hosts.site.findings if one not in findings]
+                wired, [one for one in self.hosts.inventory.findings if one not in findings]
             )
         else:
             places = list(dict.fromkeys(str(one.switch or one.nic) for one in findings))
@@ -52,8 +52,8 @@ class WiringCauses:
 
     def key(self, run: PlacedRun) -> Hashable:
         """Runs with one key meet the same findings in the same way."""
-        findings, site = self.hosts.findings_on(run.team), self.hosts.site
-        involved = [tuple(host in site.hosts_of(one) for host in run.team) for one in findings]
+        findings, inventory = self.hosts.findings_on(run.team), self.hosts.inventory
+        involved = [tuple(host in inventory.hosts_of(one) for host in run.team) for one in findings]
         return self.hosts.shape(run), tuple(findings), tuple(involved)
 
     def route_in_words(self, run: PlacedRun) -> str:

@@ -10,8 +10,8 @@ from railsim._base.columns import Ints, ints
 from railsim.calibration.measurements import MeasuredRun
 from railsim.fabric import Cluster
 from railsim.fabric.survey.findings import Finding
+from railsim.fabric.survey.inventory import Inventory
 from railsim.fabric.survey.repair import repaired
-from railsim.fabric.survey.site import Site
 from railsim.fabric.survey.switch_graph import SwitchGraph
 from railsim.formats.clusters.servers import host_key
 from railsim.formats.nccl_tests.statements import Statements
@@ -31,7 +31,7 @@ class PlacedRun(MeasuredRun):
         return max(self.domains, super().count_domains(domain))
 
     def gpus_on(self, cluster: Cluster) -> Ints:
-        return self.gpus if cluster.site else super().gpus_on(cluster)
+        return self.gpus if cluster.inventory else super().gpus_on(cluster)
 
 
 class Route(NamedTuple):
@@ -47,25 +47,25 @@ class Route(NamedTuple):
 class HostMap:
     """An operator's cluster, with what `explain` asks of it for each run."""
 
-    def __init__(self, wired: Cluster, site: Site) -> None:
-        self.wired, self.site = wired, site
-        self._names = {host_key(host): host for host in site.gpus}
-        self._domains = dict(site.survey.hosts)
+    def __init__(self, wired: Cluster, inventory: Inventory) -> None:
+        self.wired, self.inventory = wired, inventory
+        self._names = {host_key(host): host for host in inventory.gpus}
+        self._domains = dict(inventory.survey.hosts)
         self._leaves: dict[str, dict[int, str]] = defaultdict(dict)
-        for cable in site.survey.nics:
+        for cable in inventory.survey.nics:
             self._leaves[cable.host][cable.slot] = cable.switch
-        leaves = frozenset(one.switch for one in site.survey.nics)
-        self._graph = SwitchGraph(leaves, site.survey.trunks)
+        leaves = frozenset(one.switch for one in inventory.survey.nics)
+        self._graph = SwitchGraph(leaves, inventory.survey.trunks)
         self._routes: dict[frozenset[str], Route] = {}
 
     @cached_property
     def mended(self) -> Cluster:
         """Runs are held to the fabric as it should be, or a miswired one would pass as healthy."""
-        return repaired(self.wired, self.site.findings)
+        return repaired(self.wired, self.inventory.findings)
 
     def host(self, logged: str) -> str | None:
         """The file's name for a host of a log."""
-        return logged if logged in self.site.gpus else self._names.get(host_key(logged))
+        return logged if logged in self.inventory.gpus else self._names.get(host_key(logged))
 
     def team(self, logged: Iterable[str]) -> tuple[str, ...]:
         """The file's names for some hosts, or none unless it has them all."""
@@ -78,7 +78,9 @@ class HostMap:
         counts = Counter(self.team(device.host for _, device in members))
         if counts.total() != run.ranks or max(counts.values()) > self.wired.domain.host_size:
             return run
-        gpus = ints([gpu for host, count in counts.items() for gpu in self.site.gpus[host][:count]])
+        gpus = ints(
+            [gpu for host, count in counts.items() for gpu in self.inventory.gpus[host][:count]]
+        )
         domains = len(set(self.wired.fabric.domain_of[gpus].tolist()))
         return PlacedRun(**vars(run), team=tuple(counts), gpus=gpus, domains=domains)
 
@@ -105,11 +107,13 @@ class HostMap:
     def findings_on(self, team: tuple[str, ...]) -> list[Finding]:
         """Those that the traffic among these hosts meets."""
         route = self.route(team)
-        return [one for one in self.site.findings if route.leaves and self._meets(one, team, route)]
+        return [
+            one for one in self.inventory.findings if route.leaves and self._meets(one, team, route)
+        ]
 
     def _meets(self, finding: Finding, team: tuple[str, ...], route: Route) -> bool:
         if finding.peer is None:
-            return not self.site.hosts_of(finding).isdisjoint(team)
+            return not self.inventory.hosts_of(finding).isdisjoint(team)
         return finding.switch in route.climbing or {finding.switch, finding.peer} <= route.leaves
 
     def _route_between(self, leaves: frozenset[str]) -> Route:

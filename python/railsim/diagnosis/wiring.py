@@ -23,7 +23,7 @@ Repair = frozenset[Finding]
 """Findings that are put right together."""
 
 
-class _Costs(NamedTuple):
+class _RepairTimes(NamedTuple):
     time: float | None
     cost: float | None
     cost_alone: float | None
@@ -69,9 +69,12 @@ def check_wiring(
         InputError: The cluster was not read from an operator's file.
 
     Example:
-        >>> rs.check_wiring(rs.read_cluster("fabric.ibnetdiscover"))  # doctest: +SKIP
+        With the dump of a fabric in `fabric.ibnetdiscover`::
+
+            cluster = rs.read_cluster("fabric.ibnetdiscover", like="dgx-h100")
+            rs.check_wiring(cluster).select("detail", "cost", "cost_alone")
     """
-    if (site := check_cluster(cluster).site) is None:
+    if (inventory := check_cluster(cluster).inventory) is None:
         raise InputError(
             f"{cluster.name} was not read from an operator's file, so it has no cables to check. "
             "Give rs.read_cluster the output of ibnetdiscover."
@@ -79,22 +82,24 @@ def check_wiring(
     request = Request.checked(cluster, op, size, ranks, 0)
 
     def time_after(repair: Repair) -> float | None:
-        mended = repaired(cluster, [one for one in site.findings if one in repair])
+        mended = repaired(cluster, [one for one in inventory.findings if one in repair])
         try:
             return collective(mended, op, size, ranks=request.gpus, routing=routing, seed=seed).time
         except NoRouteError:
             return None
 
-    rows = _costs(_repairs(site.findings), time_after)
+    rows = _costs(_repairs(inventory.findings), time_after)
     workload = f"{request.op} of {format_size(request.size)} on {len(request.gpus):,} GPUs"
     table = cluster.findings.hstack(
-        pl.DataFrame(rows, schema=dict.fromkeys(_Costs._fields, pl.Float64), orient="row")
+        pl.DataFrame(rows, schema=dict.fromkeys(_RepairTimes._fields, pl.Float64), orient="row")
     )
     table = table.with_columns(workload=pl.lit(workload))
     return table.sort("cost", "cost_alone", descending=True, maintain_order=True)
 
 
-def _costs(repairs: list[Repair], time_after: Callable[[Repair], float | None]) -> list[_Costs]:
+def _costs(
+    repairs: list[Repair], time_after: Callable[[Repair], float | None]
+) -> list[_RepairTimes]:
     """A fabric with one fault is quick to simulate, and one with many is slow.
 
     So each finding is first timed as the only fault. If one is then as slow as the whole fabric,
@@ -114,7 +119,7 @@ def _costs(repairs: list[Repair], time_after: Callable[[Repair], float | None]) 
     decisive = {own for own in repairs if _saving(wired, times[everything - own]) == 0}
     simulate(own for own in repairs if decisive <= {own})
     return [
-        _Costs(
+        _RepairTimes(
             time=wired,
             cost=_saving(wired, times.get(own, wired)),
             cost_alone=_saving(times[everything - own], mended),

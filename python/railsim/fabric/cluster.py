@@ -19,7 +19,7 @@ from railsim.fabric.faults import Fault, damaged, drawn, failures, slowdowns
 from railsim.fabric.graph import Fabric, tier_name
 from railsim.fabric.partition import Partition
 from railsim.fabric.survey.findings import findings_table
-from railsim.fabric.survey.site import HOSTS, NICS, Site
+from railsim.fabric.survey.inventory import HOSTS, NICS, Inventory
 from railsim.fabric.topologies.design import Design
 from railsim.hardware import Domain
 from railsim.hardware.technology import TechnologyName, check_queue_pairs, technology_of
@@ -45,7 +45,7 @@ class Cluster(Summarized):
     faults: tuple[Fault, ...] = ()
     standby: tuple[int, ...] = ()
     """Idle GPUs that a job holds beside a spare, and that forward for it."""
-    site: Site | None = None
+    inventory: Inventory | None = None
     """The hosts, cables and findings of the operator's file that it was read from."""
 
     @property
@@ -156,7 +156,7 @@ class Cluster(Summarized):
 
         It is empty for a cluster from any other source.
         """
-        return self.site.hosts_table() if self.site else HOSTS.to_frame()
+        return self.inventory.hosts_table() if self.inventory else HOSTS.to_frame()
 
     @cached_property
     def nics(self) -> pl.DataFrame:
@@ -165,7 +165,7 @@ class Cluster(Summarized):
         The columns are `host`, `nic`, `rail`, `gpu`, the `switch` and `port` that it is cabled to,
         its `rate`, such as `4xNDR`, and its `link` in `links`.
         """
-        return self.site.nics_table() if self.site else NICS.to_frame()
+        return self.inventory.nics_table() if self.inventory else NICS.to_frame()
 
     @cached_property
     def findings(self) -> pl.DataFrame:
@@ -174,12 +174,12 @@ class Cluster(Summarized):
         The columns are `kind`, `host`, `nic`, `switch`, `port`, `peer`, `link` and `detail`.
         `check_wiring` adds what each costs in time.
         """
-        return findings_table(self.site.findings if self.site else ())
+        return findings_table(self.inventory.findings if self.inventory else ())
 
     @property
     def added_faults(self) -> tuple[Fault, ...]:
         """Its faults, less those that stand for what an operator's file shows."""
-        return self.faults[len(self.site.faults()) :] if self.site else self.faults
+        return self.faults[len(self.inventory.faults()) :] if self.inventory else self.faults
 
     def ideal(self) -> "Cluster":
         """The papers' setting: data-sheet bandwidths, with no latency, packets, overheads or PXN.
@@ -283,8 +283,8 @@ class Cluster(Summarized):
         if not self.border and (self.design or self.partitions[0].graph):
             count = self.n_gpus // self.domain.size
             facts["domains"] = f"{count:,} × {self.domain.name} of {self.domain.size}"
-        if self.site:
-            hosts = self.site.survey.hosts
+        if self.inventory:
+            hosts = self.inventory.survey.hosts
             facts["hosts"] = f"{len(hosts):,}, from {hosts[0].name} to {hosts[-1].name}"
             tiers = np.bincount(fabric.tier[fabric.switch_of >= 0])
             counts = (f"{n:,} {tier_name(tier)}" for tier, n in enumerate(tiers) if n)

@@ -16,9 +16,9 @@ from railsim.fabric.graph import Fabric
 from railsim.fabric.partition import Graph, Partition
 from railsim.fabric.survey.findings import findings_note
 from railsim.fabric.survey.inspection import Inspection
+from railsim.fabric.survey.inventory import Inventory
 from railsim.fabric.survey.records import NicCable, Survey
 from railsim.fabric.survey.repair import rewired
-from railsim.fabric.survey.site import Site
 from railsim.fabric.topologies.domains import count_domain_links
 from railsim.fabric.topologies.link_tables import Nodes
 from railsim.fabric.topologies.tables import refuse_too_many_links, with_domains
@@ -33,11 +33,11 @@ def surveyed_cluster(name: str, survey: Survey, like: Domain) -> Cluster:
     racks = defaultdict(list)
     for host in survey.hosts:
         racks[host.domain].append(host.name)
-    site, n_gpus = _site(inspection, list(racks.values()), like)
+    inventory, n_gpus = _inventory(inspection, list(racks.values()), like)
     size = min(like.size, n_gpus // len(racks))
-    cables = _nic_cables(inspection, site, like.host_size)
+    cables = _nic_cables(inspection, inventory, like.host_size)
     owners = np.unique(ints([gpu for gpu, _ in cables]) % size)
-    _check_every_domain_has_nics(site, like, owners)
+    _check_every_domain_has_nics(inventory, like, owners)
     sent = sums(ints([gpu for gpu, _ in cables]), np.array([c.bandwidth for _, c in cables]), 0)
     speed = float(np.quantile(sent[sent > 0], 0.5, method="higher"))
     domain = hardware.domain(like, size=size, nics=len(owners), nic_bandwidth=speed)
@@ -45,21 +45,25 @@ def surveyed_cluster(name: str, survey: Survey, like: Domain) -> Cluster:
         2 * (len(cables) + len(survey.trunks)) + count_domain_links(domain, n_gpus)
     )
     fabric = _fabric(inspection, cables, domain, owners, list(racks))
-    rails_meet = _check_rails_reach_all_hosts(rewired(fabric, site.findings), site, size)
+    rails_meet = _check_rails_reach_all_hosts(rewired(fabric, inventory.findings), inventory, size)
     has_pxn = rails_meet and inspection.layout.has_rails and fabric.is_clos
     fabric = replace(fabric, pxn=np.full(n_gpus, has_pxn))
-    notes = (*findings_note(site.findings), *survey.notes)
-    if absent := len(site.absent_gpus):
+    notes = (*findings_note(inventory.findings), *survey.notes)
+    if absent := len(inventory.absent_gpus):
         notes += (
             f"Some racks have fewer hosts than the largest. The {absent:,} GPUs that they lack "
             f"count as failed, which leaves {n_gpus - absent:,}.",
         )
     partition = Partition(name, domain, graph=Graph(rails_meet), notes=notes)
-    faults = site.faults()
-    return Cluster(name, damaged(fabric, faults, True), (partition,), faults=(*faults,), site=site)
+    faults = inventory.faults()
+    return Cluster(
+        name, damaged(fabric, faults, True), (partition,), faults=(*faults,), inventory=inventory
+    )
 
 
-def _site(inspection: Inspection, racks: list[list[str]], like: Domain) -> tuple[Site, int]:
+def _inventory(
+    inspection: Inspection, racks: list[list[str]], like: Domain
+) -> tuple[Inventory, int]:
     """Numbers and counts the GPUs, as if every rack had as many hosts as the largest."""
     per_host, per_rack = like.host_size, max(map(len, racks)) * like.host_size
     if per_rack > max(like.size, per_host):
@@ -79,28 +83,32 @@ def _site(inspection: Inspection, racks: list[list[str]], like: Domain) -> tuple
     owners = (
         -(-(slot // ports) * per_host * ports // survey.slots) for slot in range(survey.slots)
     )
-    return Site(survey, inspection.findings, gpus, tuple(owners), tuple(absent)), n_gpus
+    return Inventory(survey, inspection.findings, gpus, tuple(owners), tuple(absent)), n_gpus
 
 
-def _nic_cables(inspection: Inspection, site: Site, host_size: int) -> list[tuple[int, NicCable]]:
+def _nic_cables(
+    inspection: Inspection, inventory: Inventory, host_size: int
+) -> list[tuple[int, NicCable]]:
     """Each cable with its GPU. An absent host's come last, and copy those of the host before it."""
-    cables = [(site.gpus[one.host][site.slot_owners[one.slot]], one) for one in inspection.nics]
+    cables = [
+        (inventory.gpus[one.host][inventory.slot_owners[one.slot]], one) for one in inspection.nics
+    ]
     by_first_gpu = defaultdict(list)
     for gpu, cable in cables:
         by_first_gpu[gpu - gpu % host_size].append(cable)
-    for first in site.absent_gpus[::host_size]:
+    for first in inventory.absent_gpus[::host_size]:
         by_first_gpu[first] = by_first_gpu[first - host_size]
-        cables += [(first + site.slot_owners[one.slot], one) for one in by_first_gpu[first]]
+        cables += [(first + inventory.slot_owners[one.slot], one) for one in by_first_gpu[first]]
     return cables
 
 
-def _check_every_domain_has_nics(site: Site, like: Domain, owners: Ints) -> None:
+def _check_every_domain_has_nics(inventory: Inventory, like: Domain, owners: Ints) -> None:
     """Only a host of several domains, such as bridged pairs, can fail this."""
     domains = like.host_size // like.size
-    if domains > 1 and len(set(site.slot_owners)) != domains * len(owners):
+    if domains > 1 and len(set(inventory.slot_owners)) != domains * len(owners):
         raise InputError(
             f"A host of {like.name} has {domains} domains, which cannot share its "
-            f"{site.survey.slots} NICs evenly. Give like= a server that is one domain."
+            f"{inventory.survey.slots} NICs evenly. Give like= a server that is one domain."
         )
 
 
@@ -148,12 +156,12 @@ def _rails_of_a_rack(
     return next((n for n in steps if (by_rack[:, n:] == by_rack[:, :-n]).mean() > 0.5), None)
 
 
-def _check_rails_reach_all_hosts(repaired: Fabric, site: Site, size: int) -> bool:
+def _check_rails_reach_all_hosts(repaired: Fabric, inventory: Inventory, size: int) -> bool:
     """Refuses hosts that no rail joins. Returns whether the network also joins the rails."""
     islands = islands_by_rail(repaired, size)
     if (apart := np.flatnonzero((islands != islands[0]).all(axis=1))).size:
         first, other = (
-            next(host for host, gpus in site.gpus.items() if gpu in gpus)
+            next(host for host, gpus in inventory.gpus.items() if gpu in gpus)
             for gpu in (0, int(apart[0]) * size)
         )
         raise InputError(

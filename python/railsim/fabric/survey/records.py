@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Host(NamedTuple):
+class SurveyedHost(NamedTuple):
     name: str
     domain: str
     """The name of its NVLink domain: its rack, or its own name if it is a domain by itself."""
@@ -44,7 +44,7 @@ class Trunk(NamedTuple):
 class Survey:
     """The GPU hosts of a fabric, its switches, and the cables that are up."""
 
-    hosts: tuple[Host, ...]
+    hosts: tuple[SurveyedHost, ...]
     """In the order of their GPUs' numbers."""
     slots: int
     """How many compute ports a host has when none is missing."""

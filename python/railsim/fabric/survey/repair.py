@@ -15,11 +15,11 @@ from railsim.fabric.survey.findings import Finding
 def repaired(cluster: Cluster, findings: Collection[Finding]) -> Cluster:
     """The cluster with these findings put right. Faults that the user added stay.
 
-    It is for timing only: its `site` still describes the fabric as wired.
+    It is for timing only: its `inventory` still describes the fabric as wired.
     """
-    if cluster.site is None or not findings:
+    if cluster.inventory is None or not findings:
         return cluster
-    faults = [*cluster.site.faults(repaired=findings), *cluster.added_faults]
+    faults = [*cluster.inventory.faults(repaired=findings), *cluster.added_faults]
     fabric = damaged(rewired(cluster.fabric.as_built, findings), faults, cluster.fabric.recover)
     return replace(cluster, fabric=fabric, faults=tuple(faults))
 

@@ -24,7 +24,7 @@ class Shortfall(NamedTuple):
     expected: int
 
 
-class _Plan(NamedTuple):
+class _UplinkPattern(NamedTuple):
     """How a group of peers seems meant to be cabled."""
 
     per_parent: Mapping[str, int]
@@ -79,7 +79,7 @@ def _among_peers(
     # Where many switches each lack another cable, the count to each parent still shows the plan.
     expected = max(usual(totals.values()), min(max(totals.values()), sum(per_parent.values())))
     cabled_loads = [loads[switch] for switch, total in totals.items() if total >= expected]
-    plan = _Plan(per_parent, expected, usual(cabled_loads), min(cabled_loads))
+    plan = _UplinkPattern(per_parent, expected, usual(cabled_loads), min(cabled_loads))
     for switch, own in uplinks.items():
         wanted, lacking = plan.uplinks_for(own, loads[switch]), Counter[str]()
         for _ in range(wanted - totals[switch]):

@@ -15,7 +15,8 @@ _FACTORY_DESCRIPTION = re.compile(
     re.IGNORECASE,
 )
 # A node name map may join the two names, as in `node01:mlx5_0`.
-_JOINED_DEVICE = re.compile(r"(?<=\w)[-_:/](mlx\d_\d+|HCA-?\d+|ibp?\d+(?:s\d+)?)$", re.IGNORECASE)
+_JOINED_DEVICE = re.compile(r"(?<=\w)[-_:/](mlx\d_\d+|HCA-?\d+|ibp\d+s\d+)$", re.IGNORECASE)
+_GPU_HOST = re.compile(r"gpu|dgx|hgx", re.IGNORECASE)
 _SERVICE = re.compile(
     r"ufm|opensm|storage|lustre|weka|ddn|nfs|(?<![a-z])(oss|mds)(?![a-z])|mgmt|login"
     r"|head|admin",
@@ -68,15 +69,16 @@ def gpu_hosts(hosts: dict[str, list[Adapter]], nics_per_host: int) -> list[str]:
     """Tells GPU hosts from storage and management servers, by their adapters and their names.
 
     A GPU host has over half of the usual number of adapters. With just half, it must also be named
-    like the others.
+    like the others. Among hosts with few adapters, a name such as `gpu01` or `login1` decides.
     """
     counts = {name: len(adapters) for name, adapters in hosts.items() if name}
     if not counts:
         return []
-    if workers := [n for name, n in counts.items() if not _SERVICE.search(name)]:
-        # A name such as "login" counts only against a host that has few adapters.
-        few = min(max(workers), max(nics_per_host // 2, 2))
-        counts = {name: n for name, n in counts.items() if n > few or not _SERVICE.search(name)}
+    workers = {name for name in counts if not _SERVICE.search(name)}
+    if likely := {name for name in workers if _GPU_HOST.search(name)} or workers:
+        # A name counts only against a host that has few adapters.
+        few = min(max(counts[name] for name in likely), max(nics_per_host // 2, 2))
+        counts = {name: n for name, n in counts.items() if n > few or name in likely}
     most = min(max(counts.values()), nics_per_host)
     usual = mode(sorted((n for n in counts.values() if 2 * n > most), reverse=True))
     usual = min(usual, nics_per_host)

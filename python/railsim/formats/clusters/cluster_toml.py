@@ -79,9 +79,9 @@ def table_of(cluster: Cluster) -> dict[str, Any]:
     table: dict[str, Any] = {"name": cluster.name}
     if cluster.border:
         table |= _mixed_table(cluster.border, cluster.partitions)
-    elif cluster.site:
+    elif cluster.inventory:
         table["domain"] = _domain_table(cluster.domain)
-        table["survey"] = survey_table(cluster.site.survey)
+        table["survey"] = survey_table(cluster.inventory.survey)
     elif cluster.design:
         table |= _design_table(cluster.design)
     elif (graph := cluster.partitions[0].graph) and graph.network:

@@ -39,7 +39,7 @@ _RATE = re.compile(r"(?<!\S)(\d{1,2})x(\w++)", re.IGNORECASE)
 _PREAMBLE = re.compile(r"(vendid|devid|sysimgguid|switchguid|caguid|rtguid)\b", re.IGNORECASE)
 
 
-class Port(NamedTuple):
+class DumpedPort(NamedTuple):
     line: int
     peer: str
     peer_port: int
@@ -58,7 +58,7 @@ class DumpedNode:
     """`switch`, `ca` for a channel adapter, or `rt` for a router."""
     port_count: int
     description: str
-    ports: dict[int, Port] = field(default_factory=dict)
+    ports: dict[int, DumpedPort] = field(default_factory=dict)
 
 
 def is_ibnetdiscover(text: str) -> bool:
@@ -112,7 +112,7 @@ def _add_port(node: DumpedNode | None, line: str, number: int) -> None:
             f"{rest.strip()[:40]!r} has no known width and speed, such as 4xNDR. An ibnetdiscover "
             f"that is older than the link prints ???, so use a newer one. {_COPY_AGAIN}"
         )
-    port = Port(number, peer.lower(), int(peer_port), description, rate)
+    port = DumpedPort(number, peer.lower(), int(peer_port), description, rate)
     earlier = node.ports.setdefault(int(own), port)
     if (earlier.peer, earlier.peer_port) != (port.peer, port.peer_port):
         raise InputError(f"Port {own} leads elsewhere on line {earlier.line}. Keep one of the two.")

@@ -15,7 +15,7 @@ from railsim.fabric.survey.switch_graph import SwitchGraph
 from railsim.formats.clusters.adapters import Adapter, by_host, gpu_hosts, host_and_device
 from railsim.formats.clusters.compute_nics import ComputeNics, Slots, compute_nics
 from railsim.formats.clusters.host_lists import natural_order, some_names
-from railsim.formats.clusters.ibnetdiscover import DumpedNode, Port, parse_ibnetdiscover
+from railsim.formats.clusters.ibnetdiscover import DumpedNode, DumpedPort, parse_ibnetdiscover
 from railsim.formats.clusters.servers import HOW_TO_NAME_HOSTS, ServerOptions
 from railsim.formats.clusters.unnamed_adapters import UnnamedAdapters
 
@@ -97,7 +97,7 @@ def _switch_names(dump: Dump) -> dict[str, str]:
     return dict(sorted(names.items(), key=lambda pair: natural_order(pair[1])))
 
 
-def _switch_ports(dump: Dump, names: Mapping[str, str]) -> Iterator[tuple[str, int, Port]]:
+def _switch_ports(dump: Dump, names: Mapping[str, str]) -> Iterator[tuple[str, int, DumpedPort]]:
     """Each port of each switch. Should a cable's ends state different rates, the lower holds."""
     for key in names:
         for number, port in sorted(dump[key].ports.items()):

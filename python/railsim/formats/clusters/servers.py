@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from railsim._base.errors import InputError
-from railsim.fabric.survey.records import Host
+from railsim.fabric.survey.records import SurveyedHost
 from railsim.formats.clusters.host_lists import natural_order, some_names
 from railsim.hardware import Domain
 
@@ -57,7 +57,7 @@ class ServerOptions(NamedTuple):
 
     def in_racks(
         self, goes_by: Mapping[str, str], leaves: Mapping[str, Hashable]
-    ) -> tuple[tuple[Host, ...], list[str]]:
+    ) -> tuple[tuple[SurveyedHost, ...], list[str]]:
         """Puts hosts into NVLink domains where the file does not, with a note on how.
 
         Args:
@@ -66,7 +66,7 @@ class ServerOptions(NamedTuple):
         """
         size = self.hosts_per_rack
         if size == 1:
-            return tuple(Host(name, name) for name in goes_by), []
+            return tuple(SurveyedHost(name, name) for name in goes_by), []
         prefixes = {host: re.sub(r"[0-9]*$", "", _short(name)) for host, name in goes_by.items()}
         counts = Counter(prefixes.values())
         runs = [list(run) for _, run in groupby(goes_by, leaves.get)]
@@ -83,7 +83,7 @@ class ServerOptions(NamedTuple):
             racks = {host: f"rack{number // size}" for number, host in enumerate(goes_by)}
             rule = f"each {size} hosts in the order of their names"
         note = f"The file does not show NVLink domains. A rack is taken to be {rule}."
-        return tuple(Host(*pair) for pair in racks.items()), [note]
+        return tuple(SurveyedHost(*pair) for pair in racks.items()), [note]
 
 
 def host_key(name: str) -> str:

@@ -6,10 +6,14 @@ from pathlib import Path
 from railsim._base.errors import InputError
 from railsim._base.files import located
 from railsim._base.units import format_gigabits
-from railsim.fabric.survey.records import Host, NicCable, Survey, Trunk
+from railsim.fabric.survey.records import NicCable, Survey, SurveyedHost, Trunk
 from railsim.formats.clusters.host_lists import natural_order, some_names
 from railsim.formats.clusters.servers import HOW_TO_NAME_HOSTS, ServerOptions
-from railsim.formats.clusters.slurm_topology import Entry, SlurmTopology, parse_slurm_topology
+from railsim.formats.clusters.slurm_topology import (
+    SlurmTopology,
+    TopologyEntry,
+    parse_slurm_topology,
+)
 
 _TOP = "assumed spine"
 
@@ -42,17 +46,19 @@ def read_slurm_topology(path: Path, text: str, servers: ServerOptions) -> Survey
     return Survey(hosts, slots, radixes, nics, trunks, tuple(notes))
 
 
-def _switches_over_blocks(blocks: dict[str, Entry], servers: ServerOptions) -> dict[str, Entry]:
+def _switches_over_blocks(
+    blocks: dict[str, TopologyEntry], servers: ServerOptions
+) -> dict[str, TopologyEntry]:
     """A rack gets a leaf for each rail. A block of hosts that are domains is itself a leaf."""
     leaves = dict(blocks)
     if servers.hosts_per_rack > 1:
         rails = range(servers.nics_per_host)
         leaves = {f"{name} rail {rail}": one for name, one in blocks.items() for rail in rails}
-    return leaves | ({_TOP: Entry("", [], list(leaves))} if len(leaves) > 1 else {})
+    return leaves | ({_TOP: TopologyEntry("", [], list(leaves))} if len(leaves) > 1 else {})
 
 
 def _leaves_of(
-    hosts: list[str], switches: dict[str, Entry], blocks: dict[str, Entry]
+    hosts: list[str], switches: dict[str, TopologyEntry], blocks: dict[str, TopologyEntry]
 ) -> dict[str, tuple[str, ...]]:
     leaves = defaultdict(list)
     for name in sorted(switches, key=natural_order):
@@ -64,7 +70,9 @@ def _leaves_of(
     return {host: tuple(leaves[host]) for host in hosts}
 
 
-def _check_one_fabric(leaves: dict[str, tuple[str, ...]], switches: dict[str, Entry]) -> None:
+def _check_one_fabric(
+    leaves: dict[str, tuple[str, ...]], switches: dict[str, TopologyEntry]
+) -> None:
     """Slurm allows separate trees, and runs no job across them."""
     above: dict[str, set[str]] = {name: {name} for name in switches}
     for name, entry in reversed(switches.items()):
@@ -83,10 +91,10 @@ def _check_one_fabric(leaves: dict[str, tuple[str, ...]], switches: dict[str, En
 
 
 def _hosts_in_blocks(
-    names: list[str], blocks: dict[str, Entry], servers: ServerOptions
-) -> tuple[Host, ...]:
+    names: list[str], blocks: dict[str, TopologyEntry], servers: ServerOptions
+) -> tuple[SurveyedHost, ...]:
     chosen, like = set(names), servers.like
-    hosts: list[Host] = []
+    hosts: list[SurveyedHost] = []
     for block, entry in blocks.items():
         members = sorted(chosen.intersection(entry.hosts), key=natural_order)
         if len(members) > servers.hosts_per_rack:
@@ -95,12 +103,12 @@ def _hosts_in_blocks(
                 f"has {servers.hosts_per_rack}. Split the block, or give "
                 f"like=rs.domain({like.name!r}, size={len(members) * like.host_size})."
             )
-        hosts += [Host(name, block) for name in members]
+        hosts += [SurveyedHost(name, block) for name in members]
     return tuple(hosts)
 
 
 def _count_slots(
-    leaves: dict[str, tuple[str, ...]], switches: dict[str, Entry], servers: ServerOptions
+    leaves: dict[str, tuple[str, ...]], switches: dict[str, TopologyEntry], servers: ServerOptions
 ) -> int:
     """A host under more leaves than it has NICs splits each NIC into several ports."""
     host = max(leaves, key=lambda name: len(leaves[name]))
@@ -114,7 +122,7 @@ def _count_slots(
 
 
 def _trunks_that_do_not_block(
-    switches: dict[str, Entry], nics: tuple[NicCable, ...]
+    switches: dict[str, TopologyEntry], nics: tuple[NicCable, ...]
 ) -> tuple[Trunk, ...]:
     """Each switch gets as many uplinks as downlinks, shared evenly among its parents."""
     parents = defaultdict(list)
@@ -139,6 +147,8 @@ def _assumptions(topology: SlurmTopology, servers: ServerOptions) -> list[str]:
         "bandwidth up as down. One switch of the file may stand for several real ones, so a bill "
         "is only a guide."
     ]
+    if servers.hosts is None:
+        notes[0] += f" If some hosts have no GPUs, name the others in {HOW_TO_NAME_HOSTS}."
     entries = topology.switches | topology.blocks
     if empty := [name for name, one in entries.items() if not (one.hosts or one.switches)]:
         notes.append(f"Nothing is listed under {some_names(empty)}: left out.")

@@ -25,7 +25,7 @@ _KEYS = [
 ]
 
 
-class Entry(NamedTuple):
+class TopologyEntry(NamedTuple):
     """A switch or a block, with the names that hang from it."""
 
     place: str
@@ -35,9 +35,9 @@ class Entry(NamedTuple):
 
 @dataclass
 class SlurmTopology:
-    switches: dict[str, Entry] = field(default_factory=dict)
+    switches: dict[str, TopologyEntry] = field(default_factory=dict)
     """Each comes after the switches below it."""
-    blocks: dict[str, Entry] = field(default_factory=dict)
+    blocks: dict[str, TopologyEntry] = field(default_factory=dict)
     has_link_speeds: bool = False
 
 
@@ -46,7 +46,7 @@ def is_slurm_topology(text: str) -> bool:
 
 
 def parse_slurm_topology(path: Path, text: str) -> SlurmTopology:
-    topology, names = SlurmTopology(), 0
+    topology, names, statement = SlurmTopology(), 0, None
     for statement in statements(path, text):
         with located(statement.place):
             names += _add(statement, topology)
@@ -55,6 +55,12 @@ def parse_slurm_topology(path: Path, text: str) -> SlurmTopology:
                     f"The file's lists expand to more than the limit of {MAX_NAMES_IN_A_FILE:,} "
                     "names. Check their ranges."
                 )
+    # Slurm allows an empty switch or block. As the last line, it is more likely half of one.
+    if statement and [*map(str.lower, statement.values)] in (["switchname"], ["blockname"]):
+        raise InputError(
+            f"{statement.place}: The file ends on a name with nothing under it. If it was cut "
+            "short, copy it again. Otherwise remove the line."
+        )
     if not any(one.hosts for one in (*topology.switches.values(), *topology.blocks.values())):
         raise InputError(f"{path} lists no host. Add a line like SwitchName=s0 Nodes=node[01-18].")
     topology.switches = _from_the_leaves_up(topology.switches)
@@ -90,12 +96,12 @@ def _add(statement: Statement, topology: SlurmTopology) -> int:
     hosts, switches = (
         expand(values.get(one, "").replace("(null)", "")) for one in ("Nodes", "Switches")
     )
-    entries[name] = Entry(statement.place, hosts, switches)
+    entries[name] = TopologyEntry(statement.place, hosts, switches)
     topology.has_link_speeds |= "LinkSpeed" in values and "Level" not in values
     return len(hosts) + len(switches)
 
 
-def _from_the_leaves_up(switches: dict[str, Entry]) -> dict[str, Entry]:
+def _from_the_leaves_up(switches: dict[str, TopologyEntry]) -> dict[str, TopologyEntry]:
     for name, entry in switches.items():
         if unknown := [one for one in entry.switches if one not in switches]:
             raise InputError(
@@ -120,7 +126,7 @@ def _from_the_leaves_up(switches: dict[str, Entry]) -> dict[str, Entry]:
     return {name: switches[name] for name in order}
 
 
-def _check_blocks_are_apart(blocks: dict[str, Entry]) -> None:
+def _check_blocks_are_apart(blocks: dict[str, TopologyEntry]) -> None:
     block_of: dict[str, str] = {}
     for name, entry in blocks.items():
         for host in entry.hosts:

@@ -8,7 +8,7 @@ from railsim._base.errors import InputError
 from railsim._base.files import located
 from railsim._base.toml_files import keyed, listed
 from railsim._base.units import parse_bandwidth
-from railsim.fabric.survey.records import Host, NicCable, Survey, Trunk
+from railsim.fabric.survey.records import NicCable, Survey, SurveyedHost, Trunk
 from railsim.fabric.survey.switch_graph import SwitchGraph
 from railsim.fabric.topologies.builders import MAX_RADIX
 from railsim.formats.clusters.servers import MAX_SURVEYED_GPUS
@@ -41,7 +41,7 @@ def survey_of(table: object) -> Survey:
         )
     given = keyed("survey", table, _KEYS)
     survey = Survey(
-        hosts=_rows(Host, "hosts", given),
+        hosts=_rows(SurveyedHost, "hosts", given),
         slots=whole("slots", given.get("slots"), most=_MAX_SLOTS),
         switches=dict(_rows(_SwitchRow, "switches", given)),
         nics=_rows(NicCable, "nics", given),

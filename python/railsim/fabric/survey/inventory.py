@@ -18,7 +18,7 @@ NICS = pl.Schema(
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class Inventory:
     survey: Survey
     findings: tuple[Finding, ...]
     gpus: Mapping[str, range]
