@@ -160,6 +160,16 @@ def test_slow_pairs_point_to_a_switch_that_the_file_shows_no_fault_in(tmp_path):
     assert "passes s0, s2, and above those top." in run.verdict
 
 
+def test_a_run_between_hosts_that_the_dump_shows_cut_off_is_still_judged(tmp_path):
+    dump = Dump.of(rs.fat_tree("dgx-h100", gpus=48, radix=32))
+    dump.cables = [one for one in dump.cables if one.near != "leaf0"]
+    path = saved(tmp_path / "a.log", log("all_gather", 16, 350e9, hosts=["node000", "node005"]))
+    cluster = dump.read(tmp_path)
+    assert cluster.findings["detail"].to_list() == ["leaf0 has none of its 16 uplinks"]
+    assert rs.explain(cluster, path).healthy
+    assert rs.check_wiring(cluster)["time"].to_list() == [None]
+
+
 def test_a_log_of_other_hosts_is_judged_with_a_note(tmp_path, dump):
     path = saved(tmp_path / "a.log", log("all_gather", 16, 350e9, hosts=["node000", "stranger"]))
     found = rs.explain(dump.read(tmp_path), path)

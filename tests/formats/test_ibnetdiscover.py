@@ -159,6 +159,13 @@ def test_a_hosts_storage_nics_are_left_out(tmp_path, dump, devices, rate, leaves
     assert dump.read(tmp_path).findings["nic"].to_list() == ["mlx5_0", "mlx5_3"]
 
 
+def test_an_extra_adapter_in_one_of_two_hosts_is_left_out(tmp_path):
+    dump = Dump.of(rs.fat_tree("dgx-h100", gpus=16))
+    dump.plug("node001 mlx5_8", "leaf0")
+    cluster = dump.read(tmp_path)
+    assert cluster.nics.height == 16 and cluster.findings.is_empty()
+
+
 def test_names_tell_gpu_hosts_from_others_where_all_have_one_adapter(tmp_path):
     dump = Dump()
     for host in ("gpu1", "gpu2", "node1", "node2", "node3", "login1"):

@@ -47,6 +47,8 @@ def time_of(cluster, op):
 
 @given(built=healthy_clusters(), seed=SEEDS)
 def test_a_healthy_fabric_has_no_finding_and_keeps_its_cables(folder, built, seed):
+    # Two rails that are packed into two leaves can be wired exactly as one moved cable would be.
+    assume(built.domain.nics > 2 or len(built.switches.filter(tier=1)) != 2 * built.design.planes)
     read = Dump.of(built).read(folder, seed, like=built.domain)
     assert read.findings["detail"].to_list() == []
 

@@ -3,6 +3,7 @@
 A fleet's logs repeat a few calls, so each call is routed once and its answers are kept.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from railsim._base.columns import Floats, floats
+from railsim._base.errors import NoRouteError
 from railsim.calibration.measurements import MeasuredRun, healthy_cluster
 from railsim.calibration.replay import ReplayedLog
 from railsim.diagnosis.causes import SPLIT, Cause, causes_of, few_nics
@@ -87,17 +89,18 @@ class Prediction:
         if (cause, size) not in self._spans:
             sizes = floats([size])
             healthy = self._rates(size, self.times(sizes))
-            faulty = [
-                self._rates(size, _by_algorithm(replay, self.allowed, sizes))
-                for replay in self._replays(cause)
-            ]
+            faulty = []
+            for replay in self._replays(cause):
+                # A fault that leaves the run no route cannot be why it is slow.
+                with suppress(NoRouteError):
+                    faulty.append(self._rates(size, _by_algorithm(replay, self.allowed, sizes)))
             # NCCL chooses before it meets a fault, so it may stay with its choice or with a ring.
             names = healthy.keys() & {"best", "ring", max(healthy, key=healthy.__getitem__)}
             rates = {name: [one.get(name, one["best"]) for one in faulty] for name in sorted(names)}
             self._spans[cause, size] = [
                 Span(min(each), max(each))
                 for name, each in rates.items()
-                if min(each) < healthy[name] * (1 - _LEAST_LOSS)
+                if each and min(each) < healthy[name] * (1 - _LEAST_LOSS)
             ]
         return self._spans[cause, size]
 

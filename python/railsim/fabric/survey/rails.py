@@ -102,11 +102,10 @@ def _stripes(hosts: list[str], slots: range, leaves: Mapping[Seat, str]) -> list
             sizes = (size for size in full_leaves if size > len(members))
             layouts += [_by_majority(_runs(seats, size), leaves, loads) for size in sizes]
         misfits = [sum(leaves.get(s, home) != home for s, home in one.items()) for one in layouts]
-        # If no two leaves are equally full, one moved cable could pass for a packed stripe.
-        doubts = [
-            count + (place > 0 and len(full_leaves) > 1) for place, count in enumerate(misfits)
-        ]
-        homes = layouts[doubts.index(min(doubts))]
+        # With a leaf a rail and no two equally full, one moved cable could pass for packing.
+        is_doubtful = len(full_leaves) > 1 and len(set(layouts[0].values())) == len(slots)
+        scores = [misfits[0], *(count + is_doubtful for count in misfits[1:])]
+        homes = layouts[scores.index(min(scores))]
         is_orderly = min(misfits) <= max(_ONE_SWAP, _MOST_STRAY_SHARE * len(seats))
         has_rails = is_orderly and not is_fat_tree and len(set(homes.values())) > 1
         stripes.append(Stripe(members, slots, homes, has_rails))

@@ -49,7 +49,7 @@ def compute_nics(hosts: Hosts, storage_leaves: set[str], servers: ServerOptions)
     for host, ports in named.items():
         families[mode(re.split(r"\d", one.device)[0] for one in ports)].append(host)
     main, *others = sorted(families.values(), key=len, reverse=True)
-    everything = _usual_ports([named[host] for host in main])
+    everything = _usual_ports([named[host] for host in main], servers.nics_per_host)
     if servers.nics:
         layout = _given_ports(servers.nics, list(named.values()))
     else:
@@ -105,13 +105,13 @@ def _in_order(ports: Mapping[DevicePort, object]) -> list[DevicePort]:
     return sorted(ports, key=lambda one: (natural_order(one.device), one.port))
 
 
-def _usual_ports(hosts: list[dict[DevicePort, Adapter]]) -> list[DevicePort]:
+def _usual_ports(hosts: list[dict[DevicePort, Adapter]], wanted: int) -> list[DevicePort]:
     """The commonest set of ports, or a larger one of which that is what faults have left."""
     sets = Counter(frozenset(ports) for ports in hosts)
-    best = max(sets, key=lambda ports: (sets[ports], len(ports)))
+    best = max(sets, key=lambda ports: (sets[ports], len(ports) == wanted, len(ports)))
     seen = Counter(port for ports in hosts for port in ports)
     for larger in sorted((ports for ports in sets if ports > best), key=len):
-        if all(3 * seen[port] >= len(hosts) for port in larger):
+        if len(best) != wanted and all(3 * seen[port] >= len(hosts) for port in larger):
             best = larger
     return _in_order(dict.fromkeys(best))
 
@@ -192,7 +192,7 @@ def _aligned(
     servers: ServerOptions,
 ) -> list[DevicePort]:
     """The compute ports of hosts that name their devices in another way, by slot, if any fit."""
-    ports = _usual_ports(hosts)
+    ports = _usual_ports(hosts, servers.nics_per_host)
     leaves = {port: mode(own[port].switch for own in hosts if port in own) for port in ports}
     by_slot = {slot_of_leaf[leaf]: port for port, leaf in leaves.items() if leaf in slot_of_leaf}
     if len(by_slot) == slots:
