@@ -34,6 +34,8 @@ def test_a_cost_is_that_of_the_same_fault_in_a_built_cluster(tmp_path):
         expected = extra_time(BUILT.degrade(**twin))
         assert row["cost"] == row["cost_alone"] == pytest.approx(expected) and expected > 1e-3
         assert row["workload"] == "all_to_all of 1 GiB on 128 GPUs"
+        # Unsteered, some NIC takes twice as long: the slow one, or the dead one's neighbour.
+        assert row["cost_unsteered"] == pytest.approx(row["time_repaired"], rel=0.05)
 
 
 def test_missing_uplinks_cost_what_failed_ones_do(tmp_path, dump):

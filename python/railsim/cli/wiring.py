@@ -12,7 +12,9 @@ from railsim._base.units import format_time
 from railsim.cli import options
 from railsim.cli.output import show
 
-_FORMATS = dict.fromkeys(("cost", "cost_alone"), lambda time: format_time(time) if time else "0")
+_FORMATS = dict.fromkeys(
+    ("cost", "cost_alone", "cost_unsteered"), lambda time: format_time(time) if time else "0"
+)
 
 
 def wiring(
@@ -58,5 +60,7 @@ def _conclusion(cluster: rs.Cluster, table: pl.DataFrame) -> str:
     wired, mended = ("has no route" if t is None else f"takes {format_time(t)}" for t in times)
     return (
         f"As wired, the {workload} {wired}. With everything repaired it {mended}. The cost is what "
-        "one repair saves today. The cost alone is what the finding would add as the only fault."
+        "one repair saves today. The cost alone is what the finding would add as the only fault. "
+        "Both assume software that steers traffic around a weak link. NCCL by itself does not, and "
+        "loses the unsteered cost."
     )

@@ -9,11 +9,11 @@ from railsim.formats.nccl_tests import Entry
 from railsim.formats.nccl_tests.statements import Counted, Statements
 from railsim.hardware import Domain
 
-_OFF: dict[str, dict[str, tuple[str, ...]]] = {
-    causes.TCP: {"NCCL_IB_DISABLE": ("1",), "NCCL_NET": ("socket",)},
-    causes.NO_GPUDIRECT: {"NCCL_NET_GDR_LEVEL": ("0", "loc"), "NCCL_IB_CUDA_SUPPORT": ("0",)},
-    causes.PCIE: {"NCCL_P2P_DISABLE": ("1",), "NCCL_P2P_LEVEL": ("0", "loc")},
-    causes.SPLIT: {"NCCL_MNNVL_ENABLE": ("0",)},
+_WITHOUT = {
+    "rdma": causes.TCP,
+    "gpudirect": causes.NO_GPUDIRECT,
+    "nvlink": causes.PCIE,
+    "nvlink between hosts": causes.SPLIT,
 }
 _LIMITS = re.compile(r"NCHANNELS|NRINGS|MAX_CTAS|BUFFSIZE|NTHREADS|SPLIT_DATA|PXN_DISABLE|SHM_DIS")
 
@@ -63,11 +63,7 @@ def failure_of(entry: Entry) -> Failure | None:
 
 def testimony_of(stated: Statements, domain: Domain, run: MeasuredRun) -> Testimony:
     """What NCCL says that it did outranks what it was told to do."""
-    found = Testimony({}, {})
-    for cause, switches in _OFF.items():
-        for name, off in switches.items():
-            if (setting := stated.settings.get(name)) and setting.value.lower() in off:
-                found.stated[cause] = setting.quote
+    found = Testimony({_WITHOUT[name]: quote for name, quote in stated.turned_off().items()}, {})
     _hear_the_network(stated, found)
     if stated.shared_memory:
         found.stated[causes.PCIE] = stated.shared_memory

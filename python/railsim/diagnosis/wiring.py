@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import polars as pl
@@ -43,7 +44,7 @@ def check_wiring(
     """Lists what looks miswired in an operator's fabric, with what each finding costs in time.
 
     A collective waits for its slowest link, so one fault can hide another. Each finding therefore
-    has two costs: what its repair saves today, and what it would cost as the only fault.
+    has what its repair saves today, and also what it would cost as the only fault.
 
     Args:
         cluster: A cluster that `read_cluster` read from the output of `ibnetdiscover`.
@@ -61,6 +62,8 @@ def check_wiring(
         - `cost`: that, less the time with this one finding repaired.
         - `cost_alone`: the time with all the others repaired, less `time_repaired`.
         - `time_repaired`: the collective with every finding repaired.
+        - `cost_unsteered`: as `cost_alone`, for software that does not move traffic away from a
+          weak link. NCCL by itself does not, so it loses this much to a slow NIC.
 
         The column `workload` names the collective. A host's NICs that are on the wrong rails are
         repaired together, so each of their rows has the cost of them all.
@@ -81,19 +84,23 @@ def check_wiring(
         )
     request = Request.checked(cluster, op, size, ranks, 0)
 
-    def time_after(repair: Repair) -> float | None:
-        mended = repaired(cluster, [one for one in inventory.findings if one in repair])
+    def time_after(repair: Repair, wired: Cluster = cluster) -> float | None:
+        mended = repaired(wired, [one for one in inventory.findings if one in repair])
         try:
             return collective(mended, op, size, ranks=request.gpus, routing=routing, seed=seed).time
         except NoRouteError:
             return None
 
-    rows = _costs(_repairs(inventory.findings), time_after)
+    repairs = _repairs(inventory.findings)
+    rows = _costs(repairs, time_after)
+    unsteered = _costs_alone(repairs, partial(time_after, wired=cluster.fail(recover=False)))
     workload = f"{request.op} of {format_size(request.size)} on {len(request.gpus):,} GPUs"
     table = cluster.findings.hstack(
         pl.DataFrame(rows, schema=dict.fromkeys(_RepairTimes._fields, pl.Float64), orient="row")
     )
-    table = table.with_columns(workload=pl.lit(workload))
+    table = table.with_columns(
+        cost_unsteered=pl.Series(unsteered, dtype=pl.Float64), workload=pl.lit(workload)
+    )
     return table.sort("cost", "cost_alone", descending=True, maintain_order=True)
 
 
@@ -127,6 +134,17 @@ def _costs(
         )
         for own in repairs
     ]
+
+
+def _costs_alone(
+    repairs: list[Repair], time_after: Callable[[Repair], float | None]
+) -> list[float | None]:
+    everything = Repair().union(*repairs)
+    cases = (
+        [*dict.fromkeys([everything, *(everything - own for own in repairs)])] if repairs else []
+    )
+    times = dict(zip(cases, on_all_cores(time_after, cases, "repairs"), strict=True))
+    return [_saving(times[everything - own], times[everything]) for own in repairs]
 
 
 def _repairs(findings: Sequence[Finding]) -> list[Repair]:

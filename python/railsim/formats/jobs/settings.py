@@ -6,17 +6,11 @@ from collections.abc import Iterable
 from railsim.formats.nccl_tests.statements import Statements, quoted
 
 _OVER_TCP = "Traffic between hosts went over TCP, and not over RDMA"
-_SLOWING: dict[str, dict[str, tuple[str, ...]]] = {
-    _OVER_TCP: {"NCCL_IB_DISABLE": ("1",), "NCCL_NET": ("socket",)},
-    "Traffic between hosts went through host memory, without GPUDirect": {
-        "NCCL_NET_GDR_LEVEL": ("0", "loc"),
-        "NCCL_IB_CUDA_SUPPORT": ("0",),
-    },
-    "Traffic inside a host did not use NVLink": {
-        "NCCL_P2P_DISABLE": ("1",),
-        "NCCL_P2P_LEVEL": ("0", "loc"),
-    },
-    "NVLink did not join the hosts of a rack": {"NCCL_MNNVL_ENABLE": ("0",)},
+_WITHOUT = {
+    "rdma": _OVER_TCP,
+    "gpudirect": "Traffic between hosts went through host memory, without GPUDirect",
+    "nvlink": "Traffic inside a host did not use NVLink",
+    "nvlink between hosts": "NVLink did not join the hosts of a rack",
 }
 _BLOCKING = re.compile(r"\b(?:CUDA|HIP)_LAUNCH_BLOCKING=1\b")
 
@@ -30,10 +24,7 @@ def slowing_causes(lines: Iterable[tuple[int, str]], environment: Iterable[str])
             stated.note(line, quoted(_from_its_setting(line), number))
         if "_LAUNCH_BLOCKING" in line and (blocking := _BLOCKING.search(line)):
             found.setdefault("The host waited for each kernel", quoted(blocking[0], number))
-    for cause, switches in _SLOWING.items():
-        for name, values in switches.items():
-            if (setting := stated.settings.get(name)) and setting.value.lower() in values:
-                found.setdefault(cause, setting.quote)
+    found |= {_WITHOUT[name]: quote for name, quote in stated.turned_off().items()}
     # What NCCL says that it did outranks what it was told to do.
     if sockets := stated.networks.get("socket"):
         found.setdefault(_OVER_TCP, sockets)

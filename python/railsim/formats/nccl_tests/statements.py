@@ -29,6 +29,12 @@ _FAILURES = (
 )
 _SPEAKER = re.compile(r"([\w.-]{1,255}):\d+:\d+ \[\d+\] NCCL INFO")
 _NETWORK = re.compile(r"Using network (\S+)|via NET/([^/]+)/\d")
+_TURNED_OFF_BY: dict[str, dict[str, tuple[str, ...]]] = {
+    "rdma": {"NCCL_IB_DISABLE": ("1",), "NCCL_NET": ("socket",)},
+    "gpudirect": {"NCCL_NET_GDR_LEVEL": ("0", "loc"), "NCCL_IB_CUDA_SUPPORT": ("0",)},
+    "nvlink": {"NCCL_P2P_DISABLE": ("1",), "NCCL_P2P_LEVEL": ("0", "loc")},
+    "nvlink between hosts": {"NCCL_MNNVL_ENABLE": ("0",)},
+}
 _NIC = re.compile(r"\[\d+\][\w+.-]+:\d+/\w+")
 
 
@@ -81,6 +87,15 @@ class Statements:
     @property
     def failure(self) -> str:
         return self.failures[min(self.failures)] if self.failures else ""
+
+    def turned_off(self) -> dict[str, str]:
+        """For each transport that a setting turns off, the quote of that setting."""
+        return {
+            transport: setting.quote
+            for transport, switches in _TURNED_OFF_BY.items()
+            for name, off in switches.items()
+            if (setting := self.settings.get(name)) and setting.value.lower() in off
+        }
 
     def members(self) -> dict[int, Device]:
         """By rank, the devices of the first rank's communicator, whose times the table has."""
