@@ -98,9 +98,17 @@ def test_other_forms_of_the_output_read_alike(tmp_path, dump, change):
 
 @pytest.mark.parametrize(
     ("rate", "gigabits"),
-    {"4xSDR": 8, "4xDDR": 16, "12xQDR": 96, "4xFDR10": 40, "4xFDR": 54.545, "1xEDR": 25}.items()
-    | {"2xHDR": 100, "2xNDR": 200, "4xXDR": 800}.items(),
-    ids=lambda value: str(value),
+    [
+        ("4xSDR", 8),
+        ("4xDDR", 16),
+        ("12xQDR", 96),
+        ("4xFDR10", 40),
+        ("4xFDR", 54.545),
+        ("1xEDR", 25),
+        ("2xHDR", 100),
+        ("2xNDR", 200),
+        ("4xXDR", 800),
+    ],
 )
 def test_a_rate_is_the_data_rate_of_its_lanes(tmp_path, dump, rate, gigabits):
     cluster = read_text(tmp_path, dump.text().replace("4xNDR", rate))

@@ -37,6 +37,7 @@ SCRIPTS = {
     "function": f"train() {{\n mpirun -np $1 python a.py {FLAGS} `# why` \n}}\ntrain 16",
     "heredoc": f'A="{FLAGS}"\nsbatch <<END\nsrun -N2 --ntasks-per-node 8 python a.py $A\nEND\n',
     "variables alone": f'WORLD_SIZE=16\nGPT_ARGS="{FLAGS}"',
+    "a launcher's variables": f'LAUNCH="--nnodes 2 --nproc_per_node 8"\nGPT_ARGS="{FLAGS}"',
     "under a title": f"Here's Friday's run (it's slow:\n\n$ {COMMAND}\n",
 }
 
@@ -200,6 +201,8 @@ def test_the_gpus_are_the_processes_that_the_launcher_starts(options, launcher, 
         ("", "torchrun --nproc_per_node $(nvidia-smi -L | wc -l) JOB"),
         ("", "deepspeed --hostfile hosts --num_gpus 8 JOB"),
         ("", "deepspeed JOB"),
+        ("", "jsrun -n 16 python JOB"),
+        (NODES, "python JOB"),
         ("", "$(cat launcher) python JOB"),
     ],
 )
@@ -215,6 +218,11 @@ def test_a_count_of_gpus_that_the_script_does_not_settle_is_asked_for(options, l
 def test_env_gives_the_nodes_as_the_command_line_of_sbatch_would(options, launcher):
     script = under_slurm(options, launcher)
     assert rs.read_job(script, env={"SLURM_NNODES": "16"}).plan.n_gpus == 128
+
+
+def test_sruns_own_nodes_come_before_those_of_env():
+    launcher = "srun -N2 bash -c 'torchrun --nnodes $SLURM_NNODES --nproc_per_node 8 JOB'"
+    assert rs.read_job(under_slurm(NODES, launcher), env={"SLURM_NNODES": 16}).plan.n_gpus == 16
 
 
 @given(st.sampled_from([*SCRIPTS.values(), log()]), st.data())

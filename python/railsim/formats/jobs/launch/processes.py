@@ -15,6 +15,9 @@ from railsim.formats.jobs.shell.variables import Variables
 
 _TORCHRUN = re.compile(r"torchrun|torch\.distributed\.(?:run|launch)|(?:run|launch)\.py")
 _MPI = re.compile(r"mpirun|mpiexec(?:\.hydra)?|horovodrun")
+_ASKS_FOR_PROCESSES = re.compile(
+    r"-(?:[nN]\d*|np)$|--(?:nn?odes|nproc|ntasks|num[-_](?:nodes|gpus))"
+)
 _COUNT = re.compile(r"([1-9]\d{0,8})(?::\1)?")
 """torchrun takes a range of nodes, such as 4:4."""
 
@@ -60,11 +63,19 @@ class _Launcher:
             re.compile("srun"): self._srun,
         }
         way = next((ways[one] for one in ways if any(map(one.fullmatch, self.names))), None)
+        if way is None and "nproc_per_node" in self.flags.values:
+            way = self._torchrun
         # What is unknown before the program's name may be a launcher, or more of its options.
         doubts = [self.flags.open_mark, *(self._unknown_commands() if way is None else ())]
         if doubt := next(filter(None, doubts), ""):
             raise InputError(f"the launcher needs {self.variables.marks.explained(doubt)}")
-        return way() if way else self._number("WORLD_SIZE", self.variables.text("WORLD_SIZE"))
+        return way() if way else self._without_a_launcher()
+
+    def _without_a_launcher(self) -> int | None:
+        count = self._number("WORLD_SIZE", self.variables.text("WORLD_SIZE"))
+        if not count and (any(self.job) or any(map(_ASKS_FOR_PROCESSES.match, self.words))):
+            raise InputError("the job has no launcher that railsim knows.")
+        return count
 
     def _torchrun(self) -> int:
         # Each of its options has a variable that stands in for it.

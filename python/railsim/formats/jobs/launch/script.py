@@ -70,7 +70,7 @@ class Script:
         text = as_a_script(text)
         self._is_only_flags = text.lstrip().startswith("--") and "\n" not in text.strip()
         if options := slurm.directives(text):
-            self._enter_a_job(variables, options)
+            self._enter_a_job(variables, options, env)
         self.shell = Shell(variables, lambda command: self._see(command, []))
         try:
             self.shell.run(text, counts_lines=True)
@@ -129,14 +129,20 @@ class Script:
         for assignment in filter(None, map(_ASSIGNMENT.fullmatch, launcher)):
             variables.store(assignment[1], Variable((assignment[2],), is_exported=True))
         if {*launcher} & {*slurm.COMMANDS}:
-            directives = slurm.directives(text) if "sbatch" in launcher else []
-            self._enter_a_job(variables, [*directives, *slurm.own_options(launcher)])
+            is_a_new_job = "sbatch" in launcher
+            options = [
+                *(slurm.directives(text) if is_a_new_job else ()),
+                *slurm.own_options(launcher),
+            ]
+            self._enter_a_job(variables, options, variables.supplied if is_a_new_job else {})
         return variables
 
-    def _enter_a_job(self, variables: Variables, options: list[str]) -> None:
+    def _enter_a_job(
+        self, variables: Variables, options: list[str], supplied: Mapping[str, str]
+    ) -> None:
         """Sets what Slurm would. A user's values come first, as sbatch's own options do."""
         found = slurm.narrowed(slurm_variables(variables), slurm.asked_for(options))
-        found = slurm.narrowed(found, variables.supplied)
+        found = slurm.narrowed(found, supplied)
         found["SLURM_JOB_ID"] = self.marks.unknown("reads the number of the job", PLAIN)
         for name, value in found.items():
             variables.store(name, Variable((value,), is_exported=True))

@@ -10,6 +10,7 @@ from railsim.formats.jobs.launch.processes import processes
 from railsim.formats.jobs.launch.script import Launch, Script
 from railsim.formats.jobs.megatron.arguments import Arguments, flag_of
 from railsim.formats.jobs.shell.unknowns import UNKNOWN, UNSET, as_in_bash
+from railsim.formats.jobs.shell.variables import Variables
 
 SHAPE_FLAG = re.compile(r"--(?:num[-_]layers|hidden[-_]size)\b(?!-)")
 _PROGRAM = re.compile(r"(?!--)(?!(?:.*/)?(?:run|launch)\.py).*\.py")
@@ -66,19 +67,23 @@ def _arguments(script: Script, launch: Launch) -> Arguments:
     arguments = _from_flags(flags)
     if programs:
         arguments.program = PurePosixPath(as_in_bash(words[programs[0]])).name
+    _count_gpus(arguments, words[: programs[0] if programs else shape], launch.variables)
+    config = script.files.get(as_in_bash(flags.values.get("deepspeed_config", "")), "")
+    if stage := _STAGE_IN_JSON.search(config):
+        arguments.values["zero_optimization_stage"] = stage[1]
+    arguments.settings = launch.settings()
+    return arguments
+
+
+def _count_gpus(arguments: Arguments, launcher: list[str], variables: Variables) -> None:
     try:
-        gpus, notes = processes(words[: programs[0] if programs else shape], launch.variables)
+        gpus, notes = processes(launcher, variables)
     except InputError as error:
         cause = f"the count of GPUs is unknown: {error}"
         arguments.unknown["world_size"] = f"{cause} Or give it as gpus=, or --gpus."
     else:
         arguments.values |= {"world_size": str(gpus)} if gpus else {}
         arguments.notes += notes
-    config = script.files.get(as_in_bash(flags.values.get("deepspeed_config", "")), "")
-    if stage := _STAGE_IN_JSON.search(config):
-        arguments.values["zero_optimization_stage"] = stage[1]
-    arguments.settings = launch.settings()
-    return arguments
 
 
 def _from_flags(flags: Flags) -> Arguments:
@@ -113,8 +118,7 @@ def _of_variables(script: Script) -> Arguments:
             arguments.unknown.setdefault(
                 name, f"the variables differ in {flag_of(name)}. Give the launch too."
             )
-    if (gpus := as_in_bash(variables.text("WORLD_SIZE") or "")).isdecimal():
-        arguments.values["world_size"] = gpus
+    _count_gpus(arguments, " ".join(held).split(), variables)
     arguments.notes.append("No command has the flags, so those of all variables are read.")
     return arguments
 
