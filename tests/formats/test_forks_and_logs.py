@@ -34,6 +34,12 @@ def test_rocms_deepseek_has_latent_attention_shared_experts_and_a_dense_layer(fi
     assert model.dense_layers == 1
 
 
+def test_a_number_of_layers_is_a_period_except_in_alibabas_deepseek():
+    flags = f"{COMMAND} --multi-latent-attention --num-experts 8 --moe-layer-freq 2"
+    assert rs.read_job(flags).model.moe_layers == 16
+    assert rs.read_job(f"{flags} --patch-tokenizer-type DeepSeekV2Tokenizer").model.moe_layers == 30
+
+
 def test_blooms_optimizer_is_sharded(files):
     job = rs.read_job(files / "fork_bf16_optimizer_a.sh")
     step = rs.train_step(rs.fat_tree("dgx-a100", gpus=384), job.model, job.plan, method="analytic")

@@ -46,8 +46,7 @@ def translate(arguments: Arguments) -> None:
         _deepspeed_experts(arguments)
     if arguments.has("deepspeed"):
         _zero(arguments)
-    if arguments.has("qk_nope_head_dim", "enable_shared_expert"):
-        _deepseek_v2(arguments)
+    _deepseek_v2(arguments)
 
 
 def _megatron_deepspeed(arguments: Arguments) -> None:
@@ -122,6 +121,7 @@ def _deepseek_v2(arguments: Arguments) -> None:
         values["multi_latent_attention"] = ""
         values["qk_head_dim"] = str(arguments.count("qk_nope_head_dim"))
         values["qk_pos_emb_head_dim"] = str(arguments.count("qk_rope_head_dim"))
+    if arguments.has("qk_nope_head_dim") or _is_alibabas_deepseek(arguments):
         # Here a number counts the dense layers at the start, and is no period.
         if (dense := arguments.text("moe_layer_freq") or "1").isdecimal():
             layers = arguments.count("num_layers")
@@ -130,3 +130,9 @@ def _deepseek_v2(arguments: Arguments) -> None:
     if arguments.has("enable_shared_expert") and not has_its_width:
         width = arguments.count("num_shared_experts") * arguments.count("moe_ffn_hidden_size")
         values["moe_shared_expert_intermediate_size"] = str(width)
+
+
+def _is_alibabas_deepseek(arguments: Arguments) -> bool:
+    """Its later scripts have Megatron-LM's names for latent attention, and the fork's layers."""
+    tokenizer = arguments.values.get("patch_tokenizer_type")
+    return tokenizer == "DeepSeekV2Tokenizer" and arguments.has("multi_latent_attention")
