@@ -121,11 +121,11 @@ def _deepseek_v2(arguments: Arguments) -> None:
         values["multi_latent_attention"] = ""
         values["qk_head_dim"] = str(arguments.count("qk_nope_head_dim"))
         values["qk_pos_emb_head_dim"] = str(arguments.count("qk_rope_head_dim"))
-    if arguments.has("qk_nope_head_dim") or _is_alibabas_deepseek(arguments):
-        # Here a number counts the dense layers at the start, and is no period.
-        if (dense := arguments.text("moe_layer_freq") or "1").isdecimal():
-            layers = arguments.count("num_layers")
-            values["moe_layer_freq"] = f"[0]*{dense}+[1]*({layers}-{dense})"
+    is_of_the_fork = arguments.has("qk_nope_head_dim") or _is_alibabas_deepseek(arguments)
+    # Here a number counts the dense layers at the start, and is no period.
+    if is_of_the_fork and (dense := arguments.text("moe_layer_freq") or "1").isdecimal():
+        layers = arguments.count("num_layers")
+        values["moe_layer_freq"] = f"[0]*{dense}+[1]*({layers}-{dense})"
     has_its_width = arguments.has("moe_shared_expert_intermediate_size")
     if arguments.has("enable_shared_expert") and not has_its_width:
         width = arguments.count("num_shared_experts") * arguments.count("moe_ffn_hidden_size")

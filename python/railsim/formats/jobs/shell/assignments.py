@@ -86,6 +86,7 @@ def declare(
             variables.export(name)
         if command == "readonly" or "r" in options:
             variables.read_only.add(name)
+            variables.written.append(name)
         if options - {*"-agrx"} or ("g" in options and variables.is_hidden(name)):
             # A reference to another variable lets that one change too.
             targets = NAME.findall(" ".join(assignment.words or ())) if "n" in options else []
