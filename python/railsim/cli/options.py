@@ -166,11 +166,16 @@ def seeds_shown(first: int, draws: int, *, is_drawn: bool, is_printed: bool) -> 
     return seeds, words * is_drawn
 
 
+def is_given(context: typer.Context, name: str) -> bool:
+    """Whether the command line has this option."""
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
+
+
 def refuse_given(context: typer.Context, names: Sequence[str], message: str) -> None:
     """Refuses any of these options that the command line has. Its flag fills the message's gap."""
     for name in names:
-        source = context.get_parameter_source(name)
-        if source and source.name != "DEFAULT":
+        if is_given(context, name):
             raise InputError(message.format(name.replace("_", "-")))
 
 

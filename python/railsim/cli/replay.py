@@ -44,8 +44,8 @@ def replay(
 
     _check_outputs([trace, *(given.files or ())], [path for path in (report, perfetto) if path])
     workload = read_trace(trace, dp=dp)
-    source, of_the_gpu = context.get_parameter_source("domain"), list[str]()
-    if not given.files and (source is None or source.name == "DEFAULT"):
+    of_the_gpu: list[str] = []
+    if not given.files and not options.is_given(context, "domain"):
         given, of_the_gpu = _with_the_traces_gpu(given, workload)
     clusters = given.holding(workload.n_gpus).several()
     if (fewest := min(cluster.n_gpus for cluster in clusters)) < workload.n_gpus:

@@ -54,8 +54,7 @@ class HostMap:
         self._leaves: dict[str, dict[int, str]] = defaultdict(dict)
         for cable in inventory.survey.nics:
             self._leaves[cable.host][cable.slot] = cable.switch
-        leaves = frozenset(one.switch for one in inventory.survey.nics)
-        self._graph = SwitchGraph(leaves, inventory.survey.trunks)
+        self._graph = SwitchGraph.of(inventory.survey.nics, inventory.survey.trunks)
         self._routes: dict[frozenset[str], Route] = {}
 
     @cached_property

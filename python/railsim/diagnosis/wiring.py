@@ -29,6 +29,7 @@ class _RepairTimes(NamedTuple):
     cost: float | None
     cost_alone: float | None
     time_repaired: float | None
+    cost_unsteered: float | None
 
 
 @Progress("Timing repairs")
@@ -84,28 +85,44 @@ def check_wiring(
         )
     request = Request.checked(cluster, op, size, ranks, 0)
 
-    def time_after(repair: Repair, wired: Cluster = cluster) -> float | None:
+    def time_after(wired: Cluster, repair: Repair) -> float | None:
         mended = repaired(wired, [one for one in inventory.findings if one in repair])
         try:
             return collective(mended, op, size, ranks=request.gpus, routing=routing, seed=seed).time
         except NoRouteError:
             return None
 
-    repairs = _repairs(inventory.findings)
-    rows = _costs(repairs, time_after)
-    unsteered = _costs_alone(repairs, partial(time_after, wired=cluster.fail(recover=False)))
+    rows = _costs(_repairs(inventory.findings), cluster, time_after)
     workload = f"{request.op} of {format_size(request.size)} on {len(request.gpus):,} GPUs"
     table = cluster.findings.hstack(
         pl.DataFrame(rows, schema=dict.fromkeys(_RepairTimes._fields, pl.Float64), orient="row")
     )
-    table = table.with_columns(
-        cost_unsteered=pl.Series(unsteered, dtype=pl.Float64), workload=pl.lit(workload)
-    )
+    table = table.with_columns(workload=pl.lit(workload))
     return table.sort("cost", "cost_alone", descending=True, maintain_order=True)
 
 
+class _Timer:
+    """Times the collective after each set of repairs once, starting with each as the only fault."""
+
+    def __init__(self, repairs: list[Repair], time_after: Callable[[Repair], float | None]) -> None:
+        self._time_after, self.everything = time_after, Repair().union(*repairs)
+        self.times: dict[Repair, float | None] = {}
+        self.simulate([self.everything, *(self.everything - own for own in repairs)])
+
+    def simulate(self, cases: Iterable[Repair]) -> None:
+        new = [case for case in dict.fromkeys(cases) if case not in self.times]
+        self.times.update(zip(new, on_all_cores(self._time_after, new, "repairs"), strict=True))
+
+    def alone(self, own: Repair) -> float | None:
+        """The time with only these findings left."""
+        return self.times[self.everything - own]
+
+    def cost_alone(self, own: Repair) -> float | None:
+        return _saving(self.alone(own), self.times[self.everything])
+
+
 def _costs(
-    repairs: list[Repair], time_after: Callable[[Repair], float | None]
+    repairs: list[Repair], cluster: Cluster, time_after: Callable[[Cluster, Repair], float | None]
 ) -> list[_RepairTimes]:
     """A fabric with one fault is quick to simulate, and one with many is slow.
 
@@ -114,37 +131,22 @@ def _costs(
     """
     if not repairs:
         return []
-    nothing, everything = Repair(), Repair().union(*repairs)
-    times: dict[Repair, float | None] = {}
-
-    def simulate(cases: Iterable[Repair]) -> None:
-        new = [case for case in dict.fromkeys(cases) if case not in times]
-        times.update(zip(new, on_all_cores(time_after, new, "repairs"), strict=True))
-
-    simulate([nothing, everything, *(everything - own for own in repairs)])
-    wired, mended = times[nothing], times[everything]
-    decisive = {own for own in repairs if _saving(wired, times[everything - own]) == 0}
-    simulate(own for own in repairs if decisive <= {own})
+    steered = _Timer(repairs, partial(time_after, cluster))
+    unsteered = _Timer(repairs, partial(time_after, cluster.fail(recover=False)))
+    steered.simulate([Repair()])
+    wired = steered.times[Repair()]
+    decisive = {own for own in repairs if _saving(wired, steered.alone(own)) == 0}
+    steered.simulate(own for own in repairs if decisive <= {own})
     return [
         _RepairTimes(
             time=wired,
-            cost=_saving(wired, times.get(own, wired)),
-            cost_alone=_saving(times[everything - own], mended),
-            time_repaired=mended,
+            cost=_saving(wired, steered.times.get(own, wired)),
+            cost_alone=steered.cost_alone(own),
+            time_repaired=steered.times[steered.everything],
+            cost_unsteered=unsteered.cost_alone(own),
         )
         for own in repairs
     ]
-
-
-def _costs_alone(
-    repairs: list[Repair], time_after: Callable[[Repair], float | None]
-) -> list[float | None]:
-    everything = Repair().union(*repairs)
-    cases = (
-        [*dict.fromkeys([everything, *(everything - own for own in repairs)])] if repairs else []
-    )
-    times = dict(zip(cases, on_all_cores(time_after, cases, "repairs"), strict=True))
-    return [_saving(times[everything - own], times[everything]) for own in repairs]
 
 
 def _repairs(findings: Sequence[Finding]) -> list[Repair]:

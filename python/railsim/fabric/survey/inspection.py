@@ -26,7 +26,7 @@ class Inspection:
         self.survey, self.ports = survey, ports_per_nic(survey.slots, host_size)
         hosts = [one.name for one in survey.hosts]
         self.layout = RailLayout.of(hosts, survey.nics, survey.slots, host_size)
-        self.graph = SwitchGraph(frozenset(one.switch for one in survey.nics), survey.trunks)
+        self.graph = SwitchGraph.of(survey.nics, survey.trunks)
         self.speeds = ExpectedSpeeds(survey, self.graph.tiers)
         seats = (Seat(host, slot) for host in hosts for slot in range(survey.slots))
         self._row = {seat: 2 * place for place, seat in enumerate(seats)}

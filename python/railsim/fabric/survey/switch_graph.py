@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 
-from railsim.fabric.survey.records import Trunk
+from railsim.fabric.survey.records import NicCable, Trunk
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +14,10 @@ class SwitchGraph:
     leaves: frozenset[str]
     """The switches that GPU hosts are cabled to."""
     trunks: tuple[Trunk, ...]
+
+    @staticmethod
+    def of(nics: Iterable[NicCable], trunks: Iterable[Trunk]) -> "SwitchGraph":
+        return SwitchGraph(frozenset(one.switch for one in nics), tuple(trunks))
 
     @cached_property
     def neighbours(self) -> dict[str, Counter[str]]:

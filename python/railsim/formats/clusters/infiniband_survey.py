@@ -61,7 +61,7 @@ def _survey(dump: Dump, servers: ServerOptions) -> Survey:
     layout = _layout(nics, found.slots, servers)
     stripes = {host: n for n, stripe in enumerate(layout.stripes) for host in stripe.hosts}
     in_racks, on_racks = servers.in_racks(goes_by, stripes)
-    whole = SwitchGraph(frozenset(one.switch for one in nics), tuple(_trunks(dump, names)))
+    whole = SwitchGraph.of(nics, _trunks(dump, names))
     graph = whole.without_idle_parts()
     radixes = {names[key]: _radix(dump[key]) for key in names if names[key] in graph.tiers}
     notes += [*_on_servers(nics, found.slots, servers), *found.notes, *on_racks, *on_unnamed]

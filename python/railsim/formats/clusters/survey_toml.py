@@ -90,7 +90,7 @@ def _check(survey: Survey) -> None:
     for problem, names in problems.items():
         if names:
             raise InputError(f"In the survey, {min(names)} {problem}. Correct it.")
-    graph = SwitchGraph(frozenset(one.switch for one in survey.nics), survey.trunks)
+    graph = SwitchGraph.of(survey.nics, survey.trunks)
     if adrift := cabled - graph.tiers.keys():
         raise InputError(f"In the survey, no cables lead from a host to {min(adrift)}. Remove it.")
     for one in survey.trunks:

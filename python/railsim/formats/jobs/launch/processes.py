@@ -4,13 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import PurePosixPath
 
 from railsim._base.errors import InputError
 from railsim.formats.jobs.launch import slurm
 from railsim.formats.jobs.launch.flag_words import Flags
 from railsim.formats.jobs.launch.script import slurm_variables
-from railsim.formats.jobs.shell.unknowns import MARK, UNKNOWN, as_in_bash, excerpt
+from railsim.formats.jobs.shell.unknowns import MARK, UNKNOWN, as_in_bash, excerpt, program_name
 from railsim.formats.jobs.shell.variables import Variables
 
 _TORCHRUN = re.compile(r"torchrun|torch\.distributed\.(?:run|launch)|(?:run|launch)\.py")
@@ -46,12 +45,13 @@ class _Launcher:
     variables: Variables
 
     def __post_init__(self) -> None:
-        self.names = [PurePosixPath(as_in_bash(word)).name for word in self.words]
+        self.names = [*map(program_name, self.words)]
         self.flags = Flags.of(self.words, self.variables.marks)
         self.takes_a_default = False
         """Whether a count is 1 only because no option gives it."""
         self.is_under_srun = "srun" in self.names
-        self.job = slurm.allocation(self._slurm_variables())
+        self.asked = slurm.asked_for(slurm.own_options(self.words))
+        self.job = slurm.allocation(slurm.narrowed(slurm_variables(self.variables), self.asked))
 
     def count(self) -> int | None:
         ways: dict[re.Pattern[str], Callable[[], int]] = {
@@ -140,7 +140,7 @@ class _Launcher:
 
     def _of_slurm(self, count: int | None) -> int:
         for name in slurm.NAMES:
-            if (text := self._asked().get(name)) is not None and MARK.fullmatch(text or "\0"):
+            if MARK.fullmatch(text := self.asked.get(name, "")):
                 raise InputError(f"srun needs {self.variables.marks.explained(text)}")
         if not count:
             raise InputError(
@@ -148,12 +148,6 @@ class _Launcher:
                 "env={'SLURM_NNODES': ...}, or --env SLURM_NNODES=VALUE."
             )
         return count
-
-    def _slurm_variables(self) -> dict[str, str]:
-        return slurm.narrowed(slurm_variables(self.variables), self._asked())
-
-    def _asked(self) -> dict[str, str]:
-        return slurm.asked_for(slurm.own_options(self.words))
 
     def _unknown_commands(self) -> list[str]:
         return [word for word in self.words if UNKNOWN.fullmatch(word)][:1]

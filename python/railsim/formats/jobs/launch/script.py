@@ -2,13 +2,19 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from railsim.formats.jobs.launch import slurm
 from railsim.formats.jobs.shell.statements import Command, NotUnderstoodError, Shell
 from railsim.formats.jobs.shell.syntax import as_a_script
-from railsim.formats.jobs.shell.unknowns import MARK, PLAIN, UNKNOWN, Marks, as_in_bash
+from railsim.formats.jobs.shell.unknowns import (
+    MARK,
+    PLAIN,
+    UNKNOWN,
+    Marks,
+    as_in_bash,
+    program_name,
+)
 from railsim.formats.jobs.shell.variables import Variable, Variables
 
 _SHELLS = ("sh", "bash", "zsh")
@@ -79,7 +85,7 @@ class Script:
 
     def _see(self, command: Command, before: list[str]) -> None:
         words = command.words
-        names = [PurePosixPath(as_in_bash(word)).name for word in words]
+        names = [*map(program_name, words)]
         self._note_files(command, names[0])
         if words[0].startswith("--") and not self._is_only_flags:
             self.stray_flags.append((self.marks.line, words))

@@ -2,20 +2,20 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import PurePosixPath
 
 from railsim._base.errors import InputError
 from railsim.formats.jobs.launch.flag_words import Flags
 from railsim.formats.jobs.launch.processes import processes
 from railsim.formats.jobs.launch.script import Launch, Script
 from railsim.formats.jobs.megatron.arguments import Arguments, flag_of
-from railsim.formats.jobs.shell.unknowns import UNKNOWN, UNSET, as_in_bash
+from railsim.formats.jobs.shell.unknowns import UNKNOWN, UNSET, as_in_bash, program_name
 from railsim.formats.jobs.shell.variables import Variables
 
 SHAPE_FLAG = re.compile(r"--(?:num[-_]layers|hidden[-_]size)\b(?!-)")
 _PROGRAM = re.compile(r"(?!--)(?!(?:.*/)?(?:run|launch)\.py).*\.py")
 _BATCH_FLAG = re.compile(r"--(?:micro[-_])?batch[-_]size")
 _NAMES_A_FILE = re.compile(r".*(?:path|paths|dir|file|model|save|load|name|project|config)")
+_CONTINUE_IT = "End the line before it with a backslash, and with no blank or comment after that."
 _STAGE_IN_JSON = re.compile(r'"stage"\s*:\s*(\d)')
 
 
@@ -41,8 +41,7 @@ def read_command(text: str, args: Sequence[str], env: Mapping[str, str]) -> Argu
     for line, words in script.stray_flags:
         for name in Flags.of(words, script.marks).values:
             first.unknown[name] = (
-                f"{flag_of(name)} on line {line} is no part of the launch. End the line before it "
-                "with a backslash, and with no blank or comment after that."
+                f"{flag_of(name)} on line {line} is no part of the launch. {_CONTINUE_IT}"
             )
     first.notes += _notes(script)
     return first
@@ -66,7 +65,7 @@ def _arguments(script: Script, launch: Launch) -> Arguments:
     flags = Flags.of(words[programs[0] + 1 :] if programs else words, marks)
     arguments = _from_flags(flags)
     if programs:
-        arguments.program = PurePosixPath(as_in_bash(words[programs[0]])).name
+        arguments.program = program_name(words[programs[0]])
     _count_gpus(arguments, words[: programs[0] if programs else shape], launch.variables)
     config = script.files.get(as_in_bash(flags.values.get("deepspeed_config", "")), "")
     if stage := _STAGE_IN_JSON.search(config):
@@ -125,10 +124,7 @@ def _of_variables(script: Script) -> Arguments:
 
 def _why_no_launch(script: Script) -> str:
     if stray := script.stray_flags:
-        return (
-            f"the flags on line {stray[0][0]} are no part of a command. End the line before it "
-            "with a backslash, and with no blank or comment after that."
-        )
+        return f"the flags on line {stray[0][0]} are no part of a command. {_CONTINUE_IT}"
     line = script.shell.exit_line
     cause = (
         f"it exits on line {line}, before any launch"

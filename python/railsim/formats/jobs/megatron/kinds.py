@@ -6,6 +6,8 @@ from typing import NamedTuple
 from railsim._base.errors import InputError
 from railsim.formats.jobs.megatron.arguments import Arguments, flag_of
 
+_NEVER = r"(?!)"
+
 
 class _Kind(NamedTuple):
     name: str
@@ -13,6 +15,8 @@ class _Kind(NamedTuple):
     """What the name of its Python file holds."""
     arguments: tuple[str, ...]
     """Those that are set only for this kind."""
+    tokenizer: str = _NEVER
+    """How the name of its tokenizer begins. That tells it in a log, which names no program."""
 
 
 _KINDS = (
@@ -23,11 +27,11 @@ _KINDS = (
     ),
     _Kind("a retrieval model", r"retro|(?<![a-z])ict", ("retro_add_retriever", "ict_head_size")),
     _Kind("an encoder-decoder model", r"t5|ul2", ("decoder_num_layers", "decoder_seq_length")),
-    _Kind("an encoder-only model", r"bert", ()),
+    _Kind("an encoder-only model", r"bert", (), r"BertWordPiece"),
     _Kind("a student with its teacher", r"distill", ("kd", "mos", "export_kd_teacher_load")),
     _Kind(
         "a model whose layers another file describes",
-        r"(?!)",
+        _NEVER,
         (
             "heterogeneous_layers_config_path",
             "heterogeneous_layers_config_encoded_json",
@@ -40,10 +44,12 @@ _KINDS = (
 def refuse_other_kinds(arguments: Arguments) -> None:
     for kind in _KINDS:
         signs = [flag_of(name) for name in kind.arguments if arguments.is_set(name)]
-        signs += [arguments.program] * bool(re.search(kind.program, arguments.program.lower()))
-        # A log does not name its program, and shows BERT only by its tokenizer.
-        if kind.program == "bert" and arguments.is_log:
-            signs += re.findall(r"^BertWordPiece\w*", arguments.values.get("tokenizer_type", ""))
+        if re.search(kind.program, arguments.program.lower()):
+            signs.append(arguments.program)
+        if arguments.is_log:
+            signs += re.findall(
+                rf"^{kind.tokenizer}\w*", arguments.values.get("tokenizer_type", "")
+            )
         if signs:
             raise InputError(
                 f"this is {kind.name}, as {signs[0][:80]} shows. railsim describes only one "

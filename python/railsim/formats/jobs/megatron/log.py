@@ -44,11 +44,11 @@ def last_run(text: str) -> tuple[LoggedRun, list[str]]:
     runs = [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)], strict=True)]
     place = max(range(len(runs)), key=lambda at: (has_iterations(runs[at]), at))
     # Whatever follows the last iteration, or the arguments, of a run belongs to the next one.
-    above = [text[: starts[0]], *runs]
-    own, following = (_after_its_end(above[at]) if at else above[0] for at in (place, place + 1))
-    is_followed = place + 1 < len(runs)
-    body = runs[place].removesuffix(following) if is_followed else runs[place]
-    run = LoggedRun(body, own, text.count("\n", 0, starts[place]) + 1)
+    above = _after_its_end(runs[place - 1]) if place else text[: starts[0]]
+    own = runs[place]
+    if place + 1 < len(runs):
+        own = own.removesuffix(_after_its_end(own))
+    run = LoggedRun(own, above, text.count("\n", 0, starts[place]) + 1)
     return run, [f"The log holds {len(runs)} runs, and number {place + 1} is read."]
 
 

@@ -2,14 +2,12 @@
 
 import re
 
-import numpy as np
-
-from railsim._base.columns import Floats
+from railsim._base.columns import Floats, floats
 from railsim._base.errors import InputError
 from railsim.formats.jobs.megatron.arguments import Arguments
 from railsim.llm.model import Model
 from railsim.llm.plan import Plan
-from railsim.llm.plan_table import layers_by_chunk
+from railsim.llm.plan_table import Plans, stages_of
 
 _AGREES, _CONTRADICTS = 0.02, 0.10
 """Relative differences. Small ones come from norms, gates and padding, which forks vary."""
@@ -42,18 +40,13 @@ def check_parameters(run: str, arguments: Arguments, model: Model, plan: Plan) -
 
 
 def _on_a_gpu_by_stage(model: Model, plan: Plan) -> Floats:
-    experts = model.experts * model.expert_parameters / (plan.ep * (plan.etp or plan.tp))
-    sparse = model.moe_layer_parameters / plan.tp + experts
-    by_layer = np.where(model.has_experts, sparse, model.dense_layer_parameters / plan.tp)
-    layers = layers_by_chunk(model, plan)
-    stages = np.repeat(np.arange(len(layers)) % plan.pp, layers)
-    held = np.bincount(stages, by_layer, minlength=plan.pp).astype(np.float64)
-    vocabulary = model.vocab * model.hidden / plan.tp
+    """What the model of memory holds there, and two small parts that Megatron holds beyond that."""
+    stages = stages_of(model, plan)
+    held = floats(sum(map(stages.held, Plans.of(model, plan).parameters.values()))).ravel()
+    vocabulary = model.vocab * model.hidden
     # Learned positions are not split.
-    held[0] += vocabulary + model.embedding_parameters - model.vocab * model.hidden
-    held[-1] += vocabulary * (plan.pp > 1 or not model.tied_embeddings)
-    if model.mtp_layers:
-        held[-1] += model.mtp_layers * (by_layer[-1] + 2 * model.hidden**2 / plan.tp)
+    held[0] += (model.embedding_parameters - vocabulary) * (1 - 1 / plan.tp)
+    if model.mtp_layers and plan.pp > 1 and not model.tied_embeddings:
         # Further tokens need the embedding as well as the head.
-        held[-1] += vocabulary * (plan.pp > 1 and not model.tied_embeddings)
+        held[-1] += vocabulary / plan.tp
     return held

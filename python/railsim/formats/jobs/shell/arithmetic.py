@@ -90,6 +90,12 @@ def calculated(expression: str, variables: Variables) -> str:
         ) from None
 
 
+def is_true(expression: str, variables: Variables) -> bool | None:
+    """As `let` and `(( ))` judge an expression. None if its value is unknown."""
+    value = as_in_bash(calculated(expression, variables))
+    return None if UNKNOWN.search(value) else value != "0"
+
+
 def _not_followed(expression: str, variables: Variables) -> str:
     mark = variables.marks.unknown(f"calculates {excerpt(expression)}", PLAIN)
     if _ASSIGNS.search(expression):

@@ -3,7 +3,7 @@
 import re
 
 from railsim._base.errors import InputError
-from railsim.formats.jobs.shell.arithmetic import calculated
+from railsim.formats.jobs.shell.arithmetic import is_true
 from railsim.formats.jobs.shell.unknowns import MARK, PLAIN, UNKNOWN, as_in_bash, excerpt
 from railsim.formats.jobs.shell.variables import ARGUMENTS, NAME, Variable, Variables
 
@@ -31,8 +31,8 @@ def follow(words: list[str], variables: Variables) -> bool | None:
     line = " ".join([name, *rest])
     runs = f"runs {excerpt(line)}"
     if name == "let":
-        values = [as_in_bash(calculated(word, variables)) for word in words[1:]]
-        return None if not values or UNKNOWN.search(values[-1]) else values[-1] != "0"
+        answers = [is_true(word, variables) for word in words[1:]]
+        return answers[-1] if answers else None
     if name == "shift":
         return _shift(rest, variables)
     if name == "set":

@@ -15,7 +15,7 @@ from tree_sitter import Node
 
 from railsim._base.errors import InputError
 from railsim.formats.jobs.shell import builtins
-from railsim.formats.jobs.shell.arithmetic import calculated
+from railsim.formats.jobs.shell.arithmetic import is_true
 from railsim.formats.jobs.shell.assignments import (
     DECLARATIONS,
     assign,
@@ -92,8 +92,7 @@ class Shell:
         # The grammar has three kinds of node for `(( ... ))`.
         if node.type in _BRACKETED and re.fullmatch(r"\(\(.*\)\)", source(node), re.DOTALL):
             inside = Expansion(node, self.variables).text(node.start_byte + 2, node.end_byte - 2)
-            value = as_in_bash(calculated(inside, self.variables))
-            return None if UNKNOWN.search(value) else value != "0"
+            return is_true(inside, self.variables)
         match node.type:
             case "variable_assignment":
                 assign(assignment_in(node, self.variables), self.variables)
@@ -186,7 +185,7 @@ class Shell:
                 return True
             patterns = items[0].children_by_field_name("value")
             answer = any_of(matches(word, pattern, self.variables) for pattern in patterns)
-            body = [child for child in items[0].children if child not in patterns]
+            body = _body_of(items[0])
             return self._either(
                 answer, lambda: self._follow_all(body), lambda: first_match(items[1:])
             )
@@ -195,8 +194,7 @@ class Shell:
         if not any(child.type in (";&", ";;&") for item in items for child in item.children):
             return first_match(items)
         for item in items:
-            body = [one for one in item.children if one not in item.children_by_field_name("value")]
-            self._perhaps(body)
+            self._perhaps(_body_of(item))
         return None
 
     def _loop(self, node: Node) -> Answer:
@@ -298,7 +296,8 @@ class Shell:
         if name in _TRANSPARENT and rest and not rest[0].startswith("-"):
             run = self._command if name == "time" else self._builtin_or_program
             answer = run(rest, redirections)
-            self.exit_line = self.exit_line or self._marks.line * (name == "exec")
+            if name == "exec" and not self.exit_line:
+                self.exit_line = self._marks.line
             return answer
         if name == "eval":
             return self._eval(" ".join(rest))
@@ -348,6 +347,11 @@ class Shell:
 
 class NotUnderstoodError(InputError):
     """The grammar cannot parse a line. Its one argument is the number of the line."""
+
+
+def _body_of(case_item: Node) -> list[Node]:
+    patterns = case_item.children_by_field_name("value")
+    return [child for child in case_item.children if child not in patterns]
 
 
 def _set_in_the_header(loop: Node) -> set[str]:

@@ -7,6 +7,7 @@ concatenation and `eval` like any other text. `Marks` says what each one stands 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 
 from railsim._base.errors import TooLargeError
 
@@ -46,8 +47,8 @@ class Marks:
     def __getitem__(self, mark: str) -> Unknown:
         return self._meanings[mark]
 
-    def unknown(self, cause: str, choices: tuple[str, ...] | None = None, name: str = "") -> str:
-        return self._mark(_FIRST_UNKNOWN, Unknown(self.line, cause, choices, name))
+    def unknown(self, cause: str, choices: tuple[str, ...] | None = None) -> str:
+        return self._mark(_FIRST_UNKNOWN, Unknown(self.line, cause, choices))
 
     def unset(self, name: str) -> str:
         return self._mark(_FIRST_UNSET, Unknown(self.line, "", variable=name))
@@ -131,6 +132,11 @@ class Marks:
 def as_in_bash(text: str) -> str:
     """The text without the marks of unset variables."""
     return UNSET.sub("", text)
+
+
+def program_name(word: str) -> str:
+    """The name by which a word runs a program, without its folder."""
+    return PurePosixPath(as_in_bash(word)).name
 
 
 def excerpt(text: str) -> str:
