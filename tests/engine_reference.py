@@ -25,10 +25,10 @@ def workload_of(capacity, transfers):
         size=floats([t.size for t in transfers]),
         latency=floats([t.latency for t in transfers]),
         start=floats([t.start for t in transfers]),
-        links=Ragged.of([link for link, _ in t.hops] for t in transfers),
+        links=Ragged.from_rows([link for link, _ in t.hops] for t in transfers),
         coefficient=floats([share for t in transfers for _, share in t.hops]),
-        after_sent=Ragged.of(t.after_sent for t in transfers),
-        after_arrived=Ragged.of(t.after_arrived for t in transfers),
+        after_sent=Ragged.from_rows(t.after_sent for t in transfers),
+        after_arrived=Ragged.from_rows(t.after_arrived for t in transfers),
     )
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 import polars as pl
 import pytest
 import railsim as rs
-from railsim._base.files import read_text, write_whole
+from railsim._base.files import read_text, write_atomically
 from railsim._base.sheets import csv_text
 from railsim.cli import app
 from typer.testing import CliRunner
@@ -16,41 +16,41 @@ CLUSTER = 'network = "rail-only"\ndomain = "dgx-h100"\ngpus = 16\n'
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
-    path = write_whole(tmp_path / "a.txt", "old")
+    path = write_atomically(tmp_path / "a.txt", "old")
     full = OSError(28, "No space left on device")
     with mock.patch("os.fsync", side_effect=full), pytest.raises(rs.InputError, match="No space"):
-        write_whole(path, "new")
+        write_atomically(path, "new")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
 def test_writing_follows_a_link_and_keeps_the_mode(tmp_path):
-    real, link = write_whole(tmp_path / "real", "old"), tmp_path / "link"
+    real, link = write_atomically(tmp_path / "real", "old"), tmp_path / "link"
     real.chmod(0o640)
     link.symlink_to(real)
-    write_whole(link, "new")
+    write_atomically(link, "new")
     assert link.is_symlink() and real.read_text() == "new"
     assert stat.S_IMODE(real.stat().st_mode) == 0o640
 
 
 def test_a_read_only_file_is_kept(tmp_path):
-    path = write_whole(tmp_path / "a", "old")
+    path = write_atomically(tmp_path / "a", "old")
     # Root may write to any file, whatever its mode.
     with mock.patch("os.access", return_value=False), pytest.raises(rs.InputError, match="only"):
-        write_whole(path, "new")
+        write_atomically(path, "new")
     assert path.read_text() == "old"
 
 
 def test_a_pipe_is_written_to_if_it_has_a_reader_and_stays_a_pipe(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with pytest.raises(rs.InputError, match="Cannot write"):
-        write_whole(pipe, "x")
+        write_atomically(pipe, "x")
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
-        write_whole(pipe, "text")
+        write_atomically(pipe, "text")
         assert reader.read() == "text" and pipe.is_fifo()
 
 
 def test_standard_output_is_added_to_where_it_leads_to_a_file(tmp_path):
-    log = write_whole(tmp_path / "log", "old\n")
+    log = write_atomically(tmp_path / "log", "old\n")
     code = "from railsim._base.files import write_whole; write_whole('/dev/stdout', 'new')"
     with log.open("a") as out:
         subprocess.run([sys.executable, "-c", code], stdout=out, check=True)
@@ -66,7 +66,7 @@ def test_standard_output_is_added_to_where_it_leads_to_a_file(tmp_path):
 )
 @pytest.mark.parametrize("output", ["c.toml", "link"])
 def test_a_command_never_writes_over_its_input(tmp_path, line, output):
-    cluster = write_whole(tmp_path / "c.toml", CLUSTER)
+    cluster = write_atomically(tmp_path / "c.toml", CLUSTER)
     (tmp_path / "link").symlink_to(cluster)
     words = [*line.split(), str(tmp_path / output), "--cluster", str(cluster)]
     assert "is an input" in str(CliRunner().invoke(app, words).exception)
@@ -85,7 +85,7 @@ def test_a_command_never_writes_over_its_input(tmp_path, line, output):
 )
 def test_toml_past_the_limits_is_refused(tmp_path, line, message):
     with pytest.raises(rs.InputError, match=f"line 4: .*{message}"):
-        rs.read_cluster(write_whole(tmp_path / "c.toml", CLUSTER + line))
+        rs.read_cluster(write_atomically(tmp_path / "c.toml", CLUSTER + line))
 
 
 def test_an_argument_of_thousands_of_digits_is_named():
@@ -96,12 +96,14 @@ def test_an_argument_of_thousands_of_digits_is_named():
 @pytest.mark.parametrize("figure", ["5\0\0" + "0GB/s\n", "5\0\0"])
 def test_a_figure_with_nuls_in_it_is_refused(tmp_path, figure):
     with pytest.raises(rs.InputError, match="NUL"):
-        rs.read_cluster(write_whole(tmp_path / "e.csv", f"src,dst,bandwidth\ngpu0,gpu1,{figure}"))
+        rs.read_cluster(
+            write_atomically(tmp_path / "e.csv", f"src,dst,bandwidth\ngpu0,gpu1,{figure}")
+        )
 
 
 def test_a_row_of_a_log_with_nuls_in_a_figure_is_left_out(tmp_path):
     row = "1073741824 268435456 float sum -1 45400 23.65 44.35 0 45400 23.65 44.35 0\n"
-    log = write_whole(tmp_path / "a.log", row + row.replace("45400", "45\0\0\0", 1))
+    log = write_atomically(tmp_path / "a.log", row + row.replace("45400", "45\0\0\0", 1))
     assert rs.read_nccl_tests(log)["time"].to_list() == pytest.approx([0.0454])
 
 

@@ -7,7 +7,7 @@ import time
 import pytest
 import railsim as rs
 from railsim._base import progress, threads
-from railsim._base.progress import Progress, counted
+from railsim._base.progress import Progress, with_progress
 from railsim._base.threads import on_all_cores
 
 
@@ -60,7 +60,7 @@ def test_a_short_run_shows_no_bar(terminal):
 def test_a_call_has_one_bar_with_the_count_of_the_work_inside_it(terminal):
     stream = terminal()
     with Progress("Outer"):
-        for _ in counted(range(1), "trials"):
+        for _ in with_progress(range(1), "trials"):
             with Progress("Inner", 200, "flows") as inner:
                 inner.count(50)
                 assert comes_to_show(stream, "0 of 1 trials")

@@ -21,7 +21,7 @@ def independent(capacity, size, links):
         size=size,
         latency=np.zeros(count),
         start=np.zeros(count),
-        links=Ragged.of_matrix(links),
+        links=Ragged.from_matrix(links),
         coefficient=np.ones(links.size),
         after_sent=Ragged.empty(count),
         after_arrived=Ragged.empty(count),

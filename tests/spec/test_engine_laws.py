@@ -9,7 +9,7 @@ import pytest
 from engine_reference import exact_sent_times, random_transfers, workload_of
 from hypothesis import given
 from hypothesis import strategies as st
-from railsim._base.columns import Ragged, sums
+from railsim._base.columns import Ragged, sum_by_bin
 from railsim.engine.transfers import bytes_left, link_bytes_until, run
 
 
@@ -41,7 +41,7 @@ def steady_rates(workload):
 
 def use_of_links(workload, amounts):
     per_hop = np.nan_to_num(amounts)[workload.links.rows] * workload.coefficient
-    return sums(workload.links.values, per_hop, len(workload.capacity))
+    return sum_by_bin(workload.links.values, per_hop, len(workload.capacity))
 
 
 @given(transfers(decades=(0, 0, 3, 9)))
@@ -137,9 +137,9 @@ def test_errors_do_not_compound_along_contending_chains(seed, tolerance):
         size=rng.lognormal(0, 1, count),
         latency=np.zeros(count),
         start=np.zeros(count),
-        links=Ragged.of_matrix(rng.integers(0, 16, (count, 3))),
+        links=Ragged.from_matrix(rng.integers(0, 16, (count, 3))),
         coefficient=np.ones(3 * count),
-        after_sent=Ragged.sized(np.arange(count - chains), np.arange(count) >= chains),
+        after_sent=Ragged.from_lengths(np.arange(count - chains), np.arange(count) >= chains),
         after_arrived=Ragged.empty(count),
     )
     rough = run(workload, tolerance=tolerance).sent.max()

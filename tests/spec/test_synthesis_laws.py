@@ -82,7 +82,7 @@ def test_a_send_that_does_not_wait_for_its_data_does_not_verify(cluster, op, whi
     waits = schedule.send_graph.after_arrived
     assume(len(waits.values))
     kept = np.arange(len(waits.values)) != which % len(waits.values)
-    hasty = Ragged.grouped(waits.rows[kept], waits.values[kept], len(waits))
+    hasty = Ragged.grouped(waits.row_of_value[kept], waits.values[kept], len(waits))
     with pytest.raises(rs.ScheduleError, match=r"step \d+.*without waiting"):
         replace(schedule, stages=(replace(schedule.send_graph, after_arrived=hasty),)).verify()
 

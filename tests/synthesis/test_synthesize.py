@@ -125,7 +125,7 @@ def test_a_schedule_is_routed_anew_where_its_links_are_gone():
 
 def test_a_wait_for_a_later_send_does_not_verify():
     schedule = rs.synthesize(torus(4), "all_gather", 1e6, method="greedy", chunks=1).schedule
-    circular = Ragged.of([[1], [0], *[[]] * (schedule.send_graph.n_sends - 2)])
+    circular = Ragged.from_rows([[1], [0], *[[]] * (schedule.send_graph.n_sends - 2)])
     with pytest.raises(rs.ScheduleError, match="step 0 waits for step 1"):
         replace(schedule, stages=(replace(schedule.send_graph, after_sent=circular),)).verify()
 

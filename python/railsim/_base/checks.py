@@ -27,7 +27,7 @@ def shown(name: str, value: object) -> str:
         return f"{name}=<thousands of digits>"
 
 
-def whole(name: str, value: object, *, least: int = 1, most: int | None = None) -> int:
+def whole_number(name: str, value: object, *, least: int = 1, most: int | None = None) -> int:
     """A whole number in a range. `8.0` counts as one, `True` does not."""
     if type(value) is int and least <= value and (most is None or value <= most):
         return value
@@ -43,7 +43,7 @@ def whole(name: str, value: object, *, least: int = 1, most: int | None = None) 
     return int(count)
 
 
-def number(
+def finite_number(
     name: str, value: object, *, least: float = 0.0, most: float = 1e300, positive: bool = False
 ) -> float:
     """A finite number in a range; with `positive`, above zero too."""
@@ -62,7 +62,7 @@ def number(
     raise InputError(f"{shown(name, value)} will not do. Use a finite number {lowest}{highest}.")
 
 
-def flag(name: str, value: object) -> bool:
+def true_or_false(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise InputError(f"{shown(name, value)} is neither True nor False. Use one of them.")
     return bool(value)
@@ -84,16 +84,16 @@ def one_of(name: str, value: object, known: Iterable[str]) -> str:
     raise InputError(f"{shown(name, value)} is unknown.{hint} Use {some}{more}.")
 
 
-def instance(name: str, value: object, kind: type[T], made_by: str) -> T:
+def instance_of(name: str, value: object, kind: type[T], made_by: str) -> T:
     if not isinstance(value, kind):
         raise InputError(f"{shown(name, value)} is no {kind.__name__}. Make one with {made_by}.")
     return value
 
 
-def table_with(name: str, value: object, *columns: str) -> pl.DataFrame:
+def table_with_columns(name: str, value: object, *columns: str) -> pl.DataFrame:
     """A Polars table that has these columns."""
     table = value.collect() if isinstance(value, pl.LazyFrame) else value
-    table = instance(name, table, pl.DataFrame, "polars.DataFrame")
+    table = instance_of(name, table, pl.DataFrame, "polars.DataFrame")
     if missing := [column for column in columns if column not in table.columns]:
         raise InputError(
             f"{name} has no column {missing[0]!r}, only {table.columns[:20]}. "
@@ -109,7 +109,7 @@ def is_list(value: object) -> TypeGuard[Iterable[Any]]:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
 
-def at_most(name: str, values: Iterable[T], most: int) -> list[T]:
+def bounded_list(name: str, values: Iterable[T], most: int) -> list[T]:
     """The entries as a list. One that is too long is refused before it fills the memory."""
     entries = list(islice(values, most + 1))
     if len(entries) > most:

@@ -23,7 +23,7 @@ def bools(values: ArrayLike) -> Bools:
     return np.asarray(values, dtype=np.bool_)
 
 
-def sums(bins: Ints, weights: Floats, count: int) -> Floats:
+def sum_by_bin(bins: Ints, weights: Floats, count: int) -> Floats:
     """The total weight in each of `count` bins."""
     return floats(np.bincount(bins, weights, minlength=count))
 
@@ -57,12 +57,14 @@ class Ragged:
     offsets: Ints
 
     @staticmethod
-    def of(rows: Iterable[Sequence[int] | Ints]) -> "Ragged":
+    def from_rows(rows: Iterable[Sequence[int] | Ints]) -> "Ragged":
         arrays = [ints(row) for row in rows]
-        return Ragged.sized(np.concatenate([ints([]), *arrays]), [len(row) for row in arrays])
+        return Ragged.from_lengths(
+            np.concatenate([ints([]), *arrays]), [len(row) for row in arrays]
+        )
 
     @staticmethod
-    def sized(values: ArrayLike, lengths: ArrayLike) -> "Ragged":
+    def from_lengths(values: ArrayLike, lengths: ArrayLike) -> "Ragged":
         return Ragged(ints(values), _offsets(ints(lengths)))
 
     @staticmethod
@@ -70,21 +72,21 @@ class Ragged:
         return Ragged(ints([]), np.zeros(rows + 1, np.int64))
 
     @staticmethod
-    def of_matrix(matrix: Ints) -> "Ragged":
+    def from_matrix(matrix: Ints) -> "Ragged":
         return Ragged(ints(matrix).ravel(), np.arange(len(matrix) + 1) * matrix.shape[1])
 
     @staticmethod
     def grouped(rows: Ints, values: Ints, count: int) -> "Ragged":
         """Sorts `values` into `count` rows, keeping their order within a row."""
         order = np.argsort(rows, kind="stable")
-        return Ragged.sized(values[order], np.bincount(rows, minlength=count))
+        return Ragged.from_lengths(values[order], np.bincount(rows, minlength=count))
 
     @staticmethod
     def stacked(parts: Sequence["Ragged"]) -> "Ragged":
         """Lists of row numbers, one table below another. Each still names rows of its own."""
         first = np.cumsum([0, *map(len, parts)])
         values = [part.values + at for part, at in zip(parts, first, strict=False)]
-        return Ragged.sized(np.hstack(values), np.hstack([part.lengths for part in parts]))
+        return Ragged.from_lengths(np.hstack(values), np.hstack([part.lengths for part in parts]))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -97,22 +99,22 @@ class Ragged:
         return self.offsets[1:] - self.offsets[:-1]
 
     @property
-    def rows(self) -> Ints:
+    def row_of_value(self) -> Ints:
         """The row of each value."""
         return np.arange(len(self)).repeat(self.lengths)
 
     @property
-    def places(self) -> Ints:
+    def place_in_row(self) -> Ints:
         """The place of each value in its row."""
         return np.arange(len(self.values)) - self.offsets[:-1].repeat(self.lengths)
 
     @property
-    def following(self) -> Ints:
+    def next_in_row(self) -> Ints:
         """Where the next value of each value's row lies in `values`, going round at the end."""
-        rows = self.rows
-        return self.offsets[rows] + (self.places + 1) % self.lengths[rows]
+        rows = self.row_of_value
+        return self.offsets[rows] + (self.place_in_row + 1) % self.lengths[rows]
 
-    def spans(self, rows: Ints) -> "Ragged":
+    def positions_of(self, rows: Ints) -> "Ragged":
         """For each of `rows`, where its values lie in `values`."""
         lengths = self.lengths[rows]
         offsets = _offsets(lengths)
@@ -120,5 +122,5 @@ class Ragged:
         return Ragged(np.arange(offsets[-1]) + shift, offsets)
 
     def take(self, rows: Ints) -> "Ragged":
-        spans = self.spans(rows)
+        spans = self.positions_of(rows)
         return Ragged(self.values[spans.values], spans.offsets)

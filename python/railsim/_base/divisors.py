@@ -15,23 +15,23 @@ def largest_divisor(total: int, most: int) -> int:
     return max(n for n in divisors(total) if n <= most)
 
 
-def power_of_two_in(count: int) -> int:
+def floor_power_of_two(count: int) -> int:
     """The largest power of two that is no more than a positive count."""
     return 1 << (count.bit_length() - 1)
 
 
-def either_side(options: Sequence[int], value: int) -> list[int]:
+def nearest_options(options: Sequence[int], value: int) -> list[int]:
     """The nearest below a value and the nearest above it, among options in rising order."""
     return [n for n in options if n < value][-1:] + [n for n in options if n > value][:1]
 
 
-def use_nearest(options: Sequence[int], value: int) -> str:
+def advise_nearest(options: Sequence[int], value: int) -> str:
     """The advice that ends an error about a value that is not among the options."""
-    return f"Use {' or '.join(map(str, either_side(options, value)))}."
+    return f"Use {' or '.join(map(str, nearest_options(options, value)))}."
 
 
 def must_divide(name: str, value: int, total: int, what: str) -> None:
     """Refuses a `value` that does not divide `total`, and names the nearest that do."""
     if total % value:
-        advice = use_nearest(divisors(total), value)
+        advice = advise_nearest(divisors(total), value)
         raise InputError(f"{name}={value} does not divide {what}. {advice}")

@@ -16,7 +16,7 @@ FilePath = str | os.PathLike[str]
 MAX_FILE = 256 * 2**20
 # Latin-1 has a letter for every byte, so even a damaged file gives a text for its reader to judge.
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
-# For each `keeping_inputs` under way, the device and inode of each file read since it began.
+# For each `protecting_inputs` under way, the device and inode of each file read since it began.
 _inputs: list[set[tuple[int, int]]] = []
 
 
@@ -45,7 +45,7 @@ def read_text(path: FilePath) -> str:
 
 
 @contextmanager
-def located(place: object) -> Iterator[None]:
+def errors_located_at(place: object) -> Iterator[None]:
     """Puts a file name or a line number before any `InputError` raised inside."""
     try:
         yield
@@ -54,8 +54,8 @@ def located(place: object) -> Iterator[None]:
 
 
 @contextmanager
-def keeping_inputs() -> Iterator[None]:
-    """Within it, `write_whole` refuses any file that has been read, by whatever name."""
+def protecting_inputs() -> Iterator[None]:
+    """Within it, `write_atomically` refuses any file that has been read, by whatever name."""
     _inputs.append(set())
     try:
         yield
@@ -63,7 +63,7 @@ def keeping_inputs() -> Iterator[None]:
         _inputs.pop()
 
 
-def write_whole(path: FilePath, content: str | bytes) -> Path:
+def write_atomically(path: FilePath, content: str | bytes) -> Path:
     """Replaces a file whole or not at all. A link is followed; a pipe or a device is written to."""
     target = as_path(path)
     raw = content.encode(errors="replace") if isinstance(content, str) else content

@@ -82,7 +82,7 @@ class Progress(ContextDecorator):
         return f"{inside._done:,} of {inside._total:,} {inside._unit}"
 
 
-def counted(items: Collection[T], unit: str) -> Iterator[T]:
+def with_progress(items: Collection[T], unit: str) -> Iterator[T]:
     """The items, with a count of them on the bar of the call at hand."""
     progress = Progress("", len(items), unit)
     for done, item in enumerate(items):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import polars as pl
 
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim._base.text import printable
 
 _LINES_ABOVE_A_HEADER = 50
@@ -140,7 +140,7 @@ class Sheet:
         for line, text in enumerate(self._lines[self._above :], start=self._above + 1):
             is_comment = text.startswith("#") and not self._holds_a_row(text)
             if text.replace(self.separator, "").strip() and not is_comment:
-                with located(f"{self._place}, line {line}"):
+                with errors_located_at(f"{self._place}, line {line}"):
                     cells = split(text)
                 yield _Record(line, cells)
 

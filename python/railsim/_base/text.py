@@ -19,12 +19,12 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def in_a_script(json_text: str) -> str:
+def safe_in_script(json_text: str) -> str:
     """The same JSON, with nothing in it that would end the HTML element around it."""
     return json_text.replace("<", "\\u003c")
 
 
-def told_apart(names: Iterable[str]) -> list[str]:
+def made_unique(names: Iterable[str]) -> list[str]:
     """The names, with a count on those that repeat."""
     seen: Counter[str] = Counter()
     distinct = []

@@ -43,7 +43,7 @@ def parse_toml(path: FilePath, text: str) -> dict[str, Any]:
     return content
 
 
-def keyed(name: str, table: object, known: Iterable[str]) -> dict[str, Any]:
+def with_known_keys(name: str, table: object, known: Iterable[str]) -> dict[str, Any]:
     """A table under its keys' proper spellings. A key that is not known is an error."""
     keys = list(known)
     if not isinstance(table, Mapping):
@@ -51,6 +51,6 @@ def keyed(name: str, table: object, known: Iterable[str]) -> dict[str, Any]:
     return {one_of(f"{name} key", key, keys): value for key, value in table.items()}
 
 
-def listed(value: object) -> list[Any]:
+def as_list(value: object) -> list[Any]:
     """The value as a list. A lone entry counts as a list of one."""
     return list(value) if isinstance(value, list | tuple) else [value]

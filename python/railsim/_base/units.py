@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from railsim._base.checks import number, shown
+from railsim._base.checks import finite_number, shown
 from railsim._base.errors import InputError
 
 DAY = 86_400.0
@@ -35,16 +35,16 @@ _SECONDS = {
 
 
 @dataclass(frozen=True, eq=False)
-class _Dimension:
+class _QuantityKind:
     name: str
     examples: str
     smallest: float
     largest: float
 
 
-_SIZE = _Dimension("size", "bytes, '1GiB' or '1 GB'", 1e-9, 1e21)
-_BANDWIDTH = _Dimension("bandwidth", "bytes per second, '400Gb/s' or '450GB/s'", 1e-9, 1e24)
-_TIME = _Dimension("time", "seconds, '2us' or '30min'", 0.0, 1e12)
+_SIZE = _QuantityKind("size", "bytes, '1GiB' or '1 GB'", 1e-9, 1e21)
+_BANDWIDTH = _QuantityKind("bandwidth", "bytes per second, '400Gb/s' or '450GB/s'", 1e-9, 1e24)
+_TIME = _QuantityKind("time", "seconds, '2us' or '30min'", 0.0, 1e12)
 
 
 def parse_size(name: str, value: object) -> float:
@@ -70,11 +70,11 @@ def seconds_per(unit: str) -> float | None:
     return _SECONDS.get(unit.lower())
 
 
-def _parse(name: str, value: object, wanted: _Dimension) -> float:
-    amount = _written(name, value, wanted) if isinstance(value, str) else value
+def _parse(name: str, value: object, wanted: _QuantityKind) -> float:
+    amount = _parse_text(name, value, wanted) if isinstance(value, str) else value
     try:
-        least = wanted.smallest if number(name, amount) else 0.0
-        return number(name, amount, least=least, most=wanted.largest)
+        least = wanted.smallest if finite_number(name, amount) else 0.0
+        return finite_number(name, amount, least=least, most=wanted.largest)
     except ValueError:
         raise InputError(
             f"{shown(name, value)} is not a {wanted.name} from 0 to {wanted.largest:g}. "
@@ -83,7 +83,7 @@ def _parse(name: str, value: object, wanted: _Dimension) -> float:
 
 
 @lru_cache(maxsize=1024)
-def _written(name: str, text: str, wanted: _Dimension) -> float:
+def _parse_text(name: str, text: str, wanted: _QuantityKind) -> float:
     """The amount that a text gives. It is remembered, since a loop often repeats one."""
     match = _QUANTITY.fullmatch(text)
     unit = match and (_unit(match[2]) if match[2] else (wanted, 1.0))
@@ -96,7 +96,7 @@ def _written(name: str, text: str, wanted: _Dimension) -> float:
     return float(match[1].replace("_", "")) * unit[1]
 
 
-def _unit(text: str) -> tuple[_Dimension, float] | None:
+def _unit(text: str) -> tuple[_QuantityKind, float] | None:
     if text.lower() in _SECONDS:
         return _TIME, _SECONDS[text.lower()]
     match = re.fullmatch(r"(|[kmgtpe]i?)(b|bits?|bytes?|)(/s|ps|/sec|)", text, re.IGNORECASE)

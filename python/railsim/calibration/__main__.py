@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import polars as pl
 
-from railsim._base.files import write_whole
+from railsim._base.files import write_atomically
 from railsim.calibration import published_collectives as validation
 from railsim.hardware.library import CONSTANTS_FILE, Library
 
@@ -24,7 +24,7 @@ def main() -> None:
     text = constants.write_csv()
     print(text)
     if options.write:
-        write_whole(options.write, text)
+        write_atomically(options.write, text)
     tables = {"All runs": validation.predictions(runs, libraries)}
     if options.leave_out:
         inside = [one for one in runs if one.name.startswith("nvidia")]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from railsim._base.checks import at_most
+from railsim._base.checks import bounded_list
 from railsim._base.errors import InputError
 from railsim._base.progress import Progress
 from railsim.calibration.collectives import with_own_collectives
@@ -37,7 +37,8 @@ def calibrate(
         )
     is_lone = any(isinstance(one, Plan) for one in measurements)
     return with_own_steps(
-        cluster, [measurements] if is_lone else at_most("measurements", measurements, MAX_STEPS)
+        cluster,
+        [measurements] if is_lone else bounded_list("measurements", measurements, MAX_STEPS),
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from railsim._base.columns import Floats, floats
-from railsim._base.files import write_whole
+from railsim._base.files import write_atomically
 from railsim._base.resources import data_table
 from railsim.collectives.candidates import Candidate
 from railsim.collectives.deepep import MODES, DeepEp, algorithm_of
@@ -87,4 +87,4 @@ def fitted_table() -> pl.DataFrame:
 if __name__ == "__main__":
     print(table := fitted_table().write_csv())
     for path in sys.argv[1:2]:
-        write_whole(path, table)
+        write_atomically(path, table)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import number, one_of, shown, whole
+from railsim._base.checks import finite_number, one_of, shown, whole_number
 from railsim._base.columns import Floats, Ints, floats
 from railsim._base.errors import InputError
-from railsim._base.files import FilePath, located
+from railsim._base.files import FilePath, errors_located_at
 from railsim._base.units import parse_size, parse_time
 from railsim.collectives.request import Request
 from railsim.fabric import rail_optimized
@@ -95,8 +95,8 @@ class Given(NamedTuple):
     def checked(op: str | None, ranks: int | None, hosts: int | None) -> "Given":
         return Given(
             op if op is None else one_of("op", op, OPERATIONS),
-            ranks if ranks is None else whole("ranks", ranks, least=2, most=MAX_GPUS),
-            hosts if hosts is None else whole("hosts", hosts),
+            ranks if ranks is None else whole_number("ranks", ranks, least=2, most=MAX_GPUS),
+            hosts if hosts is None else whole_number("hosts", hosts),
         )
 
     def check_against(self, calls: Sequence[Mapping[str, Any]]) -> None:
@@ -157,11 +157,13 @@ def _runs_of_rows(rows: Iterable[tuple[int, dict[str, Any]]], given: Given) -> l
     for place, cells in rows:
         row = given._asdict() | {name: cell for name, cell in cells.items() if cell is not None}
         _ask_for_what_is_missing(row)
-        with located(f"measurements, row {place}"):
-            count = whole("ranks", row["ranks"], least=2, most=MAX_GPUS)
-            spread = None if row["hosts"] is None else whole("hosts", row["hosts"], most=count)
+        with errors_located_at(f"measurements, row {place}"):
+            count = whole_number("ranks", row["ranks"], least=2, most=MAX_GPUS)
+            spread = (
+                None if row["hosts"] is None else whole_number("hosts", row["hosts"], most=count)
+            )
             key = (row.get("run", 0), one_of("op", row["op"], OPERATIONS), count, spread)
-            time = number("time", parse_time("time", row.get("time")), least=1e-9)
+            time = finite_number("time", parse_time("time", row.get("time")), least=1e-9)
             if size := parse_size("size", row.get("size")):
                 points.setdefault(key, []).append((size, time))
     if not points:

@@ -9,7 +9,7 @@ import numpy as np
 from railsim._base.checks import shown
 from railsim._base.columns import Floats, floats
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim._base.units import format_time, parse_time
 from railsim.fabric import Cluster
 from railsim.training import Model, Plan, train_step
@@ -26,7 +26,7 @@ def with_own_steps(cluster: Cluster, entries: Sequence[Any]) -> Cluster:
 
     steps = []
     for number, entry in enumerate(entries):
-        with located(f"measurements[{number}]"):
+        with errors_located_at(f"measurements[{number}]"):
             steps.append(_checked(cluster, entry))
 
     def misses(slowness: Floats) -> Floats:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from railsim._base.files import write_whole
+from railsim._base.files import write_atomically
 from railsim._base.resources import data_table
 from railsim.calibration.packet_runs import STANDS_FOR, PacketRun, read_packet_runs
 from railsim.hardware.technology import TECHNOLOGIES_FILE, Technology, technology_of
@@ -103,7 +103,7 @@ def main(folder: str, written: str | None = None) -> None:
         print(table.select("name", "unevenness"))
         print(summary(errors, "group"), summary(errors, "group", "transport"), sep="\n")
     if written:
-        write_whole(written, table.write_csv())
+        write_atomically(written, table.write_csv())
 
 
 if __name__ == "__main__":

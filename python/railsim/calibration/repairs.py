@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from railsim._base.columns import Floats, floats
-from railsim._base.files import write_whole
+from railsim._base.files import write_atomically
 
 _PARTS = 100
 
@@ -34,4 +34,4 @@ def percentiles(hours: Floats) -> pl.DataFrame:
 if __name__ == "__main__":
     repairs = repairs_in(Path(sys.argv[1]))
     print(repairs.group_by("Class").agg(pl.len(), pl.mean("hours")).sort("len").write_csv())
-    write_whole(sys.argv[2], percentiles(floats(repairs["hours"])).write_csv())
+    write_atomically(sys.argv[2], percentiles(floats(repairs["hours"])).write_csv())

@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from railsim._base.columns import Bools, Floats, floats
-from railsim._base.files import write_whole
+from railsim._base.files import write_atomically
 from railsim._base.resources import data_table
 from railsim._base.threads import on_all_cores
 from railsim.calibration.fitting import Constant, best_near, group_weights, values_for
@@ -188,7 +188,7 @@ def main(folder: Path | None) -> None:
     medians = pl.exclude("family").abs().median()
     print(errors.group_by("family").agg(medians).sort("family"), errors.select(medians))
     for name, table in (tables(logs) | {"serving_errors.csv": errors}).items() if folder else ():
-        write_whole(Path(folder or "") / name, table.write_csv())
+        write_atomically(Path(folder or "") / name, table.write_csv())
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 
 from railsim._base.columns import Bools, Floats, floats, ints
-from railsim._base.files import write_whole
+from railsim._base.files import write_atomically
 from railsim._base.resources import data_table
 from railsim.calibration.fitting import Constant, best_near, group_weights, values_for
 from railsim.calibration.published_steps import MeasuredStep, measured_steps
@@ -222,7 +222,7 @@ def main(folder: Path | None) -> None:
         scores(errors, "left_out").join(scores(errors, "fitted").select("kind", "fitted"), "kind")
     )
     for name, table in written.items() if folder else ():
-        write_whole(Path(folder or "") / name, table.write_csv())
+        write_atomically(Path(folder or "") / name, table.write_csv())
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import altair as alt
 import polars as pl
 
-from railsim._base.text import told_apart
+from railsim._base.text import made_unique
 from railsim.charts.theme import Axis, bars, finish
 
 _AXES = [
@@ -20,7 +20,7 @@ def comparison_chart(
     table: pl.DataFrame, title: str, subtitle: str | None = None
 ) -> alt.VConcatChart:
     """A small panel for each figure of `compare`."""
-    named = table.with_columns(name=pl.Series(told_apart(table["name"])))
+    named = table.with_columns(name=pl.Series(made_unique(table["name"])))
     panels = [
         bars(named, "name", axis, color="name").properties(width=260, height=alt.Step(20))
         for axis in _AXES

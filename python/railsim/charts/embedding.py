@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import altair as alt
 
-from railsim._base.text import in_a_script, printable
+from railsim._base.text import printable, safe_in_script
 
 T = TypeVar("T", bound=alt.TopLevelMixin)
 
@@ -23,7 +23,7 @@ else:
 
 class _ScriptEncoder(json.JSONEncoder):
     def iterencode(self, o: Any, _one_shot: bool = False) -> Iterator[str]:
-        return map(in_a_script, super().iterencode(o, _one_shot))
+        return map(safe_in_script, super().iterencode(o, _one_shot))
 
 
 class _Escaping(_AnyChart):
@@ -42,7 +42,7 @@ class _Escaping(_AnyChart):
         bundle: Any = super()._repr_mimebundle_(*args, **options)
         if isinstance(bundle, dict) and "text/html" in bundle:
             spec = json.dumps(self.to_dict(context={"pre_transform": False}))
-            bundle["text/html"] = bundle["text/html"].replace(spec, in_a_script(spec))
+            bundle["text/html"] = bundle["text/html"].replace(spec, safe_in_script(spec))
         return bundle
 
 

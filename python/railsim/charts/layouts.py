@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from railsim._base.columns import Bools, Floats, Ints, sums
+from railsim._base.columns import Bools, Floats, Ints, sum_by_bin
 from railsim.fabric import Cluster, Fabric, Zone
 from railsim.fabric.topologies.design import by_tier
 
@@ -99,4 +99,4 @@ def _neighbours(fabric: Fabric, at: Floats, links: Bools) -> tuple[Ints, Floats]
     """The nodes that these links reach from nodes already placed, and the mean place of those."""
     links = links & ~np.isnan(at[fabric.src])
     nodes, node, count = np.unique(fabric.dst[links], return_inverse=True, return_counts=True)
-    return nodes, sums(node, at[fabric.src[links]], len(nodes)) / count
+    return nodes, sum_by_bin(node, at[fabric.src[links]], len(nodes)) / count

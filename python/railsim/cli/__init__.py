@@ -5,7 +5,7 @@ import sys
 import typer
 
 from railsim._base.errors import RailsimError
-from railsim._base.files import keeping_inputs
+from railsim._base.files import protecting_inputs
 from railsim.cli import (
     advise,
     collective,
@@ -47,7 +47,7 @@ for command in (
     reproduce.reproduce,
     notebooks.notebooks,
 ):
-    app.command()(keeping_inputs()(command))
+    app.command()(protecting_inputs()(command))
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from railsim import hardware
-from railsim._base.divisors import power_of_two_in
+from railsim._base.divisors import floor_power_of_two
 from railsim._base.errors import InputError
 from railsim.fabric import Cluster
 from railsim.fabric.topologies.builders import build
@@ -115,7 +115,7 @@ class ClusterOptions:
         size = hardware.domain(self.domain).size
         if self.files or self.domain_size or not self.gpus or self.gpus % size == 0:
             return self, []
-        used = power_of_two_in(min(size, max(self.gpus, 1)))
+        used = floor_power_of_two(min(size, max(self.gpus, 1)))
         if size.bit_count() == 1 or self.gpus % used:
             return self, []
         note = f"The job uses {used} of the {size} GPUs of each {self.domain}."

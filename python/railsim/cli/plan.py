@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import polars as pl
 import typer
 
-from railsim._base.checks import whole
+from railsim._base.checks import whole_number
 from railsim._base.errors import InputError
 from railsim.cli import options
 from railsim.cli.job import FORMATS, job_from, plan_job
@@ -83,7 +83,7 @@ def plan(
     if job is not None:
         options.refuse_given(context, _OF_A_JOB, "--job says what --{} would. Drop one of the two.")
         read = job_from(job, given.gpus, arg or [], env or [])
-        plan_job(given, read, whole("--top", top), as_json, as_csv, method=method, **step)
+        plan_job(given, read, whole_number("--top", top), as_json, as_csv, method=method, **step)
         return
     options.refuse_given(context, ["arg", "env"], "--{} is for a launch script. Give --job too.")
     if model is None:

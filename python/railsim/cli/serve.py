@@ -8,7 +8,7 @@ import polars as pl
 import typer
 
 from railsim import serving
-from railsim._base.files import write_whole
+from railsim._base.files import write_atomically
 from railsim._base.sheets import csv_text
 from railsim._base.units import format_time
 from railsim.cli import options
@@ -134,7 +134,7 @@ def serve(
         table, notes = _summary(served), [*served.notes]
         title = f"{served.requests.height:,} requests in {format_time(served.time)}"
         if output:
-            notes.append(f"Wrote {write_whole(output, csv_text(served.requests))}")
+            notes.append(f"Wrote {write_atomically(output, csv_text(served.requests))}")
     title = f"{shape.name} on {cluster.n_gpus:,} GPUs of {cluster.name}, {title}"
     show(
         table,

@@ -10,7 +10,7 @@ import typer
 from railsim import tenancy
 from railsim._base.checks import one_of
 from railsim._base.errors import InputError
-from railsim._base.files import write_whole
+from railsim._base.files import write_atomically
 from railsim._base.sheets import csv_text
 from railsim._base.units import format_share, format_time
 from railsim.cli import options
@@ -95,7 +95,7 @@ def tenants(
     notes = [*dict.fromkeys(note for some in every for run in some for note in run.notes)]
     if output:
         fates = _stacked(runs, lambda run: run.jobs.drop("ranks"))
-        notes.append(f"Wrote {write_whole(output, csv_text(fates))}")
+        notes.append(f"Wrote {write_atomically(output, csv_text(fates))}")
     count = span([some[0].jobs.height for some in every], None)
     relay = runs[0].cluster.relay
     title = f"{count} jobs on {gpus:,} GPUs; {placement}; relay {relay.replace('domain', 'job')}"

@@ -138,7 +138,7 @@ def with_relays(
     nearby = neighbours(cluster, gpus)
     relays = nearby[np.isin(nearby, np.append(gpus if job is None else job, ints(cluster.standby)))]
     # A send is a call on the communicator of its whole job.
-    changes: dict[str, Any] = {"communicators": Ragged.of([relays])} if is_send else {}
+    changes: dict[str, Any] = {"communicators": Ragged.from_rows([relays])} if is_send else {}
     changes |= {"job": relays, "forwards_anywhere": is_nccl and schedule.by_framework}
     return [replace(pattern, **changes) for pattern in patterns]
 
@@ -228,7 +228,7 @@ class Candidate:
         if protocols not in self._lines:
             tasks = self.schedule.tasks_in(1)
             played = play_tasks(self.lowered, replace(tasks, size=tasks.size * _HUGE), protocols)
-            task, timeline, transfers = played.kinds.rows, played.timeline, played.transfers
+            task, timeline, transfers = played.kinds.row_of_value, played.timeline, played.transfers
             sending = (timeline.sent - timeline.began) / _HUGE
             latency, in_turn = transfers.latency, np.zeros_like(sending)
             if played.lowered.phases.any() or any(one.copying for one in protocols):

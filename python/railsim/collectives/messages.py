@@ -66,12 +66,12 @@ def count_messages(pattern: Pattern, domain_of: Ints, merges_with: Ints) -> Mess
 
     def alike(label: Ints) -> Ints:
         """For each member, how many of its group have its label."""
-        key = groups.rows * (label.max(initial=0) + 1) + label[groups.values]
+        key = groups.row_of_value * (label.max(initial=0) + 1) + label[groups.values]
         _, which, counts = np.unique(key, return_inverse=True, return_counts=True)
         return counts[which]
 
     near = alike(domain_of)
-    across = np.ceil((groups.lengths[groups.rows] - near) / alike(merges_with))
+    across = np.ceil((groups.lengths[groups.row_of_value] - near) / alike(merges_with))
     return Messages(near.max(initial=1) - 1, across.max(initial=0))
 
 

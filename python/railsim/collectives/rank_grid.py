@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from railsim._base.columns import Bools, Floats, Ints, Ragged, floats, ints, sums
+from railsim._base.columns import Bools, Floats, Ints, Ragged, floats, ints, sum_by_bin
 from railsim._base.errors import InputError
 from railsim.collectives.hop_table import HopTables
 from railsim.fabric import Cluster
@@ -58,7 +58,7 @@ class RankGrid:
         partition = cluster.partitions[fabric.partition_of[own[0]]]
         keeps_rails = not reaches_every_rail(cluster, own, gpus if job is None else job)
         return RankGrid(
-            by_domain=Ragged.sized(ranks[order], np.bincount(domain)[np.argsort(first)]),
+            by_domain=Ragged.from_lengths(ranks[order], np.bincount(domain)[np.argsort(first)]),
             rail=fabric.rail_of[gpus],
             meshed=partition.domain.meshed,
             switch_reduces=partition.domain.switch_reduces,
@@ -78,19 +78,22 @@ class RankGrid:
         return bool((self.by_domain.lengths == self.by_domain.lengths[0]).all())
 
     def domain_of(self, rank: int) -> int:
-        return int(self.by_domain.rows[self.by_domain.values == rank][0])
+        return int(self.by_domain.row_of_value[self.by_domain.values == rank][0])
 
     def only(self, domains: Ints) -> "RankGrid":
         return replace(self, by_domain=self.by_domain.take(domains))
 
     def apart(self) -> "RankGrid":
         """The same ranks, as if each had a domain of its own."""
-        return replace(self, by_domain=Ragged.of_matrix(self.by_domain.values[:, None]))
+        return replace(self, by_domain=Ragged.from_matrix(self.by_domain.values[:, None]))
 
     @cached_property
     def slices(self) -> Floats:
         """Each rank's even share of the data's first axis within its domain, domain by domain."""
-        place, length = self.by_domain.places, self.by_domain.lengths[self.by_domain.rows]
+        place, length = (
+            self.by_domain.place_in_row,
+            self.by_domain.lengths[self.by_domain.row_of_value],
+        )
         return regions(place / length, (place + 1) / length)
 
     @cached_property
@@ -121,7 +124,7 @@ class RankGrid:
         There are no rows where rings may change rails, or all domains have the same ones.
         """
         has = np.zeros((len(self.by_domain), self.rail.max() + 1), bool)
-        has[self.by_domain.rows, self.rail[self.by_domain.values]] = True
+        has[self.by_domain.row_of_value, self.rail[self.by_domain.values]] = True
         shared = has & np.roll(has, 1, axis=0)
         if not self.needs_common_rails or (has == has[0]).all() or not shared.any(axis=1).all():
             return np.empty((0, len(has)), np.int64)
@@ -147,8 +150,8 @@ class PartitionRanks:
         nics, first = np.unique(
             fabric.border_gateway[gpus[grid.by_domain.values]], return_index=True
         )
-        speeds = sums(
-            grid.by_domain.rows[first], fabric.border_nic_speed[nics], len(grid.by_domain)
+        speeds = sum_by_bin(
+            grid.by_domain.row_of_value[first], fabric.border_nic_speed[nics], len(grid.by_domain)
         )
         widths = speeds if speeds.any() else floats(grid.by_domain.lengths)
         limit = fabric.believed_bandwidth[fabric.border_links[partition, 0]]

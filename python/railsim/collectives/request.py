@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from railsim._base.checks import indices, one_of, whole
+from railsim._base.checks import indices, one_of, whole_number
 from railsim._base.columns import Floats, Ints
 from railsim._base.errors import InputError, NoRouteError
 from railsim._base.units import parse_size
@@ -48,7 +48,7 @@ class Request:
     ) -> "Request":
         gpus = check_ranks(check_cluster(cluster), ranks)
         op, size = one_of("op", op, OPERATIONS), parse_size("size", size)
-        root = whole("root", root, least=0, most=len(gpus) - 1)
+        root = whole_number("root", root, least=0, most=len(gpus) - 1)
         return Request(cluster, Operation(op, root), size, gpus)
 
     @staticmethod

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import polars as pl
 
-from railsim._base.checks import at_most
+from railsim._base.checks import bounded_list
 from railsim._base.errors import InputError
 from railsim._base.files import FilePath
 from railsim._base.text import printable
@@ -81,7 +81,7 @@ class Examiner:
 
     def folder(self, folder: Path) -> list[Diagnosis]:
         """Every file below it, less the hidden ones and earlier reports."""
-        files = at_most(f"The folder {folder}", _files_in(folder), MAX_FILES)
+        files = bounded_list(f"The folder {folder}", _files_in(folder), MAX_FILES)
         if not files:
             raise InputError(f"{folder} holds no files. Give a log, or a folder of logs.")
         found: list[Diagnosis] = []

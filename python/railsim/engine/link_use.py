@@ -3,8 +3,8 @@
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import flag, whole
-from railsim._base.columns import sums
+from railsim._base.checks import true_or_false, whole_number
+from railsim._base.columns import sum_by_bin
 from railsim._base.errors import InputError
 from railsim.engine.playback import Playback, transfers_of
 from railsim.engine.transfers import link_bytes_until
@@ -17,8 +17,8 @@ def link_use(playback: Playback, intervals: int, per_link: bool) -> pl.DataFrame
     lowered, fabric = playback.lowered, playback.lowered.cluster.fabric
     order = np.argsort(lowered.link)
     used, class_of = lowered.link[order], lowered.class_of[order]
-    columns = len(used) if flag("per_link", per_link) else len(lowered.capacity)
-    count = whole("intervals", intervals, most=100_000)
+    columns = len(used) if true_or_false("per_link", per_link) else len(lowered.capacity)
+    count = whole_number("intervals", intervals, most=100_000)
     if count * columns > _MAX_ROWS:
         raise InputError(
             f"intervals={count} over {columns:,} links is more than {_MAX_ROWS:,} figures. "
@@ -35,8 +35,8 @@ def link_use(playback: Playback, intervals: int, per_link: bool) -> pl.DataFrame
         return _over_time(edges.tolist(), len(used)).with_columns(**values)
     kind = fabric.kind[lowered.example]
     kinds = np.unique(kind[lowered.is_real])
-    offered = sums(fabric.kind, fabric.bandwidth, len(fabric.kind_names))[kinds]
-    members = sums(lowered.class_of, lowered.share, len(kind)) * lowered.capacity
+    offered = sum_by_bin(fabric.kind, fabric.bandwidth, len(fabric.kind_names))[kinds]
+    members = sum_by_bin(lowered.class_of, lowered.share, len(kind)) * lowered.capacity
     of_kind = (kind[:, None] == kinds) & lowered.is_real[:, None]
     return _over_time(edges.tolist(), len(kinds)).with_columns(
         kind=pl.Series(fabric.kind_names).gather(np.tile(kinds, count)),

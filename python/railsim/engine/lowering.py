@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from railsim._base.columns import Bools, Floats, Ints, Ragged, bools, floats, ints, sums
+from railsim._base.columns import Bools, Floats, Ints, Ragged, bools, floats, ints, sum_by_bin
 from railsim._base.errors import NoRouteError, TooLargeError
 from railsim._base.extension import core
 from railsim.engine.packets import Streams
@@ -101,7 +101,7 @@ class Lowered:
         by_class = Ragged.grouped(
             self.classes.values, np.arange(len(self.coefficient)), len(self.capacity)
         )
-        owner, kind = by_class.rows, self.classes.rows[by_class.values]
+        owner, kind = by_class.row_of_value, self.classes.row_of_value[by_class.values]
         busy = self.coefficient[by_class.values] / self.capacity[owner]
         table = (
             pl.DataFrame({"class": owner, "kind": kind, "busy": busy})
@@ -111,8 +111,8 @@ class Lowered:
         )
         fullest = pl.col("class").get(pl.col("total").arg_max()).over("kind", "sort", "is_real")
         rival = table.select(fullest).to_series().to_numpy()
-        is_fuller = busy > busy[by_class.offsets[rival[owner]] + by_class.places]
-        can_fill = (sums(owner, is_fuller, len(rival)) > 0) | (rival == np.arange(len(rival)))
+        is_fuller = busy > busy[by_class.offsets[rival[owner]] + by_class.place_in_row]
+        can_fill = (sum_by_bin(owner, is_fuller, len(rival)) > 0) | (rival == np.arange(len(rival)))
         # The flows of a crowd end one by one, so their sum says nothing about which link fills.
         can_fill[self.classes.take(ints([*self.crowds])).values] = True
         return bools(can_fill)
@@ -125,7 +125,9 @@ class Lowered:
 
     def per_link(self, per_class: Floats) -> Floats:
         """What each link of the fabric carries, given what a member of each class does."""
-        return sums(self.link, per_class[self.class_of] * self.share, len(self.cluster.fabric.src))
+        return sum_by_bin(
+            self.link, per_class[self.class_of] * self.share, len(self.cluster.fabric.src)
+        )
 
 
 def lower(
@@ -192,9 +194,11 @@ def _routed(
 
 def _with_phases(lowered: Lowered, forwarded: Ints) -> Lowered:
     uses, width = lowered.classes, len(lowered.capacity)
-    pairs, pair = np.unique(lowered.pattern[uses.rows] * width + uses.values, return_inverse=True)
+    pairs, pair = np.unique(
+        lowered.pattern[uses.row_of_value] * width + uses.values, return_inverse=True
+    )
     (pattern, used), phases = np.divmod(pairs, width), np.zeros_like(lowered.phases)
-    busy = sums(pair, lowered.size[uses.rows] * lowered.coefficient, len(pairs))
+    busy = sum_by_bin(pair, lowered.size[uses.row_of_value] * lowered.coefficient, len(pairs))
     is_across = lowered.cluster.fabric.zone[lowered.example[used]] != Zone.INSIDE
     busy *= np.isin(pattern, forwarded) / lowered.capacity[used]
     np.maximum.at(phases, (pattern, ints(is_across)), busy)
@@ -208,7 +212,7 @@ def _paced_by(real: Lowered, twin: Lowered) -> Lowered:
         name: np.append(getattr(real, name), getattr(twin, name))
         for name in (*names, "capacity", "example", "sprayed_links")
     }
-    classes = Ragged.sized(
+    classes = Ragged.from_lengths(
         np.append(real.classes.values, twin.classes.values + len(real.capacity)),
         np.append(real.classes.lengths, twin.classes.lengths),
     )
@@ -239,7 +243,7 @@ def _merged(lowered: Lowered, patterns: Sequence[Pattern]) -> Lowered:
     old, uses, width = np.arange(len(lowered.size)), lowered.classes, len(lowered.capacity)
     leader = lowered.kinds.values[lowered.kinds.offsets[lowered.pattern]]
     kept, new = np.unique(np.where(merges[lowered.pattern], leader, old), return_inverse=True)
-    pairs, pair = np.unique(new[uses.rows] * width + uses.values, return_inverse=True)
+    pairs, pair = np.unique(new[uses.row_of_value] * width + uses.values, return_inverse=True)
     scale = lowered.size / lowered.size[kept][new]
     inside, across = np.full((2, len(kept)), np.nan)
     np.fmax.at(inside, new, lowered.latency_inside)
@@ -256,8 +260,10 @@ def _merged(lowered: Lowered, patterns: Sequence[Pattern]) -> Lowered:
         size=lowered.size[kept],
         latency_inside=inside,
         latency_across=across,
-        classes=Ragged.sized(pairs % width, np.bincount(pairs // width, minlength=len(kept))),
-        coefficient=sums(pair, lowered.coefficient * scale[uses.rows], len(pairs)),
+        classes=Ragged.from_lengths(
+            pairs % width, np.bincount(pairs // width, minlength=len(kept))
+        ),
+        coefficient=sum_by_bin(pair, lowered.coefficient * scale[uses.row_of_value], len(pairs)),
     )
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from railsim._base.columns import Bools, Floats, Ints, Ragged, floats, ints, sums
+from railsim._base.columns import Bools, Floats, Ints, Ragged, floats, ints, sum_by_bin
 from railsim._base.errors import TooLargeError
 from railsim._base.extension import core
 from railsim.engine.lowering import Lowered
@@ -53,9 +53,9 @@ class Playback:
     def link_bytes(self) -> Floats:
         """The payload on each link of the fabric."""
         lowered, kind = self.lowered, self.kinds.values
-        played = sums(kind + 1, self.transfers.size[: len(kind)], len(lowered.size) + 1)[1:]
-        carried = played[lowered.classes.rows] * lowered.coefficient
-        return lowered.per_link(sums(lowered.classes.values, carried, len(lowered.capacity)))
+        played = sum_by_bin(kind + 1, self.transfers.size[: len(kind)], len(lowered.size) + 1)[1:]
+        carried = played[lowered.classes.row_of_value] * lowered.coefficient
+        return lowered.per_link(sum_by_bin(lowered.classes.values, carried, len(lowered.capacity)))
 
     @property
     def bottleneck(self) -> str:
@@ -117,7 +117,7 @@ def _sums_hold(played: Playback) -> bool:
     began, sent = timeline.began[: len(kind)], timeline.sent[: len(kind)]
     uses, moving = lowered.classes, np.flatnonzero((kind >= 0) & (sent > began))
     transfers_of_kind = Ragged.grouped(kind[moving], moving, len(lowered.size))
-    kinds_on_class = Ragged.grouped(uses.values, uses.rows, len(lowered.capacity))
+    kinds_on_class = Ragged.grouped(uses.values, uses.row_of_value, len(lowered.capacity))
     for summed in lowered.summed:
         own = transfers_of_kind[summed]
         # The sum has the latency of the farthest pair, which may not be among the last to be sent.
@@ -138,7 +138,7 @@ def transfers_of(
     """The kinds that each task plays, and a transfer for each of those."""
     kinds = _kinds_of(lowered, tasks)
     extra, after_sent, after_arrived = _dependencies(tasks, kinds)
-    task, count = kinds.rows, len(kinds.values) + extra
+    task, count = kinds.row_of_value, len(kinds.values) + extra
     moving = np.flatnonzero(kinds.values >= 0)
     kind, protocol = kinds.values[moving], tasks.protocol[task[moving]]
     table = floats([one[1:] for one in protocols]).reshape(-1, len(Protocol._fields) - 1).T
@@ -181,8 +181,8 @@ def transfers_of(
         size=size,
         latency=latency,
         start=_padded(tasks.start[task], extra),
-        links=Ragged.sized(classes, lengths),
-        coefficient=lowered.coefficient[uses.values] / by_zone[zone, protocol[uses.rows]],
+        links=Ragged.from_lengths(classes, lengths),
+        coefficient=lowered.coefficient[uses.values] / by_zone[zone, protocol[uses.row_of_value]],
         after_sent=after_sent,
         after_arrived=after_arrived,
         least_time=least_time,
@@ -237,7 +237,7 @@ def _uses(lowered: Lowered, kinds: Ints, every_link: bool) -> Ragged:
     if every_link or classes.lengths[kinds].sum() < max(
         _USES_WORTH_PRUNING, 4 * len(classes.values)
     ):
-        return classes.spans(kinds)
+        return classes.positions_of(kinds)
     kept = np.flatnonzero(lowered.can_fill[classes.values])
     return Ragged(kept, np.searchsorted(kept, classes.offsets)).take(kinds)
 
@@ -253,7 +253,7 @@ def refuse_too_many_transfers(count: int) -> None:
 def _kinds_of(lowered: Lowered, tasks: Tasks) -> Ragged:
     """The kinds that each task plays. One with nothing to send has the one kind −1."""
     kinds = lowered.kinds
-    with_delay = Ragged.sized(np.append(kinds.values, -1), np.append(kinds.lengths, 1))
+    with_delay = Ragged.from_lengths(np.append(kinds.values, -1), np.append(kinds.lengths, 1))
     is_delay = (tasks.pattern < 0) | (with_delay.lengths[tasks.pattern] == 0)
     rows = ints(np.where(is_delay, len(kinds), tasks.pattern))
     refuse_too_many_transfers(int(with_delay.lengths[rows].sum()))
@@ -267,7 +267,7 @@ def _dependencies(tasks: Tasks, kinds: Ragged) -> tuple[int, Ragged, Ragged]:
     """
     if len(kinds.values) == len(tasks):
         return 0, tasks.after_sent, tasks.after_arrived
-    many, task, count = kinds.lengths > 1, kinds.rows, len(kinds.values)
+    many, task, count = kinds.lengths > 1, kinds.row_of_value, len(kinds.values)
     transfer = np.arange(count)
 
     def add_nodes(wanted: Bools) -> tuple[Ints, Bools]:
@@ -281,7 +281,7 @@ def _dependencies(tasks: Tasks, kinds: Ragged) -> tuple[int, Ragged, Ragged]:
     edges = []
     for after in (tasks.after_sent, tasks.after_arrived):
         join, joined = add_nodes(np.bincount(after.values, minlength=len(tasks)) > 0)
-        waiting = [gate[after.rows], join[task[joined]]]
+        waiting = [gate[after.row_of_value], join[task[joined]]]
         edges.append((waiting, [join[after.values], transfer[joined]]))
     edges[1][0].append(transfer[gated])
     edges[1][1].append(gate[task[gated]])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from railsim._base.columns import Floats, Ints, ints, sums
+from railsim._base.columns import Floats, Ints, ints, sum_by_bin
 from railsim.engine import transfers
 from railsim.engine.settings import Settings
 from railsim.fabric import Cluster
@@ -33,7 +33,9 @@ class DetourRequest(NamedTuple):
         count = sum(map(count_patterns, patterns))
         if tasks is None:
             return DetourRequest(ints(numbers), np.ones(count))
-        return DetourRequest(ints(numbers), sums(tasks.pattern + 1, tasks.size, count + 1)[1:])
+        return DetourRequest(
+            ints(numbers), sum_by_bin(tasks.pattern + 1, tasks.size, count + 1)[1:]
+        )
 
 
 def _form_of(pattern: Pattern) -> Hashable:

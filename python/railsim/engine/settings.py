@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from railsim._base.checks import flag, one_of, whole
+from railsim._base.checks import one_of, true_or_false, whole_number
 from railsim.engine.transfers import check_tolerance
 from railsim.fabric import Cluster
 
@@ -30,8 +30,8 @@ class Settings:
     ) -> "Settings":
         return Settings(
             routing=None if routing is None else one_of("routing", routing, get_args(RoutingName)),
-            seed=whole("seed", seed, least=0, most=2**64 - 1),
-            fold=flag("fold", fold),
+            seed=whole_number("seed", seed, least=0, most=2**64 - 1),
+            fold=true_or_false("fold", fold),
             tolerance=None if tolerance is None else check_tolerance(tolerance),
         )
 

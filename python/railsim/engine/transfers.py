@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from railsim._base.checks import number
-from railsim._base.columns import Floats, Ints, Ragged, floats, ints, sums
+from railsim._base.checks import finite_number
+from railsim._base.columns import Floats, Ints, Ragged, floats, ints, sum_by_bin
 from railsim._base.errors import InputError
 from railsim._base.extension import core
 from railsim._base.progress import Progress
@@ -57,8 +57,8 @@ class Transfers:
 
     def busy(self) -> Floats:
         """The seconds that each link needs for all its bytes, so that no run can be shorter."""
-        on_wire = self.size[self.links.rows] * self.coefficient * self.copies
-        return sums(self.links.values, on_wire, len(self.capacity)) / self.capacity
+        on_wire = self.size[self.links.row_of_value] * self.coefficient * self.copies
+        return sum_by_bin(self.links.values, on_wire, len(self.capacity)) / self.capacity
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ class Accuracy(NamedTuple):
 
 def check_tolerance(value: object) -> float:
     """The relative error allowed in each task's finish. Zero is exact."""
-    return number("tolerance", value, most=MAX_TOLERANCE)
+    return finite_number("tolerance", value, most=MAX_TOLERANCE)
 
 
 def run(transfers: Transfers, *, tolerance: float = 0.0) -> Timeline:
@@ -95,7 +95,7 @@ def run(transfers: Transfers, *, tolerance: float = 0.0) -> Timeline:
 
 def bytes_left(transfers: Transfers, at: float, *, tolerance: float = 0.0) -> Floats:
     """The bytes that each transfer has yet to send at that moment."""
-    at, accuracy = number("at", at), Accuracy.of(tolerance)
+    at, accuracy = finite_number("at", at), Accuracy.of(tolerance)
     with transfers.progress() as progress:
         return core.engine_bytes_left(transfers, at, accuracy, progress.count)
 

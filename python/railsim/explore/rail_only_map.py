@@ -7,8 +7,8 @@ from typing import Any
 import polars as pl
 
 from railsim import hardware
-from railsim._base.checks import at_most, is_list, shown
-from railsim._base.divisors import power_of_two_in
+from railsim._base.checks import bounded_list, is_list, shown
+from railsim._base.divisors import floor_power_of_two
 from railsim._base.errors import InputError
 from railsim._base.progress import Progress
 from railsim._base.threads import on_all_cores
@@ -55,7 +55,7 @@ def rail_only_map(
     if gpus is None:
         timed = _timed_sizes(unit, options)
         return _table(unit, options, sorted(timed | _even_steps(unit, _PRICED_A_DOUBLING)), timed)
-    if not (sizes := at_most("gpus", gpus, _MOST_SIZES) if is_list(gpus) else []):
+    if not (sizes := bounded_list("gpus", gpus, _MOST_SIZES) if is_list(gpus) else []):
         raise InputError(f"{shown('gpus', gpus)} lists no size. Give some, such as [1024, 4096].")
     if min(sizes := [whole_domains("gpus", size, unit) for size in sizes]) == unit.size:
         raise InputError(f"gpus={unit.size} is one domain, which needs no network. Use more.")
@@ -102,7 +102,7 @@ def _row(domain: Domain, gpus: int, options: _Options, is_timed: bool) -> dict[s
 def _times(cluster: Cluster) -> list[float]:
     """Each of `TIMES`. A step takes a power of two of the domains, and of the GPUs in each."""
     size, times = cluster.domain.size, []
-    gpus = power_of_two_in(cluster.n_gpus // size) * power_of_two_in(size)
+    gpus = floor_power_of_two(cluster.n_gpus // size) * floor_power_of_two(size)
     for model in (usual_model(kind, _MOST_GPUS) for kind in ("dense", "moe")):
         times.append(train_step(cluster, model, usual_plan(model, gpus, size)).time)
     for state in (cluster, cluster.fail(nics=[0])):

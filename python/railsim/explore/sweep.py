@@ -17,7 +17,7 @@ import numpy as np
 import polars as pl
 from tqdm import tqdm
 
-from railsim._base.checks import flag, is_list, shown
+from railsim._base.checks import is_list, shown, true_or_false
 from railsim._base.errors import InputError
 from railsim._base.files import FilePath
 from railsim.explore.executors import as_finished, check_executor, submitted
@@ -53,7 +53,7 @@ def sweep(
     if not callable(fn):
         raise InputError(f"{shown('fn', fn)} is no function. Use one that returns a dict.")
     check_executor(executor)
-    axes, quiet = _axes(grid), not flag("progress", progress)
+    axes, quiet = _axes(grid), not true_or_false("progress", progress)
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     store = None if cache is None else cache_for(cache, fn, points)
     saved = enumerate(map(store.read, range(len(points)))) if store else ()

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from railsim._base.errors import InputError
-from railsim._base.files import FilePath, as_path, write_whole
+from railsim._base.files import FilePath, as_path, write_atomically
 from railsim._base.version import VERSION
 from railsim.explore.sweep_keys import digest, key_of
 
@@ -56,7 +56,7 @@ class SweepCache:
     def write(self, place: int, result: pl.DataFrame) -> None:
         content = io.BytesIO()
         result.write_parquet(content, metadata={_FORMAT_KEY: FORMAT_VERSION})
-        write_whole(self._path(place), content.getvalue())
+        write_atomically(self._path(place), content.getvalue())
 
     def _path(self, place: int) -> Path:
         return self._folder / f"{self._function_key[:16]}-{self._point_keys[place]}.parquet"

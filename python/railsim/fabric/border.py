@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from railsim._base.columns import Floats, Ints, floats, ints, sums
+from railsim._base.columns import Floats, Ints, floats, ints, sum_by_bin
 from railsim.fabric.graph import Fabric, HostLink, Zone, link_kind
 from railsim.fabric.partition import Partition
 from railsim.fabric.topologies.domains import gateways
@@ -130,7 +130,7 @@ def _to_the_edge(part: Fabric, node: Ints, edge: int, kind: int) -> _Links:
     They are as wide as all that reaches each top switch, so that only the border's own link limits.
     """
     tops = np.flatnonzero(part.tier == part.tier.max())
-    reaching = sums(part.dst, part.nominal, part.n_nodes)[tops]
+    reaching = sum_by_bin(part.dst, part.nominal, part.n_nodes)[tops]
     return _cables(node[tops], edge, reaching, 0.0, Zone.BORDER, kind)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import flag, instance
+from railsim._base.checks import instance_of, true_or_false
 from railsim._base.columns import Ints
 from railsim._base.display import Summarized
 from railsim._base.files import FilePath
@@ -270,7 +270,7 @@ class Cluster(Summarized):
         return topology(self)
 
     def _with(self, faults: list[Fault], recover: bool) -> "Cluster":
-        adapts = flag("recover", recover) and self.fabric.recover
+        adapts = true_or_false("recover", recover) and self.fabric.recover
         fabric = damaged(self.fabric, faults, adapts)
         return replace(self, fabric=fabric, faults=(*self.faults, *faults))
 
@@ -308,4 +308,4 @@ class Cluster(Summarized):
 
 
 def check_cluster(cluster: object, name: str = "cluster") -> Cluster:
-    return instance(name, cluster, Cluster, "rs.rail_only, rs.fat_tree or rs.read_cluster")
+    return instance_of(name, cluster, Cluster, "rs.rail_only, rs.fat_tree or rs.read_cluster")

@@ -5,7 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from railsim._base.checks import at_most, indices, is_list, number, one_of, shown, whole
+from railsim._base.checks import (
+    bounded_list,
+    finite_number,
+    indices,
+    is_list,
+    one_of,
+    shown,
+    whole_number,
+)
 from railsim._base.columns import Ints, ints
 from railsim._base.errors import InputError
 from railsim.fabric.graph import Fabric, Zone
@@ -35,7 +43,7 @@ def failures(fabric: Fabric, parts: Mapping[str, object]) -> list[Fault]:
 
 def drawn(fabric: Fabric, share: float, seed: int) -> list[Fault]:
     """Failures of a share of each sort of part. Leaves are spared: one can cut off domains."""
-    share, seed = number("share", share, most=1), whole("seed", seed, least=0)
+    share, seed = finite_number("share", share, most=1), whole_number("seed", seed, least=0)
     if not share:
         return []
     to_a_leaf = (np.minimum(fabric.src, fabric.dst) < fabric.n_gpus) & (fabric.link_tier > 0)
@@ -63,7 +71,7 @@ def slowdowns(fabric: Fabric, parts: Mapping[str, object]) -> list[Fault]:
             )
         by_speed: dict[float, list[object]] = {}
         for which, speed in (speeds or {}).items():
-            left = number(f"{part}[{which!r}]", speed, least=1e-9, most=1)
+            left = finite_number(f"{part}[{which!r}]", speed, least=1e-9, most=1)
             by_speed.setdefault(left, []).append(which)
         faults += [
             Fault(part, _numbers(fabric, part, given), speed) for speed, given in by_speed.items()
@@ -118,7 +126,7 @@ def _numbers(fabric: Fabric, part: str, given: object) -> tuple[int, ...]:
     if isinstance(given, Mapping):
         raise InputError(f"{shown(part, given)} is not a list. To give speeds, use degrade.")
     if part == "switches" and is_list(given):
-        given = _switch_numbers(fabric, at_most(part, given, len(fabric.src)))
+        given = _switch_numbers(fabric, bounded_list(part, given, len(fabric.src)))
     count = {
         "gpus": fabric.n_gpus,
         "nics": fabric.n_gpus,

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from railsim._base.checks import one_of
-from railsim._base.columns import Bools, Floats, Ints, Ragged, bools, floats, ints, sums
+from railsim._base.columns import Bools, Floats, Ints, Ragged, bools, floats, ints, sum_by_bin
 from railsim._base.extension import core
 from railsim.hardware.technology import Technology
 
@@ -184,18 +184,18 @@ class Fabric:
         """Per GPU: the mean speed of its domain's border NICs, among which routes even out."""
         up = np.flatnonzero((self.link_tier > 0) & (self.src < self.n_gpus))
         is_border = self.border_gateway == np.arange(self.n_gpus)
-        speed = sums(self.src[up], self.believed_bandwidth[up], self.n_gpus) * is_border
+        speed = sum_by_bin(self.src[up], self.believed_bandwidth[up], self.n_gpus) * is_border
         totals, counts = (np.bincount(self.domain_of, each) for each in (speed, is_border))
         return floats((totals / counts)[self.domain_of])
 
     @cached_property
     def gpus_by_domain(self) -> Ragged:
-        return Ragged.sized(np.arange(self.n_gpus), np.bincount(self.domain_of))
+        return Ragged.from_lengths(np.arange(self.n_gpus), np.bincount(self.domain_of))
 
     @cached_property
     def rail_of(self) -> Ints:
         """Each GPU's place in its domain. Algorithms pair GPUs by it, whatever the wiring."""
-        return self.gpus_by_domain.places
+        return self.gpus_by_domain.place_in_row
 
     @property
     def wired_rail(self) -> Ints:
@@ -234,7 +234,7 @@ class Fabric:
     @property
     def ports_used(self) -> Ints:
         """Per switch, at its `port_speed`. Slower links share ports."""
-        sent = sums(self.switch_of[self.src] + 1, self.nominal, len(self.radix) + 1)[1:]
+        sent = sum_by_bin(self.switch_of[self.src] + 1, self.nominal, len(self.radix) + 1)[1:]
         return ints(np.ceil(sent / self.port_speed - 1e-9))
 
     @cached_property

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from railsim._base.columns import Floats, Ints, ints, sums
+from railsim._base.columns import Floats, Ints, ints, sum_by_bin
 from railsim._base.errors import InputError, NoRouteError
 from railsim.fabric.cluster import Cluster
 from railsim.fabric.graph import Zone
@@ -112,7 +112,7 @@ def _link_speeds(cluster: Cluster) -> Floats:
     gpu = np.minimum(fabric.src, fabric.dst)
     ports = np.flatnonzero((gpu < fabric.n_gpus) & (fabric.zone == Zone.NETWORK))
     alive, built = (
-        sums(gpu[ports], counted, fabric.n_gpus)[gpu[ports]]
+        sum_by_bin(gpu[ports], counted, fabric.n_gpus)[gpu[ports]]
         for counted in (np.sign(speed[ports]), np.ones(len(ports)))
     )
     speed[ports] *= alive / built

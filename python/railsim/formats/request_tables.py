@@ -8,7 +8,7 @@ from typing import NamedTuple
 import polars as pl
 
 from railsim._base.errors import InputError, TooLargeError
-from railsim._base.files import FilePath, located, read_text
+from railsim._base.files import FilePath, errors_located_at, read_text
 from railsim._base.sheets import Sheet, left_out_notes
 from railsim.formats.cells import Header, count_in
 from railsim.formats.time_columns import TimeColumn
@@ -49,7 +49,7 @@ def read_request_table(path: FilePath) -> RequestTable:
     for line, cells in rows:
         if len(lines) == MAX_REQUESTS:
             raise TooLargeError(f"{path}, line {line} is past the limit of {MAX_REQUESTS:,} rows.")
-        with located(f"{path}, line {line}"):
+        with errors_located_at(f"{path}, line {line}"):
             prompt, output = (count_in(name, cells.get(header_of[name].text)) for name in LENGTHS)
             if is_a_log and not output:
                 left_out["requests that failed, with no output"] += 1
@@ -63,7 +63,7 @@ def read_request_table(path: FilePath) -> RequestTable:
         raise InputError(f"{path} has no request that was answered. Add a row for each.")
     table = pl.DataFrame({"input_tokens": prompts, "output_tokens": outputs})
     if timing:
-        with located(path):
+        with errors_located_at(path):
             first = min(arrivals) if timing.holds_dates() else 0.0
         table.insert_column(0, pl.Series("arrival", arrivals) - first)
     return RequestTable(table, lines, left_out_notes(left_out))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cache, partial
 from typing import Any
 
-from railsim._base.checks import flag, instance, number, one_of, whole
+from railsim._base.checks import finite_number, instance_of, one_of, true_or_false, whole_number
 from railsim._base.display import Summarized
 from railsim._base.errors import InputError
 from railsim._base.resources import data_table
@@ -138,7 +138,7 @@ def _gpu(field: str, value: object) -> Gpu:
 def _library(field: str, value: object) -> object:
     if isinstance(value, Mapping):
         return value
-    return instance(field, value, Library, "rs.calibrate")
+    return instance_of(field, value, Library, "rs.calibrate")
 
 
 def _changed_library(old: Library, changes: Mapping[str, object]) -> Library:
@@ -147,32 +147,32 @@ def _changed_library(old: Library, changes: Mapping[str, object]) -> Library:
     for spelled, value in changes.items():
         name = one_of("library constant", spelled, known)
         is_text = isinstance(getattr(old, name), str)
-        given[name] = _text(name, value) if is_text else number(name, value)
+        given[name] = _text(name, value) if is_text else finite_number(name, value)
     return replace(old, **given)
 
 
 def _text(field: str, value: object) -> str:
-    return instance(field, value, str, "quotes")
+    return instance_of(field, value, str, "quotes")
 
 
 _GPU_FIELDS = ("vendor", "flops", "fp8_flops", "memory", "memory_bandwidth", "kernel_speed")
 _READERS: dict[str, Callable[[str, object], Any]] = {
     "name": _text,
     "gpu": _gpu,
-    "size": partial(whole, most=MAX_GPUS),
-    "host_size": partial(whole, most=MAX_GPUS),
+    "size": partial(whole_number, most=MAX_GPUS),
+    "host_size": partial(whole_number, most=MAX_GPUS),
     "hb_bandwidth": parse_bandwidth,
     "hb_latency": parse_time,
-    "meshed": flag,
-    "switch_reduces": flag,
-    "nics": whole,
+    "meshed": true_or_false,
+    "switch_reduces": true_or_false,
+    "nics": whole_number,
     "nic_bandwidth": parse_bandwidth,
     "nic_latency": parse_time,
     "library": _library,
     "vendor": _text,
-    "flops": partial(number, least=1.0),
-    "fp8_flops": partial(number, least=1.0),
+    "flops": partial(finite_number, least=1.0),
+    "fp8_flops": partial(finite_number, least=1.0),
     "memory": parse_size,
     "memory_bandwidth": parse_bandwidth,
-    "kernel_speed": partial(number, least=0.01, most=100),
+    "kernel_speed": partial(finite_number, least=0.01, most=100),
 }

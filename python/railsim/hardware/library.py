@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from railsim._base.checks import number
+from railsim._base.checks import finite_number
 from railsim._base.resources import data_table
 
 CONSTANTS_FILE = "nccl_constants.csv"
@@ -84,7 +84,7 @@ class Library:
     def __post_init__(self) -> None:
         for name, limits in RANGES.items():
             least = limits[0] if "efficiency" in name or "share" in name else 0.0
-            number(name, getattr(self, name), least=least, most=limits[1])
+            finite_number(name, getattr(self, name), least=least, most=limits[1])
 
 
 def library_of(domain_name: str) -> Library:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from functools import cache
 from typing import Literal
 
-from railsim._base.checks import one_of, whole
+from railsim._base.checks import one_of, whole_number
 from railsim._base.resources import data_table
 
 TechnologyName = Literal["infiniband", "roce", "ultra_ethernet"]
@@ -56,4 +56,4 @@ def technologies() -> dict[str, Technology]:
 
 def check_queue_pairs(count: object) -> int | None:
     """None leaves the count to the software that sends."""
-    return None if count is None else whole("queue_pairs", count, most=MAX_QUEUE_PAIRS)
+    return None if count is None else whole_number("queue_pairs", count, most=MAX_QUEUE_PAIRS)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
-from railsim._base.checks import flag, instance, one_of, shown, whole
+from railsim._base.checks import instance_of, one_of, shown, true_or_false, whole_number
 from railsim._base.display import Summarized
 from railsim._base.divisors import largest_divisor, must_divide
 from railsim._base.errors import InputError
@@ -65,15 +65,15 @@ class Deployment(Summarized):
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
-            "tp": whole("tp", self.tp, most=MAX_TP),
-            "attention_dp": flag("attention_dp", self.attention_dp),
-            "replicas": whole("replicas", self.replicas, most=MAX_GPUS),
+            "tp": whole_number("tp", self.tp, most=MAX_TP),
+            "attention_dp": true_or_false("attention_dp", self.attention_dp),
+            "replicas": whole_number("replicas", self.replicas, most=MAX_GPUS),
             "precision": one_of("precision", self.precision, get_args(WeightPrecision)),
             "software": one_of("software", self.software, engine_names()),
         }
         for name, least in {"ep": 1, "step_tokens": 128, "max_batch": 1}.items():
             if (count := getattr(self, name)) is not None:
-                checked[name] = whole(name, count, least=least, most=2**20)
+                checked[name] = whole_number(name, count, least=least, most=2**20)
         for name, choices in {"kv_precision": CachePrecision, "dispatch": ServingDispatch}.items():
             if (choice := getattr(self, name)) is not None:
                 checked[name] = one_of(name, choice, get_args(choices))
@@ -169,4 +169,4 @@ class Deployment(Summarized):
 
 
 def check_deployment(given: object, name: str = "deployment") -> Deployment:
-    return instance(name, given, Deployment, "rs.Deployment")
+    return instance_of(name, given, Deployment, "rs.Deployment")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from railsim._base.checks import flag, instance, is_list, one_of, shown, whole
+from railsim._base.checks import instance_of, is_list, one_of, shown, true_or_false, whole_number
 from railsim._base.columns import Bools
 from railsim._base.display import Summarized
 from railsim._base.divisors import must_divide
@@ -94,17 +94,17 @@ class Model(Summarized):
 
     def __post_init__(self) -> None:
         for name, most in (_REQUIRED | {"moe_every": 10_000}).items():
-            self._set(name, whole(name, getattr(self, name), most=most))
+            self._set(name, whole_number(name, getattr(self, name), most=most))
         for name, most in _OPTIONAL.items():
             given = getattr(self, name)
-            self._set(name, whole(name, 0 if given is None else given, least=0, most=most))
+            self._set(name, whole_number(name, 0 if given is None else given, least=0, most=most))
         self._set("name", str(self.name))
         notes = self.notes if is_list(self.notes) else [self.notes]
-        self._set("notes", tuple(instance("notes", note, str, "quotes") for note in notes))
-        self._set("gated", flag("gated", self.gated))
+        self._set("notes", tuple(instance_of("notes", note, str, "quotes") for note in notes))
+        self._set("gated", true_or_false("gated", self.gated))
         for name in ("bias", "tied_embeddings", "learned_positions", "dropout"):
             given = getattr(self, name)
-            self._set(name, not self.gated if given is None else flag(name, given))
+            self._set(name, not self.gated if given is None else true_or_false(name, given))
         self._settle_attention()
         self._settle_mlp()
 
@@ -118,24 +118,24 @@ class Model(Summarized):
         self._set("value_dim", self.value_dim or self.head_dim)
         self._set("kv_heads", self.kv_heads or self.heads)
         must_divide("kv_heads", self.kv_heads, self.heads, f"the {self.heads} heads")
-        whole("rope_dim", self.rope_dim, least=0, most=self.head_dim)
+        whole_number("rope_dim", self.rope_dim, least=0, most=self.head_dim)
         if self.window and self.attention_chunk:
             raise InputError("window and attention_chunk both limit attention. Give one of them.")
 
     def _settle_mlp(self) -> None:
         self._set("ffn", self.ffn or (8 * self.hidden // 3 if self.gated else 4 * self.hidden))
         if self.experts:
-            self._set("top_k", whole("top_k", self.top_k or 1, most=self.experts))
+            self._set("top_k", whole_number("top_k", self.top_k or 1, most=self.experts))
             self._set("expert_ffn", self.expert_ffn or self.ffn)
-            whole("dense_layers", self.dense_layers, least=0, most=self.layers - 1)
-            whole("moe_every", self.moe_every, most=self.layers - self.dense_layers)
+            whole_number("dense_layers", self.dense_layers, least=0, most=self.layers - 1)
+            whole_number("moe_every", self.moe_every, most=self.layers - self.dense_layers)
         elif self.top_k or self.expert_ffn or self.shared_ffn:
             raise InputError("top_k, expert_ffn and shared_ffn describe experts. Give experts too.")
         if self.expert_groups or self.groups_per_token:
-            groups = whole("expert_groups", self.expert_groups, most=self.experts)
+            groups = whole_number("expert_groups", self.expert_groups, most=self.experts)
             must_divide("expert_groups", groups, self.experts, f"the {self.experts} experts")
             least = -(-self.top_k * groups // self.experts)
-            whole("groups_per_token", self.groups_per_token, least=least, most=groups)
+            whole_number("groups_per_token", self.groups_per_token, least=least, most=groups)
 
     @property
     def has_experts(self) -> Bools:

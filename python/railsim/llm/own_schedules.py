@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import indices, one_of, table_with
+from railsim._base.checks import indices, one_of, table_with_columns
 from railsim._base.columns import ints
 from railsim._base.errors import InputError, ScheduleError
 from railsim.llm.pipeline import (
@@ -38,7 +38,7 @@ def _checked_order(
             f"A schedule of your own has at most {MAX_PASSES:,} passes. Use fewer microbatches."
         )
     counts = {"stage": pp, "chunk": pp * interleave, "microbatch": microbatches}
-    table = table_with(
+    table = table_with_columns(
         "the schedule's table", function(pp, interleave, microbatches), *counts, "action"
     )
     columns = [indices(name, table[name].to_numpy(), count) for name, count in counts.items()]

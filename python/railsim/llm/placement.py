@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from railsim._base.checks import one_of, shown, whole
+from railsim._base.checks import one_of, shown, whole_number
 from railsim._base.columns import Ints
 from railsim._base.divisors import must_divide
 from railsim._base.errors import InputError
@@ -113,7 +113,8 @@ class Placement:
 def _degrees(pairs: list[tuple[object, object]]) -> tuple[int, ...]:
     names = _named([name for name, _ in pairs])
     given = {
-        name: whole(f"placement: {name}", n) for name, (_, n) in zip(names, pairs, strict=True)
+        name: whole_number(f"placement: {name}", n)
+        for name, (_, n) in zip(names, pairs, strict=True)
     }
     return tuple(given.get(name, 1) for name in DIMENSIONS)
 

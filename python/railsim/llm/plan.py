@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from railsim._base.checks import flag, number, one_of, shown, whole
+from railsim._base.checks import finite_number, one_of, shown, true_or_false, whole_number
 from railsim._base.columns import Ints, ints
 from railsim._base.display import Summarized
-from railsim._base.divisors import divisors, must_divide, use_nearest
+from railsim._base.divisors import advise_nearest, divisors, must_divide
 from railsim._base.errors import InputError
 from railsim.llm.dispatchers import dispatchers
 from railsim.llm.model import Model
@@ -106,34 +106,36 @@ class Plan(Summarized):
 
     def __post_init__(self) -> None:
         counts = ("tp", "pp", "dp", "cp", "ep", "microbatch", "interleave")
-        clean = {name: whole(name, getattr(self, name), most=MAX_DEGREE) for name in counts} | {
-            "global_batch": whole("global_batch", self.global_batch, most=MAX_BATCH),
+        clean = {
+            name: whole_number(name, getattr(self, name), most=MAX_DEGREE) for name in counts
+        } | {
+            "global_batch": whole_number("global_batch", self.global_batch, most=MAX_BATCH),
             "recompute": one_of("recompute", self.recompute, RECOMPUTE),
-            "zero": whole("zero", self.zero, least=0, most=3),
+            "zero": whole_number("zero", self.zero, least=0, most=3),
             "overlap": _overlap(self.overlap),
             "precision": one_of("precision", self.precision, PRECISIONS),
             "placement": None if self.placement is None else str(Placement.parse(self.placement)),
             "layers_per_stage": _counts("layers_per_stage", self.layers_per_stage),
             "batch_per_replica": _counts("batch_per_replica", self.batch_per_replica),
             "attention": one_of("attention", self.attention, ("auto", "flash", "unfused")),
-            "efficiency": number("efficiency", self.efficiency, least=0.001, most=1.0),
+            "efficiency": finite_number("efficiency", self.efficiency, least=0.001, most=1.0),
             "software": one_of("software", self.software, software_names()),
             "dispatch": one_of("dispatch", self.dispatch, dispatchers()),
             "cuda_graphs": one_of("cuda_graphs", self.cuda_graphs, CUDA_GRAPHS),
         }
         for name in _SWITCHES:
-            clean[name] = flag(name, getattr(self, name))
+            clean[name] = true_or_false(name, getattr(self, name))
         if self.gradients is not None:
             clean["gradients"] = one_of("gradients", self.gradients, ("fp32", "bf16"))
         if not callable(self.schedule):
             clean["schedule"] = one_of("schedule", self.schedule, SCHEDULES)
         for name in (name for name in ("etp", "dp_shard") if getattr(self, name) is not None):
-            clean[name] = whole(name, getattr(self, name), most=MAX_DEGREE)
+            clean[name] = whole_number(name, getattr(self, name), most=MAX_DEGREE)
         for name, value in clean.items():
             object.__setattr__(self, name, value)
         self._check_batch()
         spread = self.tp * self.cp * self.dp
-        whole("tp × cp × dp", spread, most=MAX_DEGREE)
+        whole_number("tp × cp × dp", spread, most=MAX_DEGREE)
         must_divide(
             "ep", self.ep, spread, f"the tp × cp × dp = {spread} GPUs that hold the experts"
         )
@@ -329,7 +331,7 @@ def _check_heads(tp: int, model: Model) -> None:
     if tp not in (valid := tensor_degrees(model)):
         raise InputError(
             f"tp={tp} neither divides the {model.kv_heads} key-value heads nor is a multiple of "
-            f"them. {use_nearest(valid, tp)}"
+            f"them. {advise_nearest(valid, tp)}"
         )
 
 
@@ -367,4 +369,4 @@ def _counts(name: str, given: object) -> tuple[int, ...] | None:
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise InputError(f"{shown(name, given)} is not a list. Use (7, 8, 8, 7).")
     # A search makes many plans of thousands of replicas, whose counts are already clean.
-    return tuple(n if type(n) is int and n > 0 else whole(name, n) for n in given) or None
+    return tuple(n if type(n) is int and n > 0 else whole_number(name, n) for n in given) or None

@@ -308,7 +308,7 @@ def block_kinds(model: Model) -> Ints:
 
 def blocks_by_chunk(model: Model, plan: Plan) -> Ragged:
     """The blocks of each chunk, by their places in `block_kinds`."""
-    return Ragged.sized(np.arange(model.layers + 2), chunks_of(model, plan).sum(axis=1))
+    return Ragged.from_lengths(np.arange(model.layers + 2), chunks_of(model, plan).sum(axis=1))
 
 
 def stages_of(model: Model, plan: Plan) -> Stages:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from railsim._base.columns import Floats, Ints, floats, sums
+from railsim._base.columns import Floats, Ints, floats, sum_by_bin
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,11 @@ class Routing:
     def by_gpu(self, ep: int) -> Floats:
         """The tokens that each of so many GPUs receives, over the mean."""
         experts = floats(self.popularity or [1.0] * ep)
-        return sums(np.arange(len(experts)) * ep // len(experts), experts, ep) * ep / len(experts)
+        return (
+            sum_by_bin(np.arange(len(experts)) * ep // len(experts), experts, ep)
+            * ep
+            / len(experts)
+        )
 
     def crosses_once(self, algorithm: str) -> bool:
         """Whether a token goes once to each domain that it needs, and once to each GPU there."""

@@ -17,7 +17,7 @@ import polars as pl
 
 from railsim._base.columns import Ints
 from railsim._base.errors import NoRouteError
-from railsim._base.files import write_whole
+from railsim._base.files import write_atomically
 from railsim.fabric import Cluster
 from railsim.fabric.topologies.builders import build
 from railsim.fabric.topologies.design import NETWORKS
@@ -124,4 +124,4 @@ def study() -> pl.DataFrame:
 
 
 if __name__ == "__main__":
-    write_whole(Path(sys.argv[1]), study().write_csv())
+    write_atomically(Path(sys.argv[1]), study().write_csv())

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from railsim._base.checks import flag
+from railsim._base.checks import true_or_false
 from railsim._base.display import Summarized
-from railsim._base.files import FilePath, write_whole
+from railsim._base.files import FilePath, write_atomically
 from railsim._base.sheets import csv_text
 from railsim._base.units import format_dollars, format_watts
 from railsim.fabric import Cluster, check_cluster
@@ -100,11 +100,11 @@ class Cost(Summarized):
 
     def cables_to_csv(self, path: FilePath) -> Path:
         """Writes `cables`, in plain units."""
-        return write_whole(path, csv_text(self.cables))
+        return write_atomically(path, csv_text(self.cables))
 
     def to_csv(self, path: FilePath) -> Path:
         """Writes `table`, in plain units."""
-        return write_whole(path, csv_text(self.table))
+        return write_atomically(path, csv_text(self.table))
 
     def chart(self) -> "TopLevelMixin":
         """Dollars by part and tier."""
@@ -142,7 +142,7 @@ def cost(cluster: Cluster, *, prices: PricesLike = None, optical: bool = False) 
     optical circuit switches, which `replace_failed` needs for `policy="optical"`.
     """
     cluster, loaded = check_cluster(cluster), load_prices(prices)
-    table = _table(cluster, loaded, flag("optical", optical))
+    table = _table(cluster, loaded, true_or_false("optical", optical))
     headroom = cluster.design.headroom if cluster.design else None
     return Cost(cluster.name, table, headroom, cluster, loaded, optical)
 

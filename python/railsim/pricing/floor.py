@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from railsim._base.columns import Floats, Ints, floats, sums
+from railsim._base.columns import Floats, Ints, floats, sum_by_bin
 from railsim.fabric import Fabric
 
 _STOCK_LENGTHS = floats([1, 2, 3, 5, 10, 20, 30, 50, 100, 200, 500])
@@ -56,7 +56,7 @@ class Floor:
             count = np.bincount(above, minlength=nodes)
             new = np.flatnonzero(count)
             for axis in (x, y):
-                axis[new] = sums(above, axis[below], nodes)[new] / count[new]
+                axis[new] = sum_by_bin(above, axis[below], nodes)[new] / count[new]
             rack[above] = rack[below]
             rack[above[rack[above] != rack[below]]] = _NO_RACK
             is_placed[new] = True

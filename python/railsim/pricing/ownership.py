@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from railsim._base.checks import number, one_of
+from railsim._base.checks import finite_number, one_of
 from railsim._base.resources import data_table
 from railsim._base.units import format_gigabits
 from railsim.fabric import Cluster
@@ -35,11 +35,13 @@ class Ownership:
         if not isinstance(gpu_dollars, Mapping):
             gpu_dollars = {} if gpu_dollars is None else dict.fromkeys(prices, gpu_dollars)
         for name, dollars in gpu_dollars.items():
-            prices[one_of("gpu_dollars", name, prices)] = number("gpu_dollars", dollars, most=1e12)
+            prices[one_of("gpu_dollars", name, prices)] = finite_number(
+                "gpu_dollars", dollars, most=1e12
+            )
         return Ownership(
             gpu_dollars=prices,
-            dollars_per_kwh=number("dollars_per_kwh", dollars_per_kwh, most=1e6),
-            years=number("years", years, least=0.01, most=100),
+            dollars_per_kwh=finite_number("dollars_per_kwh", dollars_per_kwh, most=1e6),
+            years=finite_number("years", years, least=0.01, most=100),
         )
 
     @property

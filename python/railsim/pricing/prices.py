@@ -6,11 +6,11 @@ from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any
 
-from railsim._base.checks import flag, number, one_of, whole
+from railsim._base.checks import finite_number, one_of, true_or_false, whole_number
 from railsim._base.errors import InputError
-from railsim._base.files import FilePath, as_path, located
+from railsim._base.files import FilePath, as_path, errors_located_at
 from railsim._base.resources import data_toml
-from railsim._base.toml_files import keyed, listed, read_toml
+from railsim._base.toml_files import as_list, read_toml, with_known_keys
 from railsim._base.units import format_gigabits, parse_bandwidth
 from railsim.fabric.graph import link_kind
 from railsim.hardware.technology import technologies
@@ -139,7 +139,7 @@ def load_prices(prices: PricesLike) -> Prices:
     if str(path).isalpha() and not path.exists():
         return price_list(one_of("prices", str(path), PRICE_LISTS))
     content = read_toml(prices)
-    with located(prices):
+    with errors_located_at(prices):
         return _changed(content)
 
 
@@ -170,26 +170,26 @@ def radixes_on_sale(prices: Prices, speed: float, family: str) -> list[int]:
 
 def _changed(changes: Mapping[str, object]) -> Prices:
     keys = ["version", "base", "copper", "port", "switch", "optical", "co_packaged"]
-    given = keyed("prices", changes, [*keys, *_FIGURES, *_CABLING])
+    given = with_known_keys("prices", changes, [*keys, *_FIGURES, *_CABLING])
     old = price_list(one_of("base", given.get("base", "paper"), PRICE_LISTS))
     everywhere = {name: given[name] for name in _FIGURES if name in given}
     base = replace(old, ports=tuple(_changed_port(port, everywhere) for port in old.ports))
     ports = {port.speed: port for port in base.ports}
-    for entry in listed(given.get("port", [])):
-        row = keyed("port", entry, ["speed", "source", "copper_source", *_FIGURES])
+    for entry in as_list(given.get("port", [])):
+        row = with_known_keys("port", entry, ["speed", "source", "copper_source", *_FIGURES])
         if "speed" not in row:
             raise InputError("A port has no speed. Give it one, such as speed = '800Gb/s'.")
         speed = parse_bandwidth("speed", row["speed"])
         ports[speed] = _changed_port(base.at(speed), row)
-    copper = [one_of("copper", kind, _LINK_KINDS) for kind in listed(given.get("copper", []))]
+    copper = [one_of("copper", kind, _LINK_KINDS) for kind in as_list(given.get("copper", []))]
     new = replace(old, ports=tuple(ports.values()), copper=frozenset(copper))
-    new = replace(new, co_packaged=flag("co_packaged", given.get("co_packaged", False)))
+    new = replace(new, co_packaged=true_or_false("co_packaged", given.get("co_packaged", False)))
     if "optical" in given:
-        row = keyed("optical", given["optical"], ["dollars", "watts"])
-        figures = {name: number(name, figure, most=1e12) for name, figure in row.items()}
+        row = with_known_keys("optical", given["optical"], ["dollars", "watts"])
+        figures = {name: finite_number(name, figure, most=1e12) for name, figure in row.items()}
         new = replace(new, optical=replace(old.optical, source=_USERS_OWN, **figures))
     if "switch" in given:
-        new = replace(new, models=tuple(_model(row, new) for row in listed(given["switch"])))
+        new = replace(new, models=tuple(_model(row, new) for row in as_list(given["switch"])))
     elif new.ports != old.ports:
         new = replace(new, models=tuple(_repriced(model, old, new) for model in old.models))
     return _with_cabling(new, given)
@@ -197,13 +197,18 @@ def _changed(changes: Mapping[str, object]) -> Prices:
 
 def _model(entry: object, prices: Prices) -> SwitchModel:
     """What a model leaves out is what its ports cost or draw."""
-    row = keyed("switch", entry, [one.name for one in fields(SwitchModel)])
+    row = with_known_keys("switch", entry, [one.name for one in fields(SwitchModel)])
     if missing := [key for key in ("name", "ports", "speed") if key not in row]:
         raise InputError(f"A switch has no {missing[0]}. Give it a name, ports and a speed.")
-    count, port = whole("ports", row["ports"]), prices.at(parse_bandwidth("speed", row["speed"]))
-    co_packaged = flag("co_packaged", row.get("co_packaged", False))
+    count, port = (
+        whole_number("ports", row["ports"]),
+        prices.at(parse_bandwidth("speed", row["speed"])),
+    )
+    co_packaged = true_or_false("co_packaged", row.get("co_packaged", False))
     dollars, watts = (
-        number(figure, row.get(figure, count * port.of_a_switch(figure, co_packaged)), most=1e18)
+        finite_number(
+            figure, row.get(figure, count * port.of_a_switch(figure, co_packaged)), most=1e18
+        )
         for figure in ("dollars", "watts")
     )
     slowest = parse_bandwidth("slowest", row["slowest"]) if "slowest" in row else 0.0
@@ -217,7 +222,7 @@ def _model(entry: object, prices: Prices) -> SwitchModel:
     source = str(row.get("source", _USERS_OWN))
     name = str(row["name"])
     most_links = (
-        whole("most_links", row["most_links"], least=count) if "most_links" in row else None
+        whole_number("most_links", row["most_links"], least=count) if "most_links" in row else None
     )
     return SwitchModel(
         name, count, port.speed, dollars, watts, source, family, co_packaged, slowest, most_links
@@ -243,7 +248,7 @@ def _repriced(model: SwitchModel, old: Prices, new: Prices) -> SwitchModel:
 def _with_cabling(prices: Prices, given: dict[str, Any]) -> Prices:
     """`false` turns breakout or the floor plan off."""
     changes: dict[str, Any] = {
-        key: number(key, given[key], most=1e12)
+        key: finite_number(key, given[key], most=1e12)
         for key in ("single_mode_factor", "fibre_dollars")
         if key in given
     }
@@ -257,20 +262,20 @@ def _with_cabling(prices: Prices, given: dict[str, Any]) -> Prices:
 
 def _floor(name: str, table: object) -> Floor:
     """What a table leaves out is as in the shop's plan."""
-    row = data_toml("shop_prices.toml")["floor"] | keyed(
+    row = data_toml("shop_prices.toml")["floor"] | with_known_keys(
         name, table, [one.name for one in fields(Floor)]
     )
     figures: dict[str, Any] = {
-        key: whole(key, value, most=10**9)
+        key: whole_number(key, value, most=10**9)
         if "_per_" in key
-        else number(key, value, least=0.01, most=1e6)
+        else finite_number(key, value, least=0.01, most=1e6)
         for key, value in row.items()
     }
     return Floor(**figures)
 
 
 def _changed_port(port: Port, row: Mapping[str, object]) -> Port:
-    changes: dict[str, Any] = {n: number(n, row[n], most=1e12) for n in _FIGURES if n in row}
+    changes: dict[str, Any] = {n: finite_number(n, row[n], most=1e12) for n in _FIGURES if n in row}
     sources = {"copper_source" if name.startswith("copper") else "source" for name in changes}
     changes |= {key: str(row.get(key, _USERS_OWN)) for key in sources}
     return replace(port, **changes)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from railsim._base.checks import number
+from railsim._base.checks import finite_number
 from railsim._base.resources import data_table
-from railsim._base.toml_files import keyed
+from railsim._base.toml_files import with_known_keys
 from railsim._base.units import DAY, parse_time
 from railsim.fabric import Cluster
 from railsim.reliability.blast import replacement_slowdown
@@ -49,9 +49,11 @@ class Fleet(NamedTuple):
         rows = data_table("failures.csv").to_dicts()
         rate = {row["part"]: row["failures"] / row["among"] / row["days"] / DAY for row in rows}
         repair = {row["part"]: row["repair_hours"] * 3600.0 for row in rows}
-        for part, given in keyed("rates", {} if rates is None else rates, rate).items():
-            rate[part] = number(f"rates[{part!r}]", given, most=1e6) / DAY
-        for part, given in keyed("repairs", {} if repairs is None else repairs, rate).items():
+        for part, given in with_known_keys("rates", {} if rates is None else rates, rate).items():
+            rate[part] = finite_number(f"rates[{part!r}]", given, most=1e6) / DAY
+        for part, given in with_known_keys(
+            "repairs", {} if repairs is None else repairs, rate
+        ).items():
             repair[part] = parse_time(f"repairs[{part!r}]", given)
         return Fleet(rate, repair)
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import flag, number, one_of, whole
+from railsim._base.checks import finite_number, one_of, true_or_false, whole_number
 from railsim._base.display import in_one_cell
 from railsim._base.errors import TooLargeError
-from railsim._base.progress import Progress, counted
+from railsim._base.progress import Progress, with_progress
 from railsim._base.units import DAY, parse_time
 from railsim.fabric import Cluster
 from railsim.reliability.hazards import Fleet, Hazard, hazards_of, stop_rate
@@ -59,15 +59,18 @@ def goodput(
         rates: failures a day of one part, for any of gpu, host, software, nic, link and switch.
         repairs: mean times to repair, for the same parts. The times have a long tail.
     """
-    duration = number("days", days, least=1e-6, most=36_500) * DAY
-    count, seed = whole("trials", trials, most=1_000_000), whole("seed", seed, least=0)
+    duration = finite_number("days", days, least=1e-6, most=36_500) * DAY
+    count, seed = (
+        whole_number("trials", trials, most=1_000_000),
+        whole_number("seed", seed, least=0),
+    )
     saving, restarting = parse_time("checkpoint", checkpoint), parse_time("restart", restart)
     between = None if interval is None else parse_time("interval", interval)
     policy, fleet = one_of("policy", policy, POLICIES), Fleet.checked(rates, repairs)
-    spare_domains = math.inf if spares is None else whole("spares", spares, least=0)
-    switches = whole("spare_switches", spare_switches, least=0)
+    spare_domains = math.inf if spares is None else whole_number("spares", spares, least=0)
+    switches = whole_number("spare_switches", spare_switches, least=0)
     step = train_step(cluster, model, plan)
-    hazards = hazards_of(cluster, step, fleet, policy, flag("recover", recover))
+    hazards = hazards_of(cluster, step, fleet, policy, true_or_false("recover", recover))
     _refuse_too_many(hazards, duration, count)
     if between is None:
         between = young_daly(sum(hazard.rate for hazard in hazards if hazard.stops), saving)
@@ -88,7 +91,7 @@ def goodput(
     states = _time_by_state(hazards, regime, min(count, _SURVEYED), seed)
     pileups = Pileups.timed(step, hazards, states, cluster, policy, recover, seed)
     rows = []
-    for which in counted(range(count), "trials"):
+    for which in with_progress(range(count), "trials"):
         sheet = trial(hazards, regime, pileups, np.random.default_rng([seed, which]))
         shares = {use: min(max(time / duration, 0.0), 1.0) for use, time in sheet.seconds.items()}
         rows.append({"trial": which, **shares, "stops": sheet.stops})
@@ -99,7 +102,7 @@ def _time_by_state(
     hazards: Sequence[Hazard], regime: Regime, trials: int, seed: int
 ) -> dict[State, float]:
     seconds: dict[State, float] = defaultdict(float)
-    for which in counted(range(trials), "trials"):
+    for which in with_progress(range(trials), "trials"):
         for time, damage, _ in spells(hazards, regime, np.random.default_rng([seed, which])):
             seconds[damage.state] += time
     return seconds

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from railsim._base.checks import instance
-from railsim._base.columns import Bools, sums
+from railsim._base.checks import instance_of
+from railsim._base.columns import Bools, sum_by_bin
 from railsim._base.display import Summarized
 from railsim._base.errors import InputError, NoRouteError
 from railsim._base.progress import Progress
@@ -47,7 +47,7 @@ def strike(
     All traffic stalls for `detection`, and then what is left goes by the surviving routes. The call
     fails and starts again if it loses a rank, or under `relay="nccl"` all the ports of a NIC.
     """
-    request = instance("result", result, Result, "rs.collective").request
+    request = instance_of("result", result, Result, "rs.collective").request
     before, after = request.cluster.fabric, check_cluster(damaged, "damaged").fabric
     if not np.array_equal(before.src, after.src) or not np.array_equal(before.dst, after.dst):
         raise InputError("damaged is another cluster. Make it from this one with fail or degrade.")
@@ -73,7 +73,8 @@ def _ports(result: Result, damaged: Cluster) -> tuple[Bools, Bools]:
     is_port = (fabric.src < fabric.n_gpus) & (fabric.zone == Zone.NETWORK)
     is_used, is_alive = carried + carried[fabric.reverse] > 0, fabric.bandwidth > 0
     lost, left = (
-        sums(fabric.src, is_port & some, fabric.n_nodes) for some in (is_used & ~is_alive, is_alive)
+        sum_by_bin(fabric.src, is_port & some, fabric.n_nodes)
+        for some in (is_used & ~is_alive, is_alive)
     )
     return lost > 0, left > 0
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from railsim._base.checks import instance, one_of
+from railsim._base.checks import instance_of, one_of
 from railsim._base.columns import Ints
 from railsim._base.errors import InputError
 from railsim._base.progress import Progress
@@ -44,7 +44,7 @@ def replace_failed(
     rail. `"drop_replica"` goes on with fewer data-parallel replicas and a smaller batch.
     """
     fabric, model = check_cluster(cluster).fabric, as_model(model)
-    check_plan(instance("plan", plan, Plan, "rs.Plan"), model, cluster.n_gpus)
+    check_plan(instance_of("plan", plan, Plan, "rs.Plan"), model, cluster.n_gpus)
     policy = one_of("policy", policy, POLICIES)
     as_built = replace(cluster, fabric=replace(fabric, gpu_speed=np.ones(cluster.n_gpus)))
     rank_map = map_ranks(as_built, plan)

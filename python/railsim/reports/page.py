@@ -13,8 +13,8 @@ from pathlib import Path
 import altair as alt
 import polars as pl
 
-from railsim._base.files import FilePath, write_whole
-from railsim._base.text import in_a_script, printable
+from railsim._base.files import FilePath, write_atomically
+from railsim._base.text import printable, safe_in_script
 from railsim.charts.converter import NoAddressSpaceError, converted
 from railsim.reports.blocks import Block, Table
 
@@ -50,7 +50,7 @@ for (const box of document.querySelectorAll(".chart")) {
 
 
 def write_page(path: FilePath, title: str, blocks: Iterable[Block]) -> Path:
-    return write_whole(path, page_html(title, blocks))
+    return write_atomically(path, page_html(title, blocks))
 
 
 def page_html(title: str, blocks: Iterable[Block]) -> str:
@@ -88,7 +88,7 @@ def _block_html(block: Block) -> str:
     if not isinstance(block, alt.TopLevelMixin):
         return block.html()
     with alt.data_transformers.enable("default", max_rows=None):
-        spec = in_a_script(json.dumps(block.to_dict()))
+        spec = safe_in_script(json.dumps(block.to_dict()))
     return f'<div class="chart"><script type="application/json">{spec}</script></div>'
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from railsim._base.files import FilePath
-from railsim._base.text import told_apart
+from railsim._base.text import made_unique
 from railsim._base.units import format_size, format_time
 from railsim.charts.replay import communication_chart, steps_chart
 from railsim.charts.runs import ops_chart
@@ -34,7 +34,7 @@ class Replay:
 
     @cached_property
     def names(self) -> list[str]:
-        return told_apart(run.cluster.name for run in self.runs)
+        return made_unique(run.cluster.name for run in self.runs)
 
     @property
     def title(self) -> str:

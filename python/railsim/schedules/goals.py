@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from railsim._base.columns import Floats, Ints, floats, ints, sums
+from railsim._base.columns import Floats, Ints, floats, ints, sum_by_bin
 from railsim.schedules.sends import regions
 
 OPERATIONS = (
@@ -95,7 +95,7 @@ def must_cross(op: str, side: Ints, root: int, shares: Floats | None) -> Floats:
     has_root = floats(np.arange(count) == side[root])
     if shares is not None:
         apart = shares * (side[:, None] != side)
-        return np.array([sums(side, apart.sum(axis=axis), count) for axis in (1, 0)])
+        return np.array([sum_by_bin(side, apart.sum(axis=axis), count) for axis in (1, 0)])
     leaves = floats(side != np.roll(side, -1))
     crossing = {
         "all_reduce": (np.ones(count),) * 2,
@@ -104,6 +104,6 @@ def must_cross(op: str, side: Ints, root: int, shares: Floats | None) -> Floats:
         "all_to_all": (ranks * held * (1 - held),) * 2,
         "broadcast": (has_root, 1 - has_root),
         "reduce": (1 - has_root, has_root),
-        "send_recv": (sums(side, leaves, count),) * 2,
+        "send_recv": (sum_by_bin(side, leaves, count),) * 2,
     }
     return np.array(crossing[op])

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import instance, one_of, whole
+from railsim._base.checks import instance_of, one_of, whole_number
 from railsim._base.columns import Floats, Ints
 from railsim._base.display import Summarized
 from railsim._base.errors import InputError
@@ -78,10 +78,13 @@ class Schedule(Summarized):
                 ranks and 16 chunks, rank 1's shard is chunks 2 and 3.
             name: what results call the algorithm.
         """
-        op, ranks = one_of("op", op, OPERATIONS), whole("ranks", ranks, least=2, most=MAX_GPUS)
-        root = whole("root", root, least=0, most=ranks - 1)
-        stage = stepped_sends(op, sends, ranks, whole("chunks", chunks, most=MAX_CHUNKS))
-        goal, name = partial(goal_of, op, ranks, root), instance("name", name, str, "quotes")
+        op, ranks = (
+            one_of("op", op, OPERATIONS),
+            whole_number("ranks", ranks, least=2, most=MAX_GPUS),
+        )
+        root = whole_number("root", root, least=0, most=ranks - 1)
+        stage = stepped_sends(op, sends, ranks, whole_number("chunks", chunks, most=MAX_CHUNKS))
+        goal, name = partial(goal_of, op, ranks, root), instance_of("name", name, str, "quotes")
         schedule = Schedule(op, name, ranks, root, (stage,), goal, frugal=False)
         schedule.verify()
         return schedule

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import table_with
+from railsim._base.checks import table_with_columns
 from railsim._base.columns import Ints, Ragged, ints
 from railsim._base.errors import InputError
 from railsim.schedules.goals import PAIRWISE
@@ -35,7 +35,7 @@ def stepped_sends(op: str, given: object, ranks: int, chunks: int) -> SteppedSen
             f"chunks={chunks} does not give each of the {ranks} ranks of an {op} whole chunks. "
             f"Use a multiple of {ranks}."
         )
-    table = table_with("sends", given, "step", "src", "dst", "chunk")
+    table = table_with_columns("sends", given, "step", "src", "dst", "chunk")
     if not 0 < table.height <= MAX_SENDS:
         raise InputError(f"sends has {table.height:,} rows. Use from 1 to {MAX_SENDS:,}.")
     step = np.unique(_column(table, "step", 2**62), return_inverse=True)[1]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from railsim._base.columns import Floats, Ints, Ragged, floats, ints, sums
+from railsim._base.columns import Floats, Ints, Ragged, floats, ints, sum_by_bin
 from railsim.fabric import Fabric
 from railsim.schedules.sends import Effect, Sends, areas
 from railsim.schedules.tasks import Tasks
@@ -115,17 +115,19 @@ class Ring(LockStep):
 
     def pattern(self) -> Flows:
         groups, area = self.groups, areas(self.pieces)
-        rows, following = groups.rows, groups.following
+        rows, following = groups.row_of_value, groups.next_in_row
         # A hop carries all the pieces but one: its receiver's own, or the sum its sender keeps.
-        weight = sums(rows, area, len(groups))[rows] - (area if self.reduces else area[following])
+        weight = sum_by_bin(rows, area, len(groups))[rows] - (
+            area if self.reduces else area[following]
+        )
         return lock_step(groups.values, groups.values[following], weight, self.steps)
 
     def to_sends(self) -> Sends:
         groups = self.groups
-        turns = groups.lengths[groups.rows] - 1
-        sends = Ragged.sized(np.repeat(np.arange(len(turns)), turns), turns)
-        sender, step = sends.values, sends.places
-        row, place = groups.rows[sender], groups.places[sender]
+        turns = groups.lengths[groups.row_of_value] - 1
+        sends = Ragged.from_lengths(np.repeat(np.arange(len(turns)), turns), turns)
+        sender, step = sends.values, sends.place_in_row
+        row, place = groups.row_of_value[sender], groups.place_in_row[sender]
         first, length = groups.offsets[row], groups.lengths[row]
         return Sends.of(
             groups.values[sender],

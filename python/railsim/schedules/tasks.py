@@ -74,7 +74,9 @@ class Tasks:
         first = np.arange(len(sizes))[:, None] * len(self)
 
         def tiled(rows: Ragged) -> Ragged:
-            return Ragged.sized((first + rows.values).ravel(), np.tile(rows.lengths, len(sizes)))
+            return Ragged.from_lengths(
+                (first + rows.values).ravel(), np.tile(rows.lengths, len(sizes))
+            )
 
         return Tasks(
             pattern=np.tile(self.pattern, len(sizes)),
@@ -95,7 +97,9 @@ class Tasks:
         """The same tasks, where each of `later` also waits for its `earlier` to arrive."""
         rows, values = (end.ravel() for end in np.broadcast_arrays(ints(later), ints(earlier)))
         old = self.after_arrived
-        after = Ragged.grouped(np.append(old.rows, rows), np.append(old.values, values), len(self))
+        after = Ragged.grouped(
+            np.append(old.row_of_value, rows), np.append(old.values, values), len(self)
+        )
         return replace(self, after_arrived=after)
 
     def enclosed(self) -> "Tasks":

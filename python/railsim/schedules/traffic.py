@@ -110,7 +110,7 @@ class Flows(_Routed):
         stride = len(self.size) if len(self.size) > 1 and not self.apart else 0
         size = np.tile(self.size, len(rows)) if stride else self.size
         copied = self._with_hops(lambda hops: _copies(hops, rows, np.arange(len(rows)) * stride))
-        return replace(copied, size=size, communicators=Ragged.of_matrix(rows))
+        return replace(copied, size=size, communicators=Ragged.from_matrix(rows))
 
     def onto_each(self, rows: Ints, owner: Ints) -> "Flows":
         """Copies of a lone flow, with a pattern number for each `owner` of rows, counted from 0.
@@ -169,7 +169,7 @@ class Exchange(_Routed):
     @staticmethod
     def of_matrix(shares: Floats) -> "Exchange":
         """One group of all the ranks, with these [src, dst] shares and none on the diagonal."""
-        return Exchange(Ragged.of([np.arange(len(shares))]), 1.0, shares)
+        return Exchange(Ragged.from_rows([np.arange(len(shares))]), 1.0, shares)
 
     @property
     def volume(self) -> float:
@@ -183,20 +183,22 @@ class Exchange(_Routed):
             places = self.shares.nonzero()
             src, dst = (members[:, place].ravel() for place in places)
             return src, dst, np.tile(self.shares[places] * self.size, len(members))
-        peers = self.groups.spans(self.groups.rows)
-        src, dst = self.groups.values[[peers.rows, peers.values]][:, peers.rows != peers.values]
+        peers = self.groups.positions_of(self.groups.row_of_value)
+        src, dst = self.groups.values[[peers.row_of_value, peers.values]][
+            :, peers.row_of_value != peers.values
+        ]
         return src, dst, np.full(len(src), self.size)
 
     def among(self, ranks: Ints) -> "Exchange":
         """The part of an exchange of all the ranks that stays among these."""
         shares = None if self.shares is None else self.shares[np.ix_(ranks, ranks)]
-        return replace(self, groups=Ragged.of([ranks]), shares=shares)
+        return replace(self, groups=Ragged.from_rows([ranks]), shares=shares)
 
     def onto(self, gpus: Ints) -> "Exchange":
         rows = np.atleast_2d(gpus)
         members = rows[:, self.groups.values].ravel()
-        groups = Ragged.sized(members, np.tile(self.groups.lengths, len(rows)))
-        communicators = Ragged.of_matrix(rows) if self.by_nccl else self.communicators
+        groups = Ragged.from_lengths(members, np.tile(self.groups.lengths, len(rows)))
+        communicators = Ragged.from_matrix(rows) if self.by_nccl else self.communicators
         return replace(self, groups=groups, communicators=communicators)
 
     def moved(self, to: Ints) -> "Exchange":

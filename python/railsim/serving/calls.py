@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from railsim._base.checks import whole
+from railsim._base.checks import whole_number
 from railsim._base.errors import InputError
 from railsim._base.progress import Progress
 from railsim._base.units import format_size
@@ -65,7 +65,7 @@ def serve(
     """
     cluster, model = check_cluster(cluster), as_model(model)
     settings, rates = Settings.checked(routing, seed), StatedRates.checked(speculation, prefix_hits)
-    clients = None if concurrency is None else whole("concurrency", concurrency, most=2**31)
+    clients = None if concurrency is None else whole_number("concurrency", concurrency, most=2**31)
     gpu_hour = GpuHour.checked(cluster, gpu_hour_dollars, prices)
     tokens_go = routing_of(model, skew=skew, limit=None, seed=settings.seed)
     inferences = inferences_of(cluster, model, check_deployment(deployment), tokens_go)

@@ -37,5 +37,7 @@ def _tidiest_first(cluster: Cluster, free: Ints, tp: int) -> Ints:
     width = largest_divisor(tp, cluster.domain.size)
     domain = cluster.fabric.domain_of[free]
     by_domain = Ragged.grouped(domain, free, domain.max() + 1)
-    in_whole_slices = by_domain.places < (by_domain.lengths // width * width)[by_domain.rows]
+    in_whole_slices = (
+        by_domain.place_in_row < (by_domain.lengths // width * width)[by_domain.row_of_value]
+    )
     return np.append(by_domain.values[in_whole_slices], by_domain.values[~in_whole_slices])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from railsim._base.checks import number
+from railsim._base.checks import finite_number
 from railsim.fabric import Cluster
 from railsim.pricing import PricesLike, load_prices
 from railsim.pricing.ownership import Ownership
@@ -17,7 +17,7 @@ class GpuHour:
 
     @staticmethod
     def checked(cluster: Cluster, dollars: float | None, prices: PricesLike) -> "GpuHour":
-        stated = None if dollars is None else number("gpu_hour_dollars", dollars, most=1e9)
+        stated = None if dollars is None else finite_number("gpu_hour_dollars", dollars, most=1e9)
         return GpuHour(cluster, stated, load_prices(prices))
 
     @cached_property

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import number, shown, table_with, whole
+from railsim._base.checks import finite_number, shown, table_with_columns, whole_number
 from railsim._base.columns import Floats, Ints, floats, ints
 from railsim._base.errors import InputError, TooLargeError
-from railsim._base.files import FilePath, located
+from railsim._base.files import FilePath, errors_located_at
 from railsim._base.units import parse_time
 from railsim.formats.request_tables import LENGTHS, MAX_REQUESTS, read_request_table
 from railsim.formats.time_columns import serial_date_notes
@@ -46,13 +46,16 @@ def request_mix(
         >>> rs.request_mix(count=3, input_tokens=100, spread=0)["input_tokens"].to_list()
         [100, 100, 100]
     """
-    count, spread = whole("count", count, most=MAX_REQUESTS), number("spread", spread, most=1)
+    count, spread = (
+        whole_number("count", count, most=MAX_REQUESTS),
+        finite_number("spread", spread, most=1),
+    )
     means = [
-        whole(name, mean, most=MAX_TOKENS // 2)
+        whole_number(name, mean, most=MAX_TOKENS // 2)
         for name, mean in zip(LENGTHS, (input_tokens, output_tokens), strict=True)
     ]
-    gap = 0.0 if rate is None else 1 / number("rate", rate, least=1e-4, most=1e12)
-    timing, *lengths = np.random.default_rng(whole("seed", seed, least=0)).spawn(3)
+    gap = 0.0 if rate is None else 1 / finite_number("rate", rate, least=1e-4, most=1e12)
+    timing, *lengths = np.random.default_rng(whole_number("seed", seed, least=0)).spawn(3)
     columns: dict[str, Floats | Ints] = {"arrival": poisson_arrivals(count, timing) * gap}
     for name, mean, random in zip(LENGTHS, means, lengths, strict=True):
         reach = min(int(mean * spread), mean - 1)
@@ -113,7 +116,7 @@ def check_requests(given: RequestsLike, *, needs_arrival: bool) -> Requests:
     if isinstance(given, str | os.PathLike):
         raw = Requests(*read_request_table(given), file=given)
     else:
-        raw = Requests(table_with("requests", given, *LENGTHS))
+        raw = Requests(table_with_columns("requests", given, *LENGTHS))
     table, place = raw.table, raw.place
     if table.is_empty():
         raise InputError("requests has no row. Draw some with rs.request_mix.")
@@ -146,7 +149,7 @@ def _arrivals(column: pl.Series, place: Callable[[int], str]) -> pl.Series:
         column = column.dt.total_microseconds() / 1e6
     seconds = _numbers(column).copy()
     for row in np.flatnonzero(~((seconds >= 0) & (seconds <= _LATEST))).tolist():
-        with located(place(row)):
+        with errors_located_at(place(row)):
             seconds[row] = parse_time("arrival", column[row])
     return pl.Series("arrival", seconds)
 

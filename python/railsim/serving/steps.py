@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from railsim._base.checks import number
+from railsim._base.checks import finite_number
 from railsim._base.columns import Floats, Ints, floats, ints
 from railsim._base.extension import core
 from railsim.llm.inference import Inference
@@ -30,8 +30,8 @@ class StatedRates:
     @staticmethod
     def checked(speculation: float, prefix_hits: float) -> "StatedRates":
         return StatedRates(
-            number("speculation", speculation, most=_MOST_DRAFTS),
-            number("prefix_hits", prefix_hits, most=1),
+            finite_number("speculation", speculation, most=_MOST_DRAFTS),
+            finite_number("prefix_hits", prefix_hits, most=1),
         )
 
     @property

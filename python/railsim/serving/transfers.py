@@ -34,8 +34,8 @@ def cache_sends(cluster: Cluster, senders: Ints, receivers: Ints) -> Ints:
         Ragged.grouped(rail[gpus], np.arange(len(gpus)), rail.max() + 1)
         for gpus in (receivers, senders)
     )
-    chosen, count = np.arange(len(senders)) % len(receivers), on_rail.lengths[sending.rows]
-    place = on_rail.offsets[sending.rows] + sending.places % np.maximum(count, 1)
+    chosen, count = np.arange(len(senders)) % len(receivers), on_rail.lengths[sending.row_of_value]
+    place = on_rail.offsets[sending.row_of_value] + sending.place_in_row % np.maximum(count, 1)
     chosen[sending.values[count > 0]] = on_rail.values[place[count > 0]]
     return np.column_stack([senders, receivers[chosen]])
 

@@ -62,10 +62,12 @@ def _phase(graph: SynthesisGraph, plan: Plan, sums: bool) -> _Phase:
     used, hop = np.unique(plan.hop[order], return_inverse=True)
     arcs = plan.arcs.take(used)
     if sums:
-        arcs = Ragged(arcs.values[arcs.offsets[arcs.rows + 1] - 1 - arcs.places], arcs.offsets)
+        arcs = Ragged(
+            arcs.values[arcs.offsets[arcs.row_of_value + 1] - 1 - arcs.place_in_row], arcs.offsets
+        )
 
     def waits(after: Ragged) -> Ints:
-        pairs = np.array([after.rows, after.values])
+        pairs = np.array([after.row_of_value, after.values])
         return len(hop) - 1 - pairs[::-1] if sums else pairs
 
     return _Phase(
@@ -87,7 +89,7 @@ def _in_turn(chunks: Chunks, summing: _Phase, spreading: _Phase) -> _Phase:
     first_copies = np.flatnonzero(spreading.src == chunks.origin[spreading.chunk])
     adds = Ragged.grouped(summing.chunk[last_adds], last_adds, len(chunks))
     awaited = adds.take(spreading.chunk[first_copies])
-    handover = np.array([first + first_copies[awaited.rows], awaited.values])
+    handover = np.array([first + first_copies[awaited.row_of_value], awaited.values])
     both = (summing.links, spreading.links)
     return _Phase(
         chunk=np.hstack([summing.chunk, spreading.chunk]),
@@ -95,7 +97,7 @@ def _in_turn(chunks: Chunks, summing: _Phase, spreading: _Phase) -> _Phase:
         dst=np.hstack([summing.dst, spreading.dst]),
         effect=np.hstack([summing.effect, spreading.effect]),
         hop=np.hstack([summing.hop, len(summing.links) + spreading.hop]),
-        links=Ragged.sized(
+        links=Ragged.from_lengths(
             np.hstack([h.values for h in both]), np.hstack([h.lengths for h in both])
         ),
         after_sent=np.hstack([summing.after_sent, first + spreading.after_sent]),

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike
 
-from railsim._base.checks import one_of, shown, whole
+from railsim._base.checks import one_of, shown, whole_number
 from railsim._base.errors import InputError, NoRouteError, TooLargeError
 from railsim._base.progress import Progress
 from railsim._base.units import parse_time
@@ -56,8 +56,8 @@ def synthesize(
     request, method = _request(cluster, op, size, ranks, root), one_of("method", method, METHODS)
     if (seconds := parse_time("time_limit", time_limit)) == 0:
         raise InputError(f"{shown('time_limit', time_limit)} leaves no time. Use seconds above 0.")
-    count = None if chunks is None else whole("chunks", chunks)
-    search = Search(request, seconds, count, whole("seed", seed, least=0, most=2**64 - 1))
+    count = None if chunks is None else whole_number("chunks", chunks)
+    search = Search(request, seconds, count, whole_number("seed", seed, least=0, most=2**64 - 1))
     try:
         note = _hold(search, method)
     except CutOffError as error:

@@ -57,11 +57,13 @@ def cut(request: Request, per_shard: int) -> Chunks:
     origin, wanted, region = _shards(request)
     area = areas(region)
     counts = ints(np.ceil(per_shard * area / area.max() * (1 - 1e-9))).clip(1)
-    pieces = Ragged.sized(np.repeat(np.arange(len(counts)), counts), counts)
+    pieces = Ragged.from_lengths(np.repeat(np.arange(len(counts)), counts), counts)
     shard, count = pieces.values, counts[pieces.values]
     u0, u1, v0, v1 = region[shard].T
-    turn = floats(pieces.places / count)
-    cuts = regions(u0, u1, v0 + (v1 - v0) * turn, v0 + (v1 - v0) * (pieces.places + 1) / count)
+    turn = floats(pieces.place_in_row / count)
+    cuts = regions(
+        u0, u1, v0 + (v1 - v0) * turn, v0 + (v1 - v0) * (pieces.place_in_row + 1) / count
+    )
     # A collective of no bytes is planned as one of a single byte.
     size = np.maximum(area[shard] / count * max(request.size, 1.0), 1e-30)
     return Chunks(per_shard, origin[shard], wanted.take(shard), cuts, size, turn)
@@ -73,13 +75,13 @@ def _shards(request: Request) -> tuple[Ints, Ragged, Floats]:
     if request.shares is not None:
         src, dst = np.nonzero(request.shares)
         region = matrix_regions(request.shares)[src * count + dst]
-        return src, Ragged.of_matrix(dst[:, None]), region
+        return src, Ragged.from_matrix(dst[:, None]), region
     if request.op == "send_recv":
-        return ranks, Ragged.of_matrix((ranks[:, None] + 1) % count), regions(ranks, ranks + 1)
+        return ranks, Ragged.from_matrix((ranks[:, None] + 1) % count), regions(ranks, ranks + 1)
     if request.op in ("broadcast", "reduce"):
-        return ints([request.root]), Ragged.of([np.delete(ranks, request.root)]), regions()
+        return ints([request.root]), Ragged.from_rows([np.delete(ranks, request.root)]), regions()
     src, dst = np.nonzero(ranks[:, None] != ranks)
     if request.op == "all_to_all":
         region = regions(src, src + 1, dst / count, (dst + 1) / count)
-        return src, Ragged.of_matrix(dst[:, None]), region
-    return ranks, Ragged.of_matrix(dst.reshape(count, -1)), bands(count)
+        return src, Ragged.from_matrix(dst[:, None]), region
+    return ranks, Ragged.from_matrix(dst.reshape(count, -1)), bands(count)

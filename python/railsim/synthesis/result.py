@@ -56,7 +56,7 @@ class Synthesis(Result):
         paths = stage.paths
         # The first task only marks the start of the schedule.
         times = self.run.task_times().slice(1, len(stage.src))
-        links = pl.DataFrame({"hop": paths.links.rows, "link": paths.links.values})
+        links = pl.DataFrame({"hop": paths.links.row_of_value, "link": paths.links.values})
         of_hop = links.group_by("hop", maintain_order=True).agg("link")["link"]
         return pl.DataFrame(
             {

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from railsim._base.columns import Floats, Ints, Ragged, sums
+from railsim._base.columns import Floats, Ints, Ragged, sum_by_bin
 from railsim._base.errors import ScheduleError
 from railsim.fabric import Fabric
 from railsim.schedules.send_graph import SendGraph, flows_between
@@ -33,7 +33,7 @@ class Paths:
         )
 
     def pattern(self) -> Flows:
-        pins = Pins(self.links.rows, self.links.values, np.ones(len(self.links.values)))
+        pins = Pins(self.links.row_of_value, self.links.values, np.ones(len(self.links.values)))
         return Flows(np.ones(len(self.links)), pins=pins, apart=True)
 
 
@@ -72,8 +72,8 @@ class Synthesized(SendGraph):
     def check(self) -> None:
         """Raises `ScheduleError` unless it is right in any order that it can be played in."""
         for waits in (self.after_sent, self.after_arrived):
-            if (late := np.flatnonzero(waits.values >= waits.rows)).size:
-                step, awaited = waits.rows[late[0]], waits.values[late[0]]
+            if (late := np.flatnonzero(waits.values >= waits.row_of_value)).size:
+                step, awaited = waits.row_of_value[late[0]], waits.values[late[0]]
                 raise ScheduleError(
                     f"The schedule is wrong: step {step} waits for step {awaited}, which does not "
                     "come before it, so it may deadlock."
@@ -96,9 +96,9 @@ class Synthesized(SendGraph):
         brings = target + copies
         count = np.bincount(brings, minlength=2 * len(ends))
         needs = source + (copies & (count[source + 1] > 0))
-        pairs = np.sort(waits.rows * len(needs) + waits.values)
+        pairs = np.sort(waits.row_of_value * len(needs) + waits.values)
         step, awaited = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], len(needs))
-        covered = sums(step, 1.0 * (brings[awaited] == needs[step]), len(needs))
+        covered = sum_by_bin(step, 1.0 * (brings[awaited] == needs[step]), len(needs))
         if (hasty := np.flatnonzero(covered < count[needs])).size:
             first = hasty[0]
             raise ScheduleError(

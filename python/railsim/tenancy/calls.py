@@ -1,6 +1,6 @@
 """`tenants`."""
 
-from railsim._base.checks import number, one_of
+from railsim._base.checks import finite_number, one_of
 from railsim.fabric import Cluster, check_cluster
 from railsim.pricing import PricesLike, load_prices
 from railsim.tenancy.jobs import Jobs, JobsLike, check_jobs
@@ -45,7 +45,10 @@ def tenants(
             send straight to each expert, across rails.
     """
     cluster, settings = check_cluster(cluster), Settings.checked(routing, seed)
-    placement, retime = one_of("placement", placement, PLACEMENTS), number("retime", retime, most=1)
+    placement, retime = (
+        one_of("placement", placement, PLACEMENTS),
+        finite_number("retime", retime, most=1),
+    )
     priced, checked = load_prices(prices), check_jobs(jobs, cluster.n_gpus).with_deepep(deepep)
     sites = Sites(cluster, settings, Reference.of(reference, cluster))
     return played(cluster, checked, sites, placement, settings.seed, retime, priced)

@@ -8,7 +8,15 @@ from typing import Any, TypeVar
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import at_most, instance, is_list, one_of, shown, table_with, whole
+from railsim._base.checks import (
+    bounded_list,
+    instance_of,
+    is_list,
+    one_of,
+    shown,
+    table_with_columns,
+    whole_number,
+)
 from railsim._base.columns import Floats, Ints, floats
 from railsim._base.errors import InputError, TooLargeError
 from railsim._base.files import FilePath
@@ -126,8 +134,8 @@ def _table_of(given: object) -> tuple[pl.DataFrame, Callable[[int], str], tuple[
         table, lines, notes = read_job_table(given)
         return table, lambda row: f"{given}, line {lines[row]}", notes
     if is_list(given) and not isinstance(given, pl.DataFrame | pl.LazyFrame):
-        given = _from_rows(at_most("jobs", given, MAX_JOBS + 1))
-    table = table_with("jobs", given, "arrival", "duration")
+        given = _from_rows(bounded_list("jobs", given, MAX_JOBS + 1))
+    table = table_with_columns("jobs", given, "arrival", "duration")
     arrival, kind = pl.col("arrival"), table["arrival"].dtype
     table = table.with_columns(
         arrival - arrival.min() if kind in (pl.Datetime, pl.Date) else arrival
@@ -138,7 +146,7 @@ def _table_of(given: object) -> tuple[pl.DataFrame, Callable[[int], str], tuple[
 
 def _from_rows(rows: list[Any]) -> pl.DataFrame:
     for row in rows:
-        instance("a job", row, Mapping, "{'arrival': 0, 'gpus': 8, 'duration': '1h'}")  # type: ignore[type-abstract]
+        instance_of("a job", row, Mapping, "{'arrival': 0, 'gpus': 8, 'duration': '1h'}")  # type: ignore[type-abstract]
     names = dict.fromkeys(["arrival", "duration", *(name for row in rows for name in row)])
     return pl.DataFrame(
         [
@@ -163,15 +171,15 @@ def _program(most_gpus: int, kind: Any, gpus: Any, model: Any, plan: Any, worklo
     if plan is not None:
         if model is None:
             raise InputError("It has a plan and no model. Give both.")
-        own_gpus = instance("plan", plan, Plan, "rs.Plan").n_gpus
+        own_gpus = instance_of("plan", plan, Plan, "rs.Plan").n_gpus
         check_plan(plan, model, own_gpus)
     if workload is not None:
         if model is not None:
             raise InputError("It has both a model and a workload. Give one of them.")
-        if not 0 < len(instance("workload", workload, Workload, "rs.Workload")) <= MAX_OPS_A_JOB:
+        if not 0 < len(instance_of("workload", workload, Workload, "rs.Workload")) <= MAX_OPS_A_JOB:
             raise InputError(f"Its workload has {len(workload):,} ops. Use 1 to {MAX_OPS_A_JOB:,}.")
         own_gpus = len(workload.columns().gpus)
-    count = whole("gpus", own_gpus if gpus is None else gpus)
+    count = whole_number("gpus", own_gpus if gpus is None else gpus)
     if count != (own_gpus or count):
         raise InputError(
             f"gpus={count}, and its plan or workload uses {own_gpus}. Make them agree."

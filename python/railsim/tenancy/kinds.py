@@ -2,7 +2,7 @@
 
 import math
 
-from railsim._base.divisors import power_of_two_in
+from railsim._base.divisors import floor_power_of_two
 from railsim.llm.deployment import Deployment, ServingDispatch
 from railsim.llm.model import Model, model
 from railsim.llm.plan import Plan
@@ -39,7 +39,7 @@ def usual_decode_pool(shape: Model, gpus: int, domain_size: int, deepep: str) ->
     """It has up to half of a serving job's GPUs. The rest prefill."""
     half = (gpus + 1) // 2
     if shape.experts:
-        tp = power_of_two_in(min(_MOST_EP, half, shape.experts))
+        tp = floor_power_of_two(min(_MOST_EP, half, shape.experts))
         return Deployment(tp=tp, attention_dp=True, replicas=half // tp, dispatch=DEEPEP[deepep])
     tp = math.gcd(_MOST_TP, half, domain_size, shape.kv_heads)
     return Deployment(tp=tp, replicas=half // tp)

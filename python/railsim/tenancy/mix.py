@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import number, shown, whole
+from railsim._base.checks import finite_number, shown, whole_number
 from railsim._base.columns import Floats, Ints, floats
 from railsim._base.errors import InputError, TooLargeError
 from railsim._base.resources import data_table
-from railsim._base.toml_files import keyed
+from railsim._base.toml_files import with_known_keys
 from railsim._base.units import DAY
 from railsim.formats.job_tables import MAX_JOBS
 from railsim.hardware.catalogue import MAX_GPUS
@@ -59,11 +59,11 @@ def job_mix(
         smallest, largest: in GPUs. By default up to 1,024, or half of a smaller cluster.
     """
     gpus, seconds = (
-        whole("gpus", gpus, most=MAX_GPUS),
-        number("days", days, least=1e-3, most=36_500) * DAY,
+        whole_number("gpus", gpus, most=MAX_GPUS),
+        finite_number("days", days, least=1e-3, most=36_500) * DAY,
     )
-    work = number("load", load, positive=True, most=100) * gpus * seconds
-    random, shares = np.random.default_rng(whole("seed", seed, least=0)), _shares_of(kinds)
+    work = finite_number("load", load, positive=True, most=100) * gpus * seconds
+    random, shares = np.random.default_rng(whole_number("seed", seed, least=0)), _shares_of(kinds)
     law, sizes = _fitted(), _sizes(gpus, smallest, largest)
     chances = _chances(sizes, law.rarity)
 
@@ -102,17 +102,19 @@ def _wrapped(jobs: pl.DataFrame, seconds: float) -> pl.DataFrame:
 
 
 def _shares_of(kinds: Mapping[str, float] | None) -> Floats:
-    given = _SHARES if kinds is None else keyed("kinds", kinds, KINDS)
-    shares = floats([number(f"kinds[{kind!r}]", given.get(kind, 0), most=1e18) for kind in KINDS])
+    given = _SHARES if kinds is None else with_known_keys("kinds", kinds, KINDS)
+    shares = floats(
+        [finite_number(f"kinds[{kind!r}]", given.get(kind, 0), most=1e18) for kind in KINDS]
+    )
     if not shares.any():
         raise InputError(f"{shown('kinds', kinds)} gives no kind a share. Use {_SHARES}.")
     return floats(shares / shares.sum())
 
 
 def _sizes(gpus: int, smallest: int, largest: int | None) -> Ints:
-    least = whole("smallest", smallest, most=gpus)
+    least = whole_number("smallest", smallest, most=gpus)
     usual = max(min(data_table("job_statistics.csv")["most_gpus"][0], gpus // 2), least)
-    most = usual if largest is None else whole("largest", largest, least=least, most=gpus)
+    most = usual if largest is None else whole_number("largest", largest, least=least, most=gpus)
     powers = 2 ** np.arange(most.bit_length())
     return powers[powers >= least] if powers[-1] >= least else np.array([least])
 

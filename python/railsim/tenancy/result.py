@@ -48,8 +48,12 @@ class Tenancy(Summarized):
         start, finish = (
             pl.Series(times, nan_to_null=True) for times in (history.start, history.finish)
         )
-        held = Ragged.of(history.gpus.get(job, ()) for job in range(table.height))
-        gpus = pl.DataFrame({"row": held.rows, "ranks": held.values}).group_by("row").agg("ranks")
+        held = Ragged.from_rows(history.gpus.get(job, ()) for job in range(table.height))
+        gpus = (
+            pl.DataFrame({"row": held.row_of_value, "ranks": held.values})
+            .group_by("row")
+            .agg("ranks")
+        )
         rows = pl.DataFrame({"row": np.arange(table.height)})
         return table.with_columns(start=start, finish=finish).with_columns(
             wait=pl.col("start") - pl.col("arrival"),

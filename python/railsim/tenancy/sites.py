@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from railsim._base.columns import Ints, sums
+from railsim._base.columns import Ints, sum_by_bin
 from railsim._base.errors import NoRouteError
 from railsim.fabric import Cluster
 from railsim.tenancy.jobs import Program
@@ -66,7 +66,7 @@ class Sites:
         self._routeless: LRUCache[Hashable, bool] = LRUCache(_MAX_REMEMBERED)
         self._serving: LRUCache[Hashable, Ops] = LRUCache(_MAX_LOOPS)
         fabric = cluster.fabric
-        ports = sums(fabric.src, fabric.bandwidth * fabric.is_outside, fabric.n_nodes)
+        ports = sum_by_bin(fabric.src, fabric.bandwidth * fabric.is_outside, fabric.n_nodes)
         self._cut_off = np.flatnonzero((ports[fabric.gateway] == 0) & fabric.is_outside.any())
         is_harmed = (fabric.bandwidth != fabric.nominal) & ~fabric.is_outside
         harmed = np.minimum(fabric.src, fabric.dst)[is_harmed]

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from railsim._base.checks import whole
+from railsim._base.checks import whole_number
 from railsim._base.columns import Ints, Ragged, ints
 from railsim._base.errors import InputError
 from railsim.formats.traces.rank import Group, RankTrace
@@ -35,7 +35,7 @@ class Layout:
             return Layout(world, ranks)
         stride, width = _replicas(traces, world)
         layout = Layout(world, ranks, stride, width, dp)
-        whole(f"the GPUs of dp={dp}", layout.world, most=MAX_GPUS)
+        whole_number(f"the GPUs of dp={dp}", layout.world, most=MAX_GPUS)
         if width == 1 < dp:
             raise InputError(
                 f"dp={dp} needs a trace that sums gradients, and this one has a single replica. "

@@ -144,7 +144,7 @@ class _Merger:
         op_of = np.append(self._op_of, count + np.arange(added.shape[1]))
         sends, nodes = ints(self._follows).reshape(-1, 2).T
         shared = Ragged.grouped(self._waits[0], self._waits[1], count).take(nodes)
-        waits = np.hstack([self._waits, [sends[shared.rows], shared.values]])
+        waits = np.hstack([self._waits, [sends[shared.row_of_value], shared.values]])
         waits = op_of[np.hstack([waits, self._awaiting_sends(waits, len(op_of))])]
         waits = waits[:, (waits >= 0).all(axis=0)]
         self._refuse_a_deadlock(in_a_cycle(waits, len(op_of)) - count)
@@ -176,7 +176,7 @@ class _Merger:
             return arrivals
         nodes, sends = arrivals[:, is_held]
         released = Ragged.grouped(waits[1], waits[0], count).take(nodes)
-        return np.hstack([arrivals[:, ~is_held], [released.values, sends[released.rows]]])
+        return np.hstack([arrivals[:, ~is_held], [released.values, sends[released.row_of_value]]])
 
     def _operation(self, parts: list[Part], ranks: int) -> tuple[Operation, float]:
         message = parts[0].message

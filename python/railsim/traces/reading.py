@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from railsim._base.checks import whole
+from railsim._base.checks import whole_number
 from railsim._base.errors import InputError
-from railsim._base.files import FilePath, as_path, located
+from railsim._base.files import FilePath, as_path, errors_located_at
 from railsim._base.progress import Progress
 from railsim.formats.traces.rank import RECV, RankTrace
 from railsim.formats.traces.simai import read_simai
@@ -49,19 +49,19 @@ def read_trace(path: FilePath, *, dp: int | None = None) -> Trace:
     from railsim.traces.chakra.reader import ChakraFiles
     from railsim.traces.kineto import read_kineto
 
-    where, dp = as_path(path), None if dp is None else whole("dp", dp, most=MAX_GPUS)
+    where, dp = as_path(path), None if dp is None else whole_number("dp", dp, most=MAX_GPUS)
     name = _ENDINGS.sub("", where.resolve().name) or "trace"
     traces: list[RankTrace] = []
     chakra, nodes = ChakraFiles(), 0
     for source in sources(where):
-        with located(source.path):
+        with errors_located_at(source.path):
             if source.kind in (CHAKRA, GROUPS):
                 chakra.add(source)
             elif trace := read_kineto(source) if source.kind == KINETO else read_simai(source, dp):
                 traces.append(trace)
                 refuse_too_many(nodes := nodes + len(trace.seconds), "Use fewer ranks or steps.")
         del source  # The next file may be as large.
-    with located(where):
+    with errors_located_at(where):
         if own := chakra.as_written(name, dp):
             return own
         return _joined(name, traces or chakra.traces(), dp)
@@ -120,7 +120,7 @@ def _world(traces: list[RankTrace], dp: int | None) -> tuple[int, list[str]]:
         if named > world:
             raise InputError(f"{file} is of {world} ranks, and rank {named - 1} is named.")
         return world, []
-    whole("the number of ranks", named, most=MAX_GPUS)
+    whole_number("the number of ranks", named, most=MAX_GPUS)
     is_alone = len(traces) == 1 and any(not one.group.ranks for one in traces[0].messages)
     if not is_alone:
         return named, []

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import instance
+from railsim._base.checks import instance_of
 from railsim._base.columns import Floats, Ints, floats
 from railsim._base.errors import InputError
 from railsim._base.units import format_time
@@ -78,7 +78,7 @@ class Trace(Workload):
         Kernels whose sizes the trace lacks have rows such as "DeepEP dispatch", with no `bytes`.
         Their `time` is the recorded one on every network.
         """
-        played = instance("run", run, Run, "rs.simulate").workloads
+        played = instance_of("run", run, Run, "rs.simulate").workloads
         if len(played) != 1 or len(ops := played[0]) != len(self._recording.seconds):
             raise InputError(f"run is not a run of {self.name} alone. Use rs.simulate on it.")
         gpus = self._recording.gpus
@@ -92,7 +92,7 @@ class Trace(Workload):
 
     def _rows_of(self, gpu: int, ops: Ops, run: Run) -> list[tuple[str | float, ...]]:
         named = ops.gpus_by_call
-        is_own = np.isin(ops.call, named.rows[named.values == gpu])
+        is_own = np.isin(ops.call, named.row_of_value[named.values == gpu])
         is_idle = np.isin(ops.tags, (HOST, GAP, WAIT, AS_RECORDED))[ops.tag]
         unsized = np.array([unsized_kind(tag) or "" for tag in ops.tags])
         communicates = ~ops.computes | (unsized != "")[ops.tag]

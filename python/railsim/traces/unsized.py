@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from railsim._base.columns import sums
+from railsim._base.columns import sum_by_bin
 from railsim._base.units import format_time
 from railsim.formats.traces.rank import RankTrace, unsized_kind
 
@@ -11,7 +11,7 @@ def unsized_notes(traces: list[RankTrace], span: float | None) -> list[str]:
     """A note for each library, with the mean of the ranks. `span` is the time of all steps."""
     by_library: dict[str, float] = defaultdict(float)
     for trace in traces:
-        totals = sums(trace.tag, trace.seconds, len(trace.tags))
+        totals = sum_by_bin(trace.tag, trace.seconds, len(trace.tags))
         for tag, seconds in zip(trace.tags, totals.tolist(), strict=True):
             if kind := unsized_kind(tag):
                 by_library[kind.split()[0]] += seconds / len(traces)

@@ -9,7 +9,7 @@ import polars as pl
 
 from railsim import hardware
 from railsim._base.display import in_one_cell
-from railsim._base.divisors import divisors, either_side
+from railsim._base.divisors import divisors, nearest_options
 from railsim._base.errors import InputError
 from railsim._base.progress import Progress
 from railsim._base.units import format_bandwidth, format_gigabits
@@ -80,7 +80,7 @@ def _of_the_plan(model: Model, plan: Plan, cluster: Cluster) -> Iterator[Change]
         "microbatch": _halved_and_doubled(plan.microbatch),
         "ep": _halved_and_doubled(plan.ep) if model.experts else [],
         "etp": _halved_and_doubled(plan.etp) if plan.etp else [],
-        "interleave": either_side(chunks, plan.interleave),
+        "interleave": nearest_options(chunks, plan.interleave),
         "recompute": RECOMPUTE,
         "sequence_parallel": [True] if plan.tp > 1 else [],
         "zero": range(4) if plan.dp * plan.cp > 1 else [],

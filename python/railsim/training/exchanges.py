@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from railsim._base.checks import one_of, whole
+from railsim._base.checks import one_of, whole_number
 from railsim._base.columns import Ints
 from railsim._base.errors import InputError, NoRouteError
 from railsim.collectives.deepep import MEASURED, MODES, algorithm_of, deepep_of
@@ -56,7 +56,7 @@ def expert_exchange(
     dispatch = dispatch_of(tokens_go, len(gpus), MODES[mode])
     grid = RankGrid.of(cluster, gpus)
     operation = dispatch.operations(grid, model.top_k)[op]
-    numbers = whole("tokens", tokens, most=2**40) * model.top_k * model.hidden
+    numbers = whole_number("tokens", tokens, most=2**40) * model.top_k * model.hidden
     request = Request(cluster, operation, numbers * (FP8_WITH_SCALES if is_narrow else 2.0), gpus)
     if request.spans_partitions:
         raise InputError("DeepEP runs within one vendor's GPUs. Name ranks of one part.")

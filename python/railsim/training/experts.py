@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from railsim._base.checks import number, one_of, whole
-from railsim._base.columns import Floats, floats, sums
+from railsim._base.checks import finite_number, one_of, whole_number
+from railsim._base.columns import Floats, floats, sum_by_bin
 from railsim._base.errors import InputError
 from railsim.collectives.algorithms.all_to_all import relays
 from railsim.collectives.algorithms.operation import Operation
@@ -53,8 +53,8 @@ class Dispatch:
             for part in (by_domain, parts)
         )
         across = rank[:, None] * ep + landing[:, domains.values[domains.offsets[:-1]]]
-        hops = sums(across.ravel(), to_domain.ravel(), ep**2)
-        hops += sums((landing * ep + rank).ravel(), to_gpu.ravel(), ep**2)
+        hops = sum_by_bin(across.ravel(), to_domain.ravel(), ep**2)
+        hops += sum_by_bin((landing * ep + rank).ravel(), to_gpu.ravel(), ep**2)
         return hops.reshape(ep, ep)
 
 
@@ -104,10 +104,10 @@ class ExpertOptions:
 
 
 def routing_of(model: Model, *, skew: float, limit: int | None, seed: int) -> Routing:
-    limit = None if limit is None else whole("domains_per_token", limit)
+    limit = None if limit is None else whole_number("domains_per_token", limit)
     has_groups = model.expert_groups and not limit
     groups = (model.groups_per_token, model.expert_groups) if has_groups else None
-    if not (skew := number("skew", skew, most=10)) or not model.experts:
+    if not (skew := finite_number("skew", skew, most=10)) or not model.experts:
         return Routing(None, limit, groups)
     popularity = np.random.default_rng(seed).lognormal(sigma=skew, size=model.experts)
     return Routing(tuple(popularity / popularity.mean()), limit, groups)

@@ -62,13 +62,13 @@ class PassActions(NamedTuple):
         fields = zip(*(action for actions in passes for action in actions), strict=True)
         columns = ([np.broadcast_to(np.ravel(value), shape) for value in field] for field in fields)
         return PassActions(
-            Ragged.sized(np.arange(sum(lengths)), lengths), [*map(np.array, columns)]
+            Ragged.from_lengths(np.arange(sum(lengths)), lengths), [*map(np.array, columns)]
         )
 
     def count_ops(self, replicas: Job) -> int:
         """About how many ops one microbatch takes."""
         own = 1 + (self.columns[_Action._fields.index("partner_call")][:, 0] != NONE)
-        by_kind = np.bincount(self.rows.rows, own).reshape(-1, len(Blocks._fields))
+        by_kind = np.bincount(self.rows.row_of_value, own).reshape(-1, len(Blocks._fields))
         plan, kinds = replicas.plan, block_kinds(replicas.model)
         usual = _PAIRED if "ep" in plan.overlap else 0
         by_kind = by_kind[usual : usual + 2].sum(axis=0)
@@ -99,16 +99,16 @@ class Pipeline:
         plan = replicas.plan
         order = plan.pipeline.order(plan.pp, plan.interleave, microbatches)
         forward = blocks_by_chunk(replicas.model, plan)
-        backward = forward.offsets[forward.rows + 1] - 1 - forward.places
-        ways = Ragged.sized(np.append(forward.values, backward), np.tile(forward.lengths, 2))
+        backward = forward.offsets[forward.row_of_value + 1] - 1 - forward.place_in_row
+        ways = Ragged.from_lengths(np.append(forward.values, backward), np.tile(forward.lengths, 2))
         visits = ways.take(order.chunk + len(forward) * (order.action != FORWARD))
         paired = _PAIRED * order.is_paired if "ep" in plan.overlap else 0
         sort = np.select(
             [order.action == WEIGHTS, order.defers], [_WEIGHTS, _INPUTS], order.action + paired
         )
         kinds = block_kinds(replicas.model)[visits.values]
-        actions = pass_actions.rows.take(sort[visits.rows] * len(Blocks._fields) + kinds)
-        stage = order.stage[visits.rows][actions.rows]
+        actions = pass_actions.rows.take(sort[visits.row_of_value] * len(Blocks._fields) + kinds)
+        stage = order.stage[visits.row_of_value][actions.row_of_value]
         fields = [
             np.ravel(field)[actions.values * plan.pp + stage] for field in pass_actions.columns
         ]
@@ -122,7 +122,7 @@ class Pipeline:
     @cached_property
     def stage(self) -> Ints:
         """The stage of each visit."""
-        return self.order.stage[self.visits.rows]
+        return self.order.stage[self.visits.row_of_value]
 
     @property
     def heads(self) -> Ints:
@@ -162,7 +162,7 @@ class Pipeline:
         """The next all-to-all on each visit's stage, or `NONE`."""
         places = np.flatnonzero(self.exchanges != NONE)
         following = np.searchsorted(places, self.ops.offsets[visits + 1])
-        stage = np.append(self.stage[self.ops.rows[places]], -1)[following]
+        stage = np.append(self.stage[self.ops.row_of_value[places]], -1)[following]
         found = np.append(self.exchanges[places], NONE)[following]
         return np.where(stage == self.stage[visits], found, NONE)
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from railsim._base.columns import Floats, Ints, floats, sums
+from railsim._base.columns import Floats, Ints, floats, sum_by_bin
 from railsim.llm.pipeline import ACTIONS
 from railsim.training.analytic.step_time import PARTS
 from railsim.training.dag import NONE
@@ -32,12 +32,12 @@ class PlayedStep:
         """The seconds of each of `PARTS`, as the busiest stage spends them."""
         pipeline, start, finish = self._slowest, self.run.start, self.run.finish
         ops, partners, ends = pipeline.ops.values, pipeline.partners, self._ends(pipeline)
-        stage = pipeline.stage[pipeline.ops.rows]
-        own = stage == sums(stage, ends - start[ops], 0).argmax()
+        stage = pipeline.stage[pipeline.ops.row_of_value]
+        own = stage == sum_by_bin(stage, ends - start[ops], 0).argmax()
         ops, partners, own_ends = ops[own], partners[own], ends[own]
         part = _PART_OF_TAG[self.step.ops.tag]
-        spent = sums(part[ops], finish[ops] - start[ops], len(PARTS))
-        spent += sums(part[partners], own_ends - finish[ops], len(PARTS))
+        spent = sum_by_bin(part[ops], finish[ops] - start[ops], len(PARTS))
+        spent += sum_by_bin(part[partners], own_ends - finish[ops], len(PARTS))
         parts = dict(zip(PARTS, spent.tolist(), strict=True))
 
         # Until the first stage starts, and once the last has ended, only weights can be moving.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import instance, one_of
+from railsim._base.checks import instance_of, one_of
 from railsim._base.columns import Ints
 from railsim._base.display import Summarized
 from railsim._base.errors import InputError
@@ -227,7 +227,7 @@ def train_step(
             "torch_gloo" carries all of a mixed cluster's traffic, within its partitions too.
     """
     cluster, model = check_cluster(cluster), as_model(model)
-    check_plan(instance("plan", plan, Plan, "rs.Plan"), model, cluster.n_gpus)
+    check_plan(instance_of("plan", plan, Plan, "rs.Plan"), model, cluster.n_gpus)
     method = one_of("method", method, METHODS)
     settings = Settings.checked(routing, seed, tolerance=tolerance)
     experts = ExpertOptions.checked(

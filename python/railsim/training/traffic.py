@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from railsim._base.columns import Floats, Ints, floats, sums
+from railsim._base.columns import Floats, Ints, floats, sum_by_bin
 from railsim._base.errors import InputError
 from railsim.collectives.algorithms import ALGORITHMS
 from railsim.collectives.rank_grid import RankGrid
@@ -28,7 +28,7 @@ def traffic_table(job: Job) -> pl.DataFrame:
     """
     step, repeats = StepWriter(job).in_brief()
     ops = step.ops
-    moved = sums(ops.call, ops.amount * repeats * ~ops.computes, len(ops.calls))
+    moved = sum_by_bin(ops.call, ops.amount * repeats * ~ops.computes, len(ops.calls))
     tag = np.zeros(len(ops.calls), np.int64)
     tag[ops.call] = ops.tag
     tables = [pl.DataFrame(schema=_SCHEMA)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from railsim._base.columns import Floats, Ints, floats, ints, sums
+from railsim._base.columns import Floats, Ints, floats, ints, sum_by_bin
 from railsim.llm.pipeline import WEIGHTS
 from railsim.llm.plan_table import block_kinds, blocks_by_chunk
 from railsim.llm.volumes import WeightCall, When, weight_calls
@@ -41,7 +41,10 @@ class WeightTraffic:
             return
         [pipeline], overlaps = self.pipelines, "dp" in self.job.plan.overlap
         heads, done, slack = pipeline.heads, pipeline.tails, 1 + overlaps
-        order, (blocks, passes) = pipeline.order, (pipeline.visits.values, pipeline.visits.rows)
+        order, (blocks, passes) = (
+            pipeline.order,
+            (pipeline.visits.values, pipeline.visits.row_of_value),
+        )
         completes = order.completes[passes]
         scatters, scattered = self._in_turn(
             made, pipeline.stage, lambda size: size[blocks] * completes
@@ -79,7 +82,7 @@ class WeightTraffic:
         first, last = self._in_turn(
             made,
             first_pipeline.stage[uses[0][order]],
-            lambda size: sums(bucket[once], size[blocks[once]], len(order))[order],
+            lambda size: sum_by_bin(bucket[once], size[blocks[once]], len(order))[order],
         )
         for pipeline, use in zip(self.pipelines, uses, strict=True):
             if when == "start":
@@ -96,7 +99,7 @@ class WeightTraffic:
         job, chunks = self.job, blocks_by_chunk(self.job.model, self.job.plan)
         counts = ints(count_buckets(job.plans, job.stages, job.healthy_work, job.costs, when)[:, 0])
         stage, block = pipeline.stage, pipeline.visits.values
-        chunk, place = chunks.rows[block], chunks.places[block]
+        chunk, place = chunks.row_of_value[block], chunks.place_in_row[block]
         in_chunk = np.maximum(counts // (job.plan.interleave * job.plan.pipeline.copies), 1)[stage]
         own = chunks.offsets[chunk] + np.minimum(place * in_chunk // chunks.lengths[chunk], place)
         key = stage * len(chunks.values) + own * (counts > 1)[stage]

@@ -55,7 +55,7 @@ def assemble(tuner: Tuner, workloads: Sequence[Ops], by_itself: Bools) -> Assemb
     first, last = assembly.ends()
     tasks, after = Tasks.together(assembly.parts), Ragged.stacked([ops.after for ops in workloads])
     tasks.start[first] = np.hstack([ops.start for ops in workloads])
-    later, earlier = np.hstack([*assembly.waits, [first[after.rows], last[after.values]]])
+    later, earlier = np.hstack([*assembly.waits, [first[after.row_of_value], last[after.values]]])
     tasks = tasks.waiting(later, earlier)
     if any(ops.repeats is not None for ops in workloads):
         repeats = [np.ones(len(ops)) if ops.repeats is None else ops.repeats for ops in workloads]
@@ -165,7 +165,7 @@ class _Assembly:
             by_shape = Ragged.grouped(shape, np.arange(len(gpus)), len(firsts))
             for number, first in enumerate(firsts):
                 own, counts = np.unique_counts(owner[by_shape[number]])
-                rows = Ragged.sized(by_shape[number], counts)
+                rows = Ragged.from_lengths(by_shape[number], counts)
                 yield _Groups(example._replace(groups=gpus[first, None]), own, rows, gpus)
 
     def _shapes(self, call: Call, gpus: Ints) -> tuple[Ints, Ints]:
@@ -187,13 +187,15 @@ class _Assembly:
         taken = np.unique(which).tolist()
         for candidate in dict.fromkeys(choices[number].candidate for number in taken):
             own = [number for number in taken if choices[number].candidate is candidate]
-            calls = np.unique(by_call.rows[np.isin(which, own)])
+            calls = np.unique(by_call.row_of_value[np.isin(which, own)])
             first_pattern = np.zeros(len(by_call), np.int64)
             first_pattern[calls] = self._add_patterns(candidate, groups, calls, job)
             for number in own:
                 chosen = np.flatnonzero(which == number)
                 numbers = by_call.values[chosen]
-                self._add_tasks(choices[number], numbers, ops, first_pattern[by_call.rows[chosen]])
+                self._add_tasks(
+                    choices[number], numbers, ops, first_pattern[by_call.row_of_value[chosen]]
+                )
 
     def _add_patterns(
         self, candidate: Candidate, groups: _Groups, calls: Ints, job: Ints | None
@@ -205,7 +207,9 @@ class _Assembly:
             # There may be as many sends as ops, so they cross into the router as one pattern.
             hop, pairs = schedule.traffic[0].pattern, groups.gpus[rows.values]
             assert isinstance(hop, Flows)
-            sends = with_relays(cluster, schedule, [hop.onto_each(pairs, rows.rows)], pairs, job)
+            sends = with_relays(
+                cluster, schedule, [hop.onto_each(pairs, rows.row_of_value)], pairs, job
+            )
             return self._number(sends) + np.arange(len(calls))
         # A ring's all-gather and its reduce-scatter take the same hops, and are routed once.
         manner = candidate.call.lockstep, schedule.by_framework

@@ -6,7 +6,7 @@ from dataclasses import replace
 import polars as pl
 from numpy.typing import ArrayLike
 
-from railsim._base.checks import instance
+from railsim._base.checks import instance_of
 from railsim.collectives.backends import check_mechanisms
 from railsim.collectives.request import Request
 from railsim.engine.settings import RoutingName, Settings
@@ -86,7 +86,7 @@ def play(
     anywhere else. The options are `collective`'s.
     """
     makers = "rs.Schedule.from_sends or rs.read_msccl, or take a result's .schedule"
-    instance("schedule", schedule, Schedule, makers)
+    instance_of("schedule", schedule, Schedule, makers)
     settings = Settings.checked(routing, seed, fold, tolerance)
     request = Request.checked(cluster, schedule.op, size, ranks, 0)
     return Simulator(cluster, settings).play_alone(request, schedule)

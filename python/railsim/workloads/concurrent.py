@@ -5,10 +5,10 @@ from typing import Any
 
 import polars as pl
 
-from railsim._base.checks import at_most, instance, is_list, one_of, shown
+from railsim._base.checks import bounded_list, instance_of, is_list, one_of, shown
 from railsim._base.display import in_one_cell
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim._base.progress import Progress
 from railsim._base.units import parse_time
 from railsim.collectives.request import Request
@@ -38,12 +38,12 @@ def concurrent(
     Each keeps the algorithm that it would take alone.
     """
     simulator = Simulator(check_cluster(cluster), Settings.checked(routing, seed, fold, tolerance))
-    listed = at_most("jobs", jobs, MAX_WORKLOADS) if is_list(jobs) else []
+    listed = bounded_list("jobs", jobs, MAX_WORKLOADS) if is_list(jobs) else []
     if not listed:
         raise InputError(f"{shown('jobs', jobs)} lists no job. Use [{{'op': ..., 'size': ...}}].")
     results, workloads = [], []
     for number, job in enumerate(listed):
-        with located(f"jobs[{number}]"):
+        with errors_located_at(f"jobs[{number}]"):
             result, ops = _by_itself(job, simulator)
         results.append(result)
         workloads.append(ops)
@@ -67,7 +67,7 @@ def concurrent(
 
 def _by_itself(job: Mapping[str, Any], simulator: Simulator) -> tuple[Result, Ops]:
     """The job's result alone, and the job as a workload."""
-    instance("job", job, Mapping, "{'op': ..., 'size': ...}")  # type: ignore[type-abstract]
+    instance_of("job", job, Mapping, "{'op': ..., 'size': ...}")  # type: ignore[type-abstract]
     given = _DEFAULTS | {one_of("key", key, ["op", "size", *_DEFAULTS]): job[key] for key in job}
     asked = [given.get(key) for key in ("op", "size", "ranks", "root")]
     request = Request.checked(simulator.cluster, *asked)  # type: ignore[arg-type]

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import table_with
-from railsim._base.columns import Floats, Ragged, floats, ints, sums
+from railsim._base.checks import table_with_columns
+from railsim._base.columns import Floats, Ragged, floats, ints, sum_by_bin
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim._base.units import parse_bandwidth, parse_size, parse_time
 from railsim.engine.packets import Lossless, Streams
 from railsim.engine.transfers import Transfers, run
@@ -42,8 +42,8 @@ def simulate_flows(
     """
     packets = None if technology is None else technology_of(technology)
     links, flows = (
-        table_with("links", links, "bandwidth"),
-        table_with("flows", flows, "size", "path"),
+        table_with_columns("links", links, "bandwidth"),
+        table_with_columns("flows", flows, "size", "path"),
     )
     paths = _paths(flows["path"], links.height)
     latency = _figures("link", links, "latency", parse_time)
@@ -110,7 +110,7 @@ def _parsed(row_name: str, texts: pl.Series, parse: Callable[[str, object], floa
     firsts = texts.arg_unique()
     meanings = {}
     for row, text in zip(firsts, texts.gather(firsts), strict=True):
-        with located(f"{row_name.capitalize()} {row}"):
+        with errors_located_at(f"{row_name.capitalize()} {row}"):
             meanings[text] = parse(texts.name, text)
     return texts.replace_strict(meanings, return_dtype=pl.Float64)
 
@@ -141,10 +141,10 @@ def _paths(column: pl.Series, links: int) -> Ragged:
         raise InputError(
             f"The path of flow {flow} holds {named[int(wrong[0])]}, which is no link. {advice}"
         )
-    return Ragged.sized(rows, lengths)
+    return Ragged.from_lengths(rows, lengths)
 
 
 def _along(paths: Ragged, latency: Floats) -> Floats:
     if not latency.any():
         return np.zeros(len(paths))
-    return sums(paths.rows, latency[paths.values], len(paths))
+    return sum_by_bin(paths.row_of_value, latency[paths.values], len(paths))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from railsim._base.columns import Bools, Floats, Ints, floats, sums
+from railsim._base.columns import Bools, Floats, Ints, floats, sum_by_bin
 from railsim.engine.lowering import Lowered
 from railsim.engine.playback import transfers_of
 from railsim.engine.transfers import Timeline, Transfers
@@ -53,10 +53,12 @@ def _peaks(transfers: Transfers, timeline: Timeline) -> Floats:
     if len(uses) > _FEW_TRANSFERS:
         return np.ones(classes)
     busy, fullest = transfers.coefficient / transfers.capacity[uses.values], np.zeros(len(uses))
-    np.maximum.at(fullest, uses.rows, busy)
-    share, began = busy / fullest[uses.rows], timeline.began
+    np.maximum.at(fullest, uses.row_of_value, busy)
+    share, began = busy / fullest[uses.row_of_value], timeline.began
     peak = np.zeros(classes)
     for moment in np.unique(began[uses.lengths > 0]):
         is_sending = (began <= moment) & (moment < timeline.sent)
-        peak = np.maximum(peak, sums(uses.values, share * is_sending[uses.rows], classes))
+        peak = np.maximum(
+            peak, sum_by_bin(uses.values, share * is_sending[uses.row_of_value], classes)
+        )
     return floats(np.minimum(peak, 1.0))

@@ -55,7 +55,7 @@ def in_phases(name: str, phases: Sequence[Phase]) -> Ops:
         tag=np.zeros(len(ops), np.int64),
         amount=floats(amounts),
         start=np.zeros(len(ops)),
-        after=Ragged.of(after),
+        after=Ragged.from_rows(after),
         repeats=floats(repeats),
     )
 

@@ -69,7 +69,7 @@ class Ops:
 
     @cached_property
     def gpus_by_call(self) -> Ragged:
-        return Ragged.of(call.groups.ravel() for call in self.calls)
+        return Ragged.from_rows(call.groups.ravel() for call in self.calls)
 
     @cached_property
     def gpus(self) -> Ints:

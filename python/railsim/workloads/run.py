@@ -12,7 +12,7 @@ import polars as pl
 from railsim._base.columns import Floats, Ints, Ragged, floats
 from railsim._base.display import Summarized
 from railsim._base.files import FilePath
-from railsim._base.text import told_apart
+from railsim._base.text import made_unique
 from railsim._base.units import format_time
 from railsim.collectives.candidates import IN_PHASES
 from railsim.collectives.tuner import shapes
@@ -152,12 +152,14 @@ class Run(Summarized):
         playback, lowered = self.playback, self.playback.lowered
         kinds, timeline = playback.kinds, playback.timeline
         real_uses = np.bincount(
-            lowered.classes.rows, lowered.is_real[lowered.classes.values], len(lowered.size) + 1
+            lowered.classes.row_of_value,
+            lowered.is_real[lowered.classes.values],
+            len(lowered.size) + 1,
         )
         transfer = np.flatnonzero(real_uses[kinds.values])
         return pl.DataFrame(
             {
-                "pattern": playback.tasks.pattern[kinds.rows[transfer]],
+                "pattern": playback.tasks.pattern[kinds.row_of_value[transfer]],
                 "bytes": playback.transfers.size[transfer],
                 "start": timeline.began[transfer],
                 "end": timeline.arrived[transfer],
@@ -173,7 +175,7 @@ class Run(Summarized):
 
     @cached_property
     def _names(self) -> list[str]:
-        return told_apart(ops.name for ops in self.workloads)
+        return made_unique(ops.name for ops in self.workloads)
 
     def _bounds_of(self, ops: Ops) -> Floats:
         """Per op. One with several groups is bound by the first of each shape, for speed."""

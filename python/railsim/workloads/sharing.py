@@ -88,9 +88,9 @@ def _on_crowded_links(footprint: Footprint, links: Ints) -> Transfers | None:
     own = footprint.transfers
     members = Ragged.grouped(footprint.class_of[place[used]], used, len(own.capacity))
     shared, busy = members.take(own.links.values), own.coefficient / own.capacity[own.links.values]
-    owner, can_fill = own.links.rows, footprint.lowered.can_fill
+    owner, can_fill = own.links.row_of_value, footprint.lowered.can_fill
     kept = can_fill[own.links.values]
-    order = np.argsort(owners := np.append(owner[shared.rows], owner[kept]), kind="stable")
+    order = np.argsort(owners := np.append(owner[shared.row_of_value], owner[kept]), kind="stable")
     renumbered = np.cumsum(can_fill) - 1
     on = np.append(shared.values, len(links) + renumbered[own.links.values[kept]])[order]
     return Transfers(
@@ -98,8 +98,8 @@ def _on_crowded_links(footprint: Footprint, links: Ints) -> Transfers | None:
         size=own.size,
         latency=own.latency,
         start=own.start,
-        links=Ragged.sized(on, np.bincount(owners, minlength=len(own.size))),
-        coefficient=np.append(busy[shared.rows], busy[kept])[order],
+        links=Ragged.from_lengths(on, np.bincount(owners, minlength=len(own.size))),
+        coefficient=np.append(busy[shared.row_of_value], busy[kept])[order],
         after_sent=own.after_sent,
         after_arrived=own.after_arrived,
         least_time=own.least_time,
@@ -153,14 +153,14 @@ def _in_rounds(
         latency=tiled(np.hstack([part.latency for part in parts]) * stretch[loop]),
         least_time=tiled(np.hstack([part.least_time for part in parts]) * stretch[loop]),
         start=start,
-        links=Ragged.sized(
+        links=Ragged.from_lengths(
             np.hstack(on), np.hstack([*(part.links.lengths for part in parts), np.zeros(loops)])
         ),
         coefficient=np.hstack([part.coefficient for part in parts]),
         copies=rounds,
-        after_sent=waits([first + sent.rows], [first + sent.values]),
+        after_sent=waits([first + sent.row_of_value], [first + sent.values]),
         after_arrived=waits(
-            [first + arrived.rows, marks, members[1:]],
+            [first + arrived.row_of_value, marks, members[1:]],
             [first + arrived.values, members, marks[:-1]],
         ),
     )

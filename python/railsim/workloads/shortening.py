@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from railsim._base.columns import Bools, Floats, Ints, Ragged, ints, sums
+from railsim._base.columns import Bools, Floats, Ints, Ragged, ints, sum_by_bin
 from railsim.collectives.request import Call
 from railsim.collectives.tuner import signature
 from railsim.workloads.loops import Phase, Repeated, in_phases
@@ -85,7 +85,7 @@ def _critical_path(run: Run, ops: Ops) -> Ints:
     by_finish = np.argsort(run.finish[ops.after.values], kind="stable")
     awaited_longest = np.full(len(ops), -1)
     # Where a place is assigned several times, the last value stays.
-    awaited_longest[ops.after.rows[by_finish]] = ops.after.values[by_finish]
+    awaited_longest[ops.after.row_of_value[by_finish]] = ops.after.values[by_finish]
     before, path = awaited_longest.tolist(), [int(run.finish.argmax())]
     while before[path[-1]] >= 0:
         path.append(before[path[-1]])
@@ -96,7 +96,7 @@ def _needed_at(run: Run, ops: Ops, is_critical: Bools) -> Floats:
     """For each op off the critical path: when the first op on it that depends on it began."""
     needed_at = np.where(is_critical, run.start, run.time).tolist()
     is_aside = ~is_critical[ops.after.values]
-    later, earlier = ops.after.rows[is_aside], ops.after.values[is_aside]
+    later, earlier = ops.after.row_of_value[is_aside], ops.after.values[is_aside]
     latest_first = np.lexsort((later, run.finish[later], run.start[later]))[::-1]
     for op, awaited in zip(*(end[latest_first].tolist() for end in (later, earlier)), strict=True):
         needed_at[awaited] = min(needed_at[awaited], needed_at[op])
@@ -118,7 +118,7 @@ def _kinds(ops: Ops, amount: Floats) -> list[_Kind]:
         layout = signature(call), (call.groups - call.groups.min()).tobytes()
         key = (COMPUTE.op, None) if ops.computes[first] else (ops.tags[ops.tag[first]], layout)
         alike.setdefault(key, []).append(number)
-    totals, kinds = sums(ops.call, amount, len(ops.calls)), []
+    totals, kinds = sum_by_bin(ops.call, amount, len(ops.calls)), []
     for (tag, _), numbers in alike.items():
         # Calls on the very same GPUs take turns, so their amounts add up.
         by_gpus: dict[bytes, list[int]] = {}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from railsim._base.checks import at_most, instance, is_list, shown
+from railsim._base.checks import bounded_list, instance_of, is_list, shown
 from railsim._base.errors import InputError, NoRouteError
 from railsim.engine.settings import RoutingName, Settings
 from railsim.fabric import Cluster, check_cluster
@@ -31,10 +31,10 @@ def simulate(
     alone. The options are `collective`'s.
     """
     cluster, settings = check_cluster(cluster), Settings.checked(routing, seed, fold, tolerance)
-    given = at_most("workload", workload, MAX_WORKLOADS) if is_list(workload) else [workload]
+    given = bounded_list("workload", workload, MAX_WORKLOADS) if is_list(workload) else [workload]
     if not given:
         raise InputError(f"{shown('workload', workload)} lists no workload. Give one or more.")
-    workloads = [instance("workload", one, Workload, "rs.Workload").columns() for one in given]
+    workloads = [instance_of("workload", one, Workload, "rs.Workload").columns() for one in given]
     refuse_too_many(sum(map(len, workloads)), "Play fewer workloads together.")
     for ops in workloads:
         _check_gpus(cluster, ops)
@@ -46,7 +46,7 @@ def _check_gpus(cluster: Cluster, ops: Ops) -> None:
     is_usable = np.append(cluster.fabric.gpu_speed > 0, False)
     if not (wrong := np.flatnonzero(~is_usable[np.minimum(named.values, cluster.n_gpus)])).size:
         return
-    gpu, op = named.values[wrong[0]], np.argmax(ops.call == named.rows[wrong[0]])
+    gpu, op = named.values[wrong[0]], np.argmax(ops.call == named.row_of_value[wrong[0]])
     where = f"Op {op} of {ops.name!r} names GPU {gpu}"
     if gpu >= cluster.n_gpus:
         raise InputError(

@@ -9,7 +9,16 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike
 
-from railsim._base.checks import at_most, flag, indices, instance, is_list, one_of, shown, whole
+from railsim._base.checks import (
+    bounded_list,
+    indices,
+    instance_of,
+    is_list,
+    one_of,
+    shown,
+    true_or_false,
+    whole_number,
+)
 from railsim._base.columns import Ints, Ragged, ints
 from railsim._base.display import Summarized
 from railsim._base.errors import InputError
@@ -43,7 +52,7 @@ class Workload(Summarized):
     """
 
     def __init__(self, name: str = "workload") -> None:
-        self.name = instance("name", name, str, "quotes")
+        self.name = instance_of("name", name, str, "quotes")
         none = ints([])
         self._ops = Ops(name, [], [], none, none, np.zeros(0), np.zeros(0), Ragged.empty(0))
         # Ops added one by one wait here until they are needed as columns.
@@ -98,7 +107,7 @@ class Workload(Summarized):
         if op == "all_to_all" and is_list(size):
             operation, amount = check_matrix(size, count)
         else:
-            operation = Operation(op, whole("root", root, least=0, most=count - 1))
+            operation = Operation(op, whole_number("root", root, least=0, most=count - 1))
             amount = parse_size("size", size)
         algorithm = check_algorithm(algorithm, op, count)
         if isinstance(algorithm, Schedule):
@@ -106,7 +115,10 @@ class Workload(Summarized):
         if not isinstance(without, tuple) or without:
             operation = operation._replace(without=check_mechanisms(without))
         call = Call(
-            operation, groups, algorithm, lockstep is not False and flag("lockstep", lockstep)
+            operation,
+            groups,
+            algorithm,
+            lockstep is not False and true_or_false("lockstep", lockstep),
         )
         return self._add(call, amount, after, start, tag)
 
@@ -167,7 +179,7 @@ class Workload(Summarized):
             tag=np.append(old.tag, ints(added[1])),
             amount=np.append(old.amount, added[2]),
             start=np.append(old.start, added[3]),
-            after=Ragged.sized(
+            after=Ragged.from_lengths(
                 np.append(
                     old.after.values, np.fromiter(chain.from_iterable(self._after), np.int64)
                 ),
@@ -190,8 +202,8 @@ class Workload(Summarized):
         return self._known_groups.setdefault(key, groups)
 
     def _pair(self, src: object, dst: object) -> Ints:
-        src = whole("src", src, least=0, most=MAX_GPUS - 1)
-        dst = whole("dst", dst, least=0, most=MAX_GPUS - 1)
+        src = whole_number("src", src, least=0, most=MAX_GPUS - 1)
+        dst = whole_number("dst", dst, least=0, most=MAX_GPUS - 1)
         if src == dst:
             raise InputError(f"src and dst are both GPU {src}. Send between two GPUs.")
         if (src, dst) not in self._known_groups:
@@ -214,7 +226,7 @@ class Workload(Summarized):
         number = len(self)
         refuse_too_many(number + 1, "Merge ops that follow one another.")
         awaited, moment = _earlier_ops(after, number), parse_time("start", start)
-        tag = instance("tag", tag, str, "quotes")
+        tag = instance_of("tag", tag, str, "quotes")
         key = (*signature(call), id(call.groups))
         is_new = key not in self._call_numbers
         if is_new and call.operation.op in OPERATIONS:
@@ -254,7 +266,7 @@ def _as_matrix(name: str, given: object) -> Ints:
     if isinstance(given, pl.DataFrame):
         given = given.to_numpy()
     if is_list(given) and not isinstance(given, range | np.ndarray):
-        given = at_most(name, given, MAX_GPUS)
+        given = bounded_list(name, given, MAX_GPUS)
     rows = 1
     if isinstance(given, np.ndarray) and given.ndim == 2:
         given, rows = given.ravel(), len(given)
@@ -274,7 +286,7 @@ def _earlier_ops(after: After, count: int) -> list[int]:
         return []
     if type(after) is int and 0 <= after < count:
         return [after]
-    awaited: list[Any] = at_most("after", after, MAX_OPS) if is_list(after) else [after]
+    awaited: list[Any] = bounded_list("after", after, MAX_OPS) if is_list(after) else [after]
     for op in awaited:
         if not isinstance(op, int | np.integer) or isinstance(op, bool) or not 0 <= op < count:
             known = f"from 0 to {count - 1}" if count else "but there are none yet"

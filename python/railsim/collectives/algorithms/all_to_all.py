@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from railsim._base.columns import Floats, Ints, Ragged, ints, sums
+from railsim._base.columns import Floats, Ints, Ragged, ints, sum_by_bin
 from railsim.collectives.algorithms import levels
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.deepep import QUEUE_PAIRS
@@ -29,7 +29,7 @@ def direct(operation: Operation, grid: RankGrid) -> Schedule:
             f"algorithm='direct' gathers among at most {MAX_GATHERING_RANKS:,} ranks, and there "
             f"are {ranks:,}. Use ring or hierarchical."
         )
-    gather: LockStep = levels.gather_directly(Ragged.of([np.arange(ranks)]), bands(ranks))
+    gather: LockStep = levels.gather_directly(Ragged.from_rows([np.arange(ranks)]), bands(ranks))
     return operation.schedule(
         "direct", grid.n_ranks, [Pipelined(tuple(operation.from_spread([gather])))]
     )
@@ -52,7 +52,7 @@ def pair_by_pair(operation: Operation, grid: RankGrid) -> SideBySide:
         sends = partial(Sends.of, src, dst, regions(src, src + 1))
         return SideBySide([Traffic(side_by_side(src, dst, 1.0))], sends, ranks)
     if shares is None:
-        flows = Exchange(Ragged.of([grid.by_domain.values]), 1 / ranks)
+        flows = Exchange(Ragged.from_rows([grid.by_domain.values]), 1 / ranks)
     else:
         flows = Exchange.of_matrix(shares)
     return SideBySide([Traffic(flows)], partial(_sends, grid, shares, None), ranks**2)
@@ -68,7 +68,7 @@ def two_phase(operation: Operation, grid: RankGrid) -> Schedule:
     ranks, domains, shares = grid.n_ranks, len(grid.by_domain), operation.shares
     phases: tuple[Pattern, Pattern]
     if shares is None and grid.is_grid:
-        rails = Ragged.of_matrix(grid.channel_owners)
+        rails = Ragged.from_matrix(grid.channel_owners)
         phases = Exchange(grid.by_domain, domains / ranks), Exchange(rails, 1 / domains)
     elif ranks <= _MAX_UNEVEN_RANKS:
         phases = _uneven_phases(grid, _even(ranks) if shares is None else shares)
@@ -92,13 +92,13 @@ def relays(grid: RankGrid) -> Ints:
     """For each sender and receiver, the rank that forwards: on the receiver's rail if any is."""
     domains = grid.by_domain
     by_rank = np.argsort(domains.values)
-    in_turn = domains.offsets[:-1, None] + domains.places[by_rank] % domains.lengths[:, None]
+    in_turn = domains.offsets[:-1, None] + domains.place_in_row[by_rank] % domains.lengths[:, None]
     chosen = domains.values[in_turn]
     if not grid.is_grid:
         on_rail = np.full((len(domains), grid.rail.max() + 1), -1)
-        on_rail[domains.rows, grid.rail[domains.values]] = domains.values
+        on_rail[domains.row_of_value, grid.rail[domains.values]] = domains.values
         chosen = np.where(on_rail[:, grid.rail] >= 0, on_rail[:, grid.rail], chosen)
-    return chosen[domains.rows[by_rank]]
+    return chosen[domains.row_of_value[by_rank]]
 
 
 def _uneven_phases(grid: RankGrid, shares: Floats) -> tuple[Pattern, Pattern]:
@@ -106,7 +106,7 @@ def _uneven_phases(grid: RankGrid, shares: Floats) -> tuple[Pattern, Pattern]:
     rank = np.arange(ranks)
 
     def summed(src: Ints, dst: Ints) -> Pattern:
-        totals = sums((src * ranks + dst).ravel(), shares.ravel(), ranks**2)
+        totals = sum_by_bin((src * ranks + dst).ravel(), shares.ravel(), ranks**2)
         totals[:: ranks + 1] = 0.0
         return Exchange.of_matrix(totals.reshape(ranks, ranks))
 

@@ -26,7 +26,7 @@ class Holding:
     @property
     def regions(self) -> Floats:
         """The region that each rank holds, domain by domain."""
-        slices, domain = self.ranks.grid.slices, self.ranks.grid.by_domain.rows
+        slices, domain = self.ranks.grid.slices, self.ranks.grid.by_domain.row_of_value
         return regions(slices[:, 0], slices[:, 1], self.edges[domain], self.edges[domain + 1])
 
     def sent_to(self, other: "Holding") -> Sends:

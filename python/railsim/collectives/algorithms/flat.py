@@ -29,7 +29,7 @@ def over_all_ranks(backend: Backend, operation: Operation, grid: RankGrid) -> Sc
         direct = pair_by_pair(operation, grid)
         stages.append(replace(direct, parts=[backend.carrying(direct.parts[0].pattern, copies)]))
     else:
-        in_order = replace(grid, by_domain=Ragged.of([np.arange(ranks)]), meshed=False)
+        in_order = replace(grid, by_domain=Ragged.from_rows([np.arange(ranks)]), meshed=False)
         spread = Rings(in_order, operation.root if operation.has_root else None)
         rings = operation._replace(op=op).from_spread([spread])
         for ring in rings:

@@ -200,7 +200,7 @@ def _neighbours(partitions: _Partitions) -> Ints:
     """For each rank, the next in its domain."""
     neighbour = np.empty(sum(one.grid.n_ranks for one in partitions), np.int64)
     for domains in (one.grid.by_domain for one in partitions):
-        neighbour[domains.values] = domains.values[domains.following]
+        neighbour[domains.values] = domains.values[domains.next_in_row]
     return neighbour
 
 

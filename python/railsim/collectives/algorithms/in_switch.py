@@ -45,8 +45,8 @@ def _gather_inside(grid: RankGrid) -> list[LockStep]:
             "Use ring, hierarchical or auto."
         )
     domains = grid.by_domain
-    shared = domains.lengths[domains.rows] > 1
-    ranks, switch = domains.values[shared], switches(domains.rows[shared])
+    shared = domains.lengths[domains.row_of_value] > 1
+    ranks, switch = domains.values[shared], switches(domains.row_of_value[shared])
     up = Sends.of(ranks, switch, grid.slices[shared], effect=Effect.MOVE)
     sends = Sends.in_sequence([up, Sends.of(switch, ranks, regions())])
     return [Listed(sends, Steps(2, 0))] if shared.any() else []

@@ -22,7 +22,7 @@ def domain_bands(grid: RankGrid) -> Floats:
 
 def shards(grid: RankGrid) -> Floats:
     """Each rank's own part of the data: its slice of its domain's band."""
-    bands, domain = domain_bands(grid), grid.by_domain.rows
+    bands, domain = domain_bands(grid), grid.by_domain.row_of_value
     own = regions(grid.slices[:, 0], grid.slices[:, 1], bands[domain], bands[domain + 1])
     return own[np.argsort(grid.by_domain.values)]
 
@@ -44,14 +44,16 @@ def gather_across(grid: RankGrid, bands: Floats | None = None) -> list[Ring]:
         return []
     edges, bands = grid.channel_edges[:, None], domain_bands(grid) if bands is None else bands
     pieces = regions(edges[:-1], edges[1:], bands[:-1], bands[1:])
-    return [Ring(Ragged.of_matrix(grid.channel_owners), pieces, Steps(0, len(grid.by_domain) - 1))]
+    return [
+        Ring(Ragged.from_matrix(grid.channel_owners), pieces, Steps(0, len(grid.by_domain) - 1))
+    ]
 
 
 def gather_directly(groups: Ragged, pieces: Floats) -> Listed:
     """The stage in which every member sends its piece straight to each of the others."""
-    peers = groups.spans(groups.rows)
-    apart = peers.rows != peers.values
-    sender, receiver = peers.rows[apart], peers.values[apart]
+    peers = groups.positions_of(groups.row_of_value)
+    apart = peers.row_of_value != peers.values
+    sender, receiver = peers.row_of_value[apart], peers.values[apart]
     return Listed(Sends.of(groups.values[sender], groups.values[receiver], pieces[sender]), Steps())
 
 

@@ -80,7 +80,7 @@ class Rings(LockStep):
         ranks, low, high = orders.shape[1], edges[:-1, None], edges[1:, None]
         if self.root is None:
             pieces = regions(low, high, orders / ranks, (orders + 1) / ranks)
-            return Ring(Ragged.of_matrix(orders), pieces, self._steps, self.reduces)
+            return Ring(Ragged.from_matrix(orders), pieces, self._steps, self.reduces)
         # Mirroring turns the chain around, so a reduction starts from the opposite order.
         orders = orders[:, ::-1] if self.reduces else orders
         turn = (orders == self.root).argmax(axis=1)[:, None]
@@ -181,7 +181,7 @@ def _woven_hops(grid: RankGrid) -> tuple[Ints, Ints, Floats]:
 
 def _orders_on_shared_rails(grid: RankGrid) -> Ints:
     """The ranks of each ring in order, where it must leave a domain on a rail that the next has."""
-    domain, rail = grid.by_domain.rows, grid.rail[grid.by_domain.values]
+    domain, rail = grid.by_domain.row_of_value, grid.rail[grid.by_domain.values]
     orders = []
     for first in grid.entry_rails:
         visit = np.where(rail == first[domain], 0, 1 + (rail == np.roll(first, -1)[domain]))

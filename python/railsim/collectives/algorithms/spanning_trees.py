@@ -21,7 +21,7 @@ from functools import cached_property
 
 import numpy as np
 
-from railsim._base.columns import Ints, Ragged, ints, sums
+from railsim._base.columns import Ints, Ragged, ints, sum_by_bin
 from railsim._base.errors import NoRouteError
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.algorithms.packing import Depth, Forest, Packing, UnjoinedError
@@ -147,7 +147,7 @@ class _Trees(Stage):
         _, src, dst, weight = flows.hops
         src, dst = np.append(src, self.idle[0]), np.append(dst, self.idle[1])
         pairs, pair = np.unique(src * ranks + dst, return_inverse=True)
-        weights = sums(pair[: len(weight)], weight, len(pairs))
+        weights = sum_by_bin(pair[: len(weight)], weight, len(pairs))
         hops = Hops(np.zeros_like(pairs), pairs // ranks, pairs % ranks, weights)
         as_built = None if self.undamaged is None else self.undamaged._pattern.hops
         return replace(flows, hops=hops, hops_as_built=as_built)
@@ -178,7 +178,7 @@ def _down(parents: Ints, levels: Ints, run_edges: Ints) -> Sends:
 def _handover(roots: Ints, edges: Ints, *, to_roots: bool) -> Listed:
     """Each rank's shard goes to the root of its run, or its sum comes from there."""
     rank = np.arange(edges[-1])
-    root = roots[Ragged(rank, edges).rows]
+    root = roots[Ragged(rank, edges).row_of_value]
     src, dst = (rank, root) if to_roots else (root, rank)
     shards = regions(0, 1, rank / len(rank), (rank + 1) / len(rank))
     return Listed(Sends.of(src, dst, shards)[rank != root], Steps(0, 1))

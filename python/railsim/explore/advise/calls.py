@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import polars as pl
 
-from railsim._base.checks import flag, number, one_of, whole
+from railsim._base.checks import finite_number, one_of, true_or_false, whole_number
 from railsim._base.errors import InputError
 from railsim._base.progress import Progress
 from railsim.explore.advise.activities.activity import Activity
@@ -132,17 +132,22 @@ def advise(
     if gpus is None and budget is None and space.networks:
         raise InputError("How large a cluster? Give gpus, or a budget in dollars.")
     limits = Limits(
-        gpus=None if gpus is None else whole("gpus", gpus, most=MAX_ADVISED_GPUS),
-        budget=math.inf if budget is None else number("budget", budget, positive=True),
-        power_cap=math.inf if power_cap is None else number("power_cap", power_cap, positive=True),
+        gpus=None if gpus is None else whole_number("gpus", gpus, most=MAX_ADVISED_GPUS),
+        budget=math.inf if budget is None else finite_number("budget", budget, positive=True),
+        power_cap=math.inf
+        if power_cap is None
+        else finite_number("power_cap", power_cap, positive=True),
     )
     if jobs is None and isinstance(model, pl.DataFrame):
         model, jobs = None, model
     narrowed = None if precision is None else one_of("precision", precision, PRECISIONS)
-    batch = whole(
+    batch = whole_number(
         "global_batch", USUAL_BATCH if global_batch is None else global_batch, most=MAX_BATCH
     )
-    tokens, method = number("tokens", tokens, least=1, most=1e30), _method(space, limits, ownership)
+    tokens, method = (
+        finite_number("tokens", tokens, least=1, most=1e30),
+        _method(space, limits, ownership),
+    )
     amounts: dict[Activity, float] = {}
     for shape, share in check_models(model).items() if model is not None else ():
         amounts[Training(shape, batch, narrowed, method, global_batch is None)] = share * tokens
@@ -152,11 +157,13 @@ def advise(
         first = space.domains[0] if space.networks else space.own[0].domain
         sharing = Sharing.checked(jobs, placement, draws, first)
         amounts[sharing] = float(sharing.jobs.work.sum())
-    brief = Brief(_mix_of(amounts, shares), number("faults", faults, most=1), priced, ownership)
+    brief = Brief(
+        _mix_of(amounts, shares), finite_number("faults", faults, most=1), priced, ownership
+    )
     settings = Settings.checked(routing, seed)
     conditions = Conditions(check_relay(relay), check_queue_pairs(queue_pairs), settings)
     study = Study(conditions, check_executor(executor))
-    return Designs(_advice(space, limits, brief, study, prune=flag("prune", prune)))
+    return Designs(_advice(space, limits, brief, study, prune=true_or_false("prune", prune)))
 
 
 def _advice(space: Space, limits: Limits, brief: Brief, study: Study, *, prune: bool) -> Advice:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import whole
+from railsim._base.checks import whole_number
 from railsim._base.columns import Bools, Floats
 from railsim._base.display import in_one_cell
 from railsim._base.files import FilePath
@@ -99,7 +99,7 @@ class Designs(pl.DataFrame):
 
     def _appraisal(self, row: int) -> Appraisal:
         appraisals = self._advice.ranking.appraisals
-        return appraisals[whole("row", row, least=0, most=len(appraisals) - 1)]
+        return appraisals[whole_number("row", row, least=0, most=len(appraisals) - 1)]
 
 
 def undominated(points: Floats) -> Bools:

@@ -7,7 +7,7 @@ from itertools import chain, product
 from typing import Any
 
 from railsim import hardware
-from railsim._base.checks import at_most, is_list, number, one_of, whole
+from railsim._base.checks import bounded_list, finite_number, is_list, one_of, whole_number
 from railsim._base.errors import InputError
 from railsim._base.units import format_gigabits
 from railsim.explore.advise.proposals import FLAT_NETWORKS, Proposal, Servers
@@ -67,11 +67,11 @@ class Space:
             technologies=named or [one.name for one in technologies().values()],
             radixes=each("radixes", lambda one: check_radix("radix", one)),
             oversubscriptions=each(
-                "oversubscriptions", lambda one: number("oversubscription", one, least=1)
+                "oversubscriptions", lambda one: finite_number("oversubscription", one, least=1)
             ),
-            planes=each("planes", lambda one: whole("planes", one, most=MAX_PLANES)),
-            pods=each("pods", lambda one: None if one is None else whole("pods", one)),
-            rails=each("rails", lambda one: None if one is None else whole("rails", one)),
+            planes=each("planes", lambda one: whole_number("planes", one, most=MAX_PLANES)),
+            pods=each("pods", lambda one: None if one is None else whole_number("pods", one)),
+            rails=each("rails", lambda one: None if one is None else whole_number("rails", one)),
             prices=prices,
         )
 
@@ -154,6 +154,6 @@ class Space:
 
 
 def _listed(name: str, given: Any) -> list[Any]:
-    if not (values := at_most(name, given, MAX_DESIGNS) if is_list(given) else [given]):
+    if not (values := bounded_list(name, given, MAX_DESIGNS) if is_list(given) else [given]):
         raise InputError(f"{name} is empty. Give at least one.")
     return values

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from railsim import hardware
-from railsim._base.columns import Ints, ints, sums
+from railsim._base.columns import Ints, ints, sum_by_bin
 from railsim._base.divisors import divisors
 from railsim._base.errors import InputError
 from railsim.fabric.cluster import Cluster
@@ -38,7 +38,9 @@ def surveyed_cluster(name: str, survey: Survey, like: Domain) -> Cluster:
     cables = _nic_cables(inspection, inventory, like.host_size)
     owners = np.unique(ints([gpu for gpu, _ in cables]) % size)
     _check_every_domain_has_nics(inventory, like, owners)
-    sent = sums(ints([gpu for gpu, _ in cables]), np.array([c.bandwidth for _, c in cables]), 0)
+    sent = sum_by_bin(
+        ints([gpu for gpu, _ in cables]), np.array([c.bandwidth for _, c in cables]), 0
+    )
     speed = float(np.quantile(sent[sent > 0], 0.5, method="higher"))
     domain = hardware.domain(like, size=size, nics=len(owners), nic_bandwidth=speed)
     refuse_too_many_links(

@@ -6,7 +6,16 @@ from functools import partial
 from typing import Any, TypeVar
 
 from railsim import hardware
-from railsim._base.checks import at_most, flag, instance, is_list, number, one_of, shown, whole
+from railsim._base.checks import (
+    bounded_list,
+    finite_number,
+    instance_of,
+    is_list,
+    one_of,
+    shown,
+    true_or_false,
+    whole_number,
+)
 from railsim._base.divisors import divisors
 from railsim._base.errors import InputError
 from railsim._base.units import parse_bandwidth
@@ -142,27 +151,27 @@ def build(
 ) -> Cluster:
     """Any of the three networks, by name."""
     unit, radixes = hardware.domain(domain), per_tier("radix", radix, check_radix)
-    ratio = partial(number, least=1, most=max(by_tier(radixes)) - 1)
+    ratio = partial(finite_number, least=1, most=max(by_tier(radixes)) - 1)
     design = Design(
         network=one_of("network", network, NETWORKS),
         domain=unit,
         gpus=whole_domains("gpus", gpus, unit),
         radix=radixes,
         oversubscription=per_tier("oversubscription", oversubscription, ratio),
-        planes=whole("planes", planes, most=MAX_PLANES),
+        planes=whole_number("planes", planes, most=MAX_PLANES),
         relay=check_relay(relay),
-        sharp=flag("sharp", sharp),
-        pxn=flag("pxn", pxn),
+        sharp=true_or_false("sharp", sharp),
+        pxn=true_or_false("pxn", pxn),
         pod=None if pod is None else per_tier("pod", pod, partial(whole_domains, domain=unit)),
         rails=check_rails(rails, unit),
         uplink_bandwidth=None
         if uplink_bandwidth is None
         else per_tier("uplink_bandwidth", uplink_bandwidth, parse_bandwidth),
-        leaves_per_nic=whole("leaves_per_nic", leaves_per_nic, most=MAX_PLANES),
+        leaves_per_nic=whole_number("leaves_per_nic", leaves_per_nic, most=MAX_PLANES),
         technology=technology_of(technology).name,
         queue_pairs=check_queue_pairs(queue_pairs),
     )
-    label = design.network if name is None else instance("name", name, str, "quotes")
+    label = design.network if name is None else instance_of("name", name, str, "quotes")
     rates = {"nic_bandwidth": unit.nic_bandwidth, "hb_bandwidth": unit.hb_bandwidth}
     notes = _check_tiers(design) + sum((too_slow(*rate) for rate in rates.items()), ())
     partition = Partition(label, unit, design, notes=notes)
@@ -178,14 +187,14 @@ def per_tier(name: str, given: object, check: Callable[[str, object], T]) -> T |
     """One figure, or a tuple of them."""
     if not is_list(given):
         return check(name, given)
-    if not (figures := at_most(name, given, _MAX_TIERS)):
+    if not (figures := bounded_list(name, given, _MAX_TIERS)):
         raise InputError(f"{shown(name, given)} is empty. Give a figure for each tier.")
     return tuple(check(name, figure) for figure in figures)
 
 
 def check_rails(rails: object, domain: Domain) -> int | None:
     """None stands for a rail a NIC."""
-    if rails is None or (count := whole("rails", rails, most=domain.nics)) == domain.nics:
+    if rails is None or (count := whole_number("rails", rails, most=domain.nics)) == domain.nics:
         return None
     if domain.nics < domain.size:
         raise InputError(
@@ -201,7 +210,7 @@ def check_rails(rails: object, domain: Domain) -> int | None:
 
 
 def check_radix(name: str, radix: object) -> int:
-    ports = whole(name, radix, least=4, most=MAX_RADIX)
+    ports = whole_number(name, radix, least=4, most=MAX_RADIX)
     if ports % 2:
         raise InputError(
             f"radix={ports} is odd, and a switch needs as many ports up as down. "

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from railsim._base.checks import whole
+from railsim._base.checks import whole_number
 from railsim._base.columns import Ints, ints
 from railsim._base.errors import InputError
 from railsim.hardware.catalogue import MAX_GPUS, Domain
 
 
 def whole_domains(name: str, gpus: object, domain: Domain) -> int:
-    count = whole(name, gpus, most=MAX_GPUS)
+    count = whole_number(name, gpus, most=MAX_GPUS)
     if count % domain.size:
         below = count - count % domain.size
         nearest = " or ".join(str(fit) for fit in (below, below + domain.size) if fit)

@@ -10,7 +10,7 @@ import polars as pl
 from numpy.typing import ArrayLike
 
 from railsim import hardware
-from railsim._base.checks import whole
+from railsim._base.checks import whole_number
 from railsim._base.columns import Ints
 from railsim._base.errors import InputError
 from railsim._base.units import parse_bandwidth, parse_time
@@ -44,7 +44,7 @@ def torus(
             rail is a torus of its own.
     """
     unit = hardware.domain("dgx-h100", size=1) if domain is None else hardware.domain(domain)
-    sides = by_tier(per_tier("shape", shape, whole))
+    sides = by_tier(per_tier("shape", shape, whole_number))
     rates = per_tier("bandwidth", bandwidth, parse_bandwidth)
     if isinstance(rates, tuple) and len(rates) != len(sides):
         raise InputError(
@@ -86,9 +86,9 @@ def dragonfly(
         global_links: a switch's cables to other groups; by default as many as it has GPUs.
         global_bandwidth: of those, if not a NIC's like all other links.
     """
-    unit, groups = hardware.domain(domain), whole("groups", groups, least=2)
-    switches, gpus = whole("switches", switches), whole("gpus", gpus)
-    outer = gpus if global_links is None else whole("global_links", global_links)
+    unit, groups = hardware.domain(domain), whole_number("groups", groups, least=2)
+    switches, gpus = whole_number("switches", switches), whole_number("gpus", gpus)
+    outer = gpus if global_links is None else whole_number("global_links", global_links)
     rate = unit.nic_bandwidth
     far_rate = (
         rate if global_bandwidth is None else parse_bandwidth("global_bandwidth", global_bandwidth)
@@ -128,7 +128,7 @@ def zcube(
     Each NIC is split into a port to its row, in copper, and one to its column. Every row's switch
     is cabled to every column's.
     """
-    unit, n = hardware.domain(domain), whole("n", n, least=2)
+    unit, n = hardware.domain(domain), whole_number("n", n, least=2)
     gpu = np.arange(whole_domains("n × n", n * n, unit))
     (row, column), rate = np.divmod(gpu, n), unit.nic_bandwidth / 2
     cables = [

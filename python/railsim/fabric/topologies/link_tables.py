@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import flag
+from railsim._base.checks import true_or_false
 from railsim._base.columns import Ints, ints
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim._base.link_units import LEAST_BANDWIDTH, WrittenColumn, has_unit, unit_notes
 from railsim._base.sheets import split_unit
 from railsim._base.units import parse_bandwidth, parse_time
@@ -88,7 +88,7 @@ def clean_links(table: pl.DataFrame, latency: float) -> tuple[pl.DataFrame, tupl
         distinct = [cell for cell in cells.unique(maintain_order=True) if cell not in (None, "")]
         written.append(WrittenColumn(cells.name, column.unit, distinct))
     cells = table[headers["copper"]] if "copper" in headers else blank
-    columns["copper"] = _converted(cells, lambda cell: flag("copper", cell), False)
+    columns["copper"] = _converted(cells, lambda cell: true_or_false("copper", cell), False)
     return pl.DataFrame(columns), notes + unit_notes(*written, is_file=False)
 
 
@@ -118,7 +118,7 @@ def _converted(cells: pl.Series, convert: Callable[[object], object], default: o
     distinct, place = np.unique(firsts, return_inverse=True)
     values = []
     for row in distinct.tolist():
-        with located(f"Row {row}"):
+        with errors_located_at(f"Row {row}"):
             is_blank = cells[row] in (None, "") and default is not None
             values.append(default if is_blank else convert(cells[row]))
     return pl.Series(values).gather(place)

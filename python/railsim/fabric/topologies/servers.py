@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from railsim import hardware
-from railsim._base.columns import Bools, sums
+from railsim._base.columns import Bools, sum_by_bin
 from railsim.fabric.cluster import Cluster
 from railsim.fabric.graph import Fabric
 from railsim.fabric.partition import Graph
@@ -45,7 +45,7 @@ def as_servers(
         return graph
     inside = within_servers(fabric, size)
     outward, inward = (
-        sums(fabric.src, fabric.nominal * on, gpus)[:gpus] for on in (~inside, inside)
+        sum_by_bin(fabric.src, fabric.nominal * on, gpus)[:gpus] for on in (~inside, inside)
     )
     if not (outward.all() and _joins_each(fabric, inside, size)):
         return graph

@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 
 from railsim import hardware
-from railsim._base.checks import flag, instance, table_with, whole
-from railsim._base.columns import Ints, ints, sums
+from railsim._base.checks import instance_of, table_with_columns, true_or_false, whole_number
+from railsim._base.columns import Ints, ints, sum_by_bin
 from railsim._base.errors import InputError
 from railsim.fabric.cluster import Cluster
 from railsim.fabric.graph import MAX_LINKS, Fabric, Zone, check_relay
@@ -52,8 +52,8 @@ def from_links(
         both_ways: each row is a whole cable.
         radix: by default, the most ports that a switch of the same tier or below uses.
     """
-    unit, given = hardware.domain(domain), table_with("table", table)
-    refuse_too_many_links(len(given) * (1 + flag("both_ways", both_ways)))
+    unit, given = hardware.domain(domain), table_with_columns("table", table)
+    refuse_too_many_links(len(given) * (1 + true_or_false("both_ways", both_ways)))
     links, notes = clean_links(given, unit.nic_latency)
     if both_ways:
         back = links.with_columns(src="dst", dst="src")
@@ -67,15 +67,15 @@ def from_links(
         notes += (
             f"The table links {len(owners)} GPUs of each domain. The others share their NICs.",
         )
-    outward = sums(nodes.src, links["bandwidth"].to_numpy(), nodes.n_nodes)[: nodes.n_gpus]
+    outward = sum_by_bin(nodes.src, links["bandwidth"].to_numpy(), nodes.n_nodes)[: nodes.n_gpus]
     unit = hardware.domain(unit, nics=len(owners), nic_bandwidth=outward[outward > 0].min())
     if radix is not None:
-        radix = per_tier("radix", radix, partial(whole, most=MAX_RADIX))
+        radix = per_tier("radix", radix, partial(whole_number, most=MAX_RADIX))
     options: dict[str, Any] = {
         "radix": radix,
         "relay": check_relay(relay),
-        "sharp": flag("sharp", sharp),
-        "pxn": flag("pxn", pxn),
+        "sharp": true_or_false("sharp", sharp),
+        "pxn": true_or_false("pxn", pxn),
         "rails": check_rails(rails, unit),
     }
     row, count = technology_of(technology), check_queue_pairs(queue_pairs)
@@ -90,7 +90,7 @@ def from_links(
         radix=_radixes(fabric, options["radix"]),
         pxn=np.full(fabric.n_gpus, pxn and not np.ptp(islands) and _leaves_are_rails(fabric, unit)),
     )
-    label = "graph" if name is None else instance("name", name, str, "quotes")
+    label = "graph" if name is None else instance_of("name", name, str, "quotes")
     graph = Graph(not np.ptp(islands), options["sharp"], "links", options)
     return Cluster(label, fabric, (Partition(label, unit, graph=graph, notes=notes),))
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from railsim._base.checks import instance, one_of
+from railsim._base.checks import instance_of, one_of
 from railsim._base.errors import InputError
-from railsim._base.files import FilePath, as_path, located, read_text
+from railsim._base.files import FilePath, as_path, errors_located_at, read_text
 from railsim._base.resources import bundled
 from railsim.fabric import Cluster
 from railsim.fabric.survey.assembly import surveyed_cluster
@@ -71,7 +71,7 @@ def read_cluster(
         >>> rs.read_cluster("deepseek").n_gpus
         2048
     """
-    label = None if name is None else instance("name", name, str, "quotes")
+    label = None if name is None else instance_of("name", name, str, "quotes")
     servers = ServerOptions(domain(like), names_given("hosts", hosts), names_given("nics", nics))
     cluster = _read(as_path(path), label, servers)
     return cluster.with_technology(technology, queue_pairs=queue_pairs)
@@ -100,7 +100,7 @@ def _read(file: Path, label: str | None, servers: ServerOptions) -> Cluster:
 
 
 def _cluster_of(survey: Survey, file: Path, label: str | None, like: Domain) -> Cluster:
-    with located(file):
+    with errors_located_at(file):
         return surveyed_cluster(label or file.stem, survey, like)
 
 
@@ -113,5 +113,5 @@ def _text_of(file: Path) -> str:
         for name, content in bundled("data").items()
         if (match := re.fullmatch(r"cluster_(\w+)\.toml", name))
     }
-    with located(f"There is no file {file}"):
+    with errors_located_at(f"There is no file {file}"):
         return shipped[one_of("cluster", str(file), shipped)].decode()

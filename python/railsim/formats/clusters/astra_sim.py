@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
-from railsim._base.checks import one_of, shown, whole
+from railsim._base.checks import one_of, shown, whole_number
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim._base.units import parse_bandwidth, parse_time
 from railsim.fabric.cluster import Cluster
 from railsim.fabric.topologies.graphs import Edge, graph_cluster
@@ -44,7 +44,7 @@ def is_astra_sim(text: str) -> bool:
 
 def read_astra_sim(path: Path, text: str, name: str, like: Domain) -> Cluster:
     """Figures are per link and direction, and used as written. The NPUs are `like`'s GPUs."""
-    with located(path):
+    with errors_located_at(path):
         dimensions = _dimensions(_settings(text))
         npus = math.prod(dimension.npus for dimension in dimensions)
         if not 0 < npus * sum(one.links_per_npu for one in dimensions) <= MAX_LINKS:
@@ -88,7 +88,7 @@ def _dimensions(settings: dict[str, list[Any]]) -> list[Dimension]:
     dimensions = [
         Dimension(
             one_of("topology", kind, ("Ring", "FullyConnected", "Switch")),
-            whole("npus_count", int(npus) if npus.isdecimal() and len(npus) < 19 else npus),
+            whole_number("npus_count", int(npus) if npus.isdecimal() and len(npus) < 19 else npus),
             parse_bandwidth("bandwidth", _in_unit("bandwidth", bandwidth, "GB/s")),
             parse_time("latency", _in_unit("latency", latency, "ns")),
         )

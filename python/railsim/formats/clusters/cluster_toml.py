@@ -10,10 +10,10 @@ import polars as pl
 import tomli_w
 
 from railsim import hardware
-from railsim._base.checks import flag, instance, one_of
+from railsim._base.checks import instance_of, one_of, true_or_false
 from railsim._base.errors import InputError
-from railsim._base.files import FilePath, located, write_whole
-from railsim._base.toml_files import VERSION, keyed, listed, parse_toml
+from railsim._base.files import FilePath, errors_located_at, write_atomically
+from railsim._base.toml_files import VERSION, as_list, parse_toml, with_known_keys
 from railsim.fabric import Cluster, dragonfly, from_links, mixed, torus, zcube
 from railsim.fabric.border import Border
 from railsim.fabric.faults import PARTS
@@ -45,19 +45,19 @@ _MIX_KEYS = ["part", *_BORDER_KEYS, "border_latency", "tcp_bandwidth"]
 
 def read_cluster_toml(path: Path, text: str, name: str | None) -> Cluster:
     content = parse_toml(path, text)
-    with located(path):
+    with errors_located_at(path):
         cluster = cluster_of(content)
     return cluster if name is None else replace(cluster, name=name)
 
 
 def write_cluster(cluster: Cluster, path: FilePath) -> Path:
-    return write_whole(path, tomli_w.dumps({"version": VERSION} | table_of(cluster)))
+    return write_atomically(path, tomli_w.dumps({"version": VERSION} | table_of(cluster)))
 
 
 def cluster_of(table: object) -> Cluster:
     make = _GRAPHS.get(_network_of(table))
     known = [*_arguments(make), "network", *_STATE_KEYS] if make else [*_KEYS, *_MIX_KEYS]
-    given = keyed("cluster", table, known)
+    given = with_known_keys("cluster", table, known)
     if make:
         cluster = _made_by(make, given)
     elif any(key in given for key in _MIX_KEYS):
@@ -67,12 +67,16 @@ def cluster_of(table: object) -> Cluster:
     else:
         cluster = _graph(given) if "links" in given else _built(given)
     cluster = cluster.with_technology(given.get("technology"), queue_pairs=given.get("queue_pairs"))
-    if flag("ideal", given.get("ideal", False)):
+    if true_or_false("ideal", given.get("ideal", False)):
         cluster = cluster.ideal()
-    for entry in listed(given.get("fault", [])):
-        fault = keyed("fault", entry, [*PARTS, "speed"])
+    for entry in as_list(given.get("fault", [])):
+        fault = with_known_keys("fault", entry, [*PARTS, "speed"])
         cluster = _struck(cluster, fault.pop("speed", 0), fault)
-    return cluster if flag("recover", given.get("recover", True)) else cluster.fail(recover=False)
+    return (
+        cluster
+        if true_or_false("recover", given.get("recover", True))
+        else cluster.fail(recover=False)
+    )
 
 
 def table_of(cluster: Cluster) -> dict[str, Any]:
@@ -146,11 +150,12 @@ def _made_by(make: Callable[..., Cluster], given: dict[str, Any]) -> Cluster:
         options["domain"] = _domain(options["domain"])
     if "links" in options:
         rows = [
-            keyed("link", one, [*Edge._fields, "copper"]) for one in listed(options.pop("links"))
+            with_known_keys("link", one, [*Edge._fields, "copper"])
+            for one in as_list(options.pop("links"))
         ]
         options["table"] = pl.DataFrame(
             edge_of(row)._asdict()
-            | {"copper": flag("copper", row.get("copper", False))}
+            | {"copper": true_or_false("copper", row.get("copper", False))}
             | ({} if "latency" in row else {"latency": None})
             for row in rows
         )
@@ -169,12 +174,12 @@ def _mixed_table(border: Border, partitions: tuple[Partition, ...]) -> dict[str,
 
 def _mixed(given: dict[str, Any]) -> Cluster:
     """A part's own border_bandwidth and border_nics come before those given for all."""
-    entries = listed(given.get("part", []))
+    entries = as_list(given.get("part", []))
     if len(entries) < 2:
         raise InputError("A cluster with a border needs two parts or more. Add [[part]] tables.")
     if extra := [key for key in (*_SHAPE_KEYS, "links") if key in given]:
         raise InputError(f"{extra[0]} belongs to one part. Move it into a [[part]] table.")
-    tables = [keyed("part", entry, [*_KEYS, *_BORDER_KEYS]) for entry in entries]
+    tables = [with_known_keys("part", entry, [*_KEYS, *_BORDER_KEYS]) for entry in entries]
     options = {key: given.get(key) for key in ("name", "border_latency", "tcp_bandwidth")}
     for key in _BORDER_KEYS:
         for_all = for_each_part(key, given.get(key), len(tables))
@@ -196,8 +201,10 @@ def _built(given: dict[str, Any]) -> Cluster:
 def _graph(given: dict[str, Any]) -> Cluster:
     if extra := [key for key in _SHAPE_KEYS if key in given and key != "domain"]:
         raise InputError(f"links are the whole network, so {extra[0]} has no place. Remove one.")
-    edges = [edge_of(keyed("link", link, Edge._fields)) for link in listed(given["links"])]
-    name = instance("name", given.get("name", "graph"), str, "quotes")
+    edges = [
+        edge_of(with_known_keys("link", link, Edge._fields)) for link in as_list(given["links"])
+    ]
+    name = instance_of("name", given.get("name", "graph"), str, "quotes")
     domain = _domain(given.get("domain", "dgx-h100"))
     graph = graph_cluster(name, edges, domain)
     table = given.get("domain")
@@ -209,13 +216,13 @@ def _graph(given: dict[str, Any]) -> Cluster:
 def _surveyed(given: dict[str, Any]) -> Cluster:
     if extra := [key for key in (*_SHAPE_KEYS, "links") if key in given and key != "domain"]:
         raise InputError(f"survey is the whole network, so {extra[0]} has no place. Remove one.")
-    name = instance("name", given.get("name", "survey"), str, "quotes")
+    name = instance_of("name", given.get("name", "survey"), str, "quotes")
     like = _domain(given.get("domain", "dgx-h100"))
     return surveyed_cluster(name, survey_of(given["survey"]), like)
 
 
 def _struck(cluster: Cluster, speed: Any, parts: dict[str, Any]) -> Cluster:
-    parts = {part: listed(numbers) for part, numbers in parts.items()}
+    parts = {part: as_list(numbers) for part, numbers in parts.items()}
     if speed == 0:
         return cluster.fail(**parts)
     for part, numbers in parts.items():

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim._base.link_units import WrittenColumn, unit_notes
 from railsim._base.sheets import Sheet, left_out_notes
 from railsim.fabric import Cluster
@@ -19,19 +19,19 @@ _PLAIN = Column("bandwidth"), Column("latency")
 
 def read_edge_list(path: Path, text: str, name: str, like: Domain) -> Cluster:
     sheet = Sheet(path, text, REQUIRED, lambda header: Column.of(header).field)
-    with located(path):
+    with errors_located_at(path):
         headers, notes = link_columns(sheet.headers, Edge._fields)
     of_bandwidth, of_latency = headers["bandwidth"], headers.get("latency", "latency")
     columns = Column.of(of_bandwidth), Column.of(of_latency)
     edges, bandwidths, latencies = list[Edge](), set[str](), set[str]()
     for line, cells in sheet:
-        with located(f"{path}, line {line}"):
+        with errors_located_at(f"{path}, line {line}"):
             if len(edges) == MAX_EDGES:
                 raise InputError(f"An edge list has at most {MAX_EDGES:,} links.")
             edges.append(edge_of({field: cells[one] for field, one in headers.items()}, columns))
         bandwidths.add(cells[of_bandwidth])
         latencies.add(cells.get(of_latency, ""))
-    with located(path):
+    with errors_located_at(path):
         if not edges:
             raise InputError(
                 "There is no link under the header. Add rows like gpu0,gpu1,50GB/s,1us."

@@ -4,7 +4,7 @@ import math
 import re
 from itertools import product
 
-from railsim._base.checks import at_most, instance, is_list
+from railsim._base.checks import bounded_list, instance_of, is_list
 from railsim._base.errors import InputError
 
 MAX_NAMES = 65_536
@@ -51,8 +51,8 @@ def names_given(option: str, given: object) -> list[str] | None:
     """The names in an option that takes a host list, or a list of those."""
     if given is None:
         return None
-    entries = at_most(option, given, MAX_NAMES) if is_list(given) else [given]
-    names = expand(",".join(instance(option, one, str, "quotes") for one in entries))
+    entries = bounded_list(option, given, MAX_NAMES) if is_list(given) else [given]
+    names = expand(",".join(instance_of(option, one, str, "quotes") for one in entries))
     if not names:
         raise InputError(f"{option} is empty. Give names, or leave it out.")
     return names

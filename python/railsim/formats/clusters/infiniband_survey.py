@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim._base.units import format_gigabits
 from railsim.fabric.survey.peers import usual
 from railsim.fabric.survey.rails import RailLayout
@@ -35,7 +35,7 @@ _HOW_TO_NAME_ADAPTERS = (
 
 def read_ibnetdiscover(path: Path, text: str, servers: ServerOptions) -> Survey:
     dump = parse_ibnetdiscover(path, text)
-    with located(path):
+    with errors_located_at(path):
         return _survey(dump, servers)
 
 

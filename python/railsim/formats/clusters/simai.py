@@ -8,7 +8,7 @@ from pathlib import Path
 
 from railsim import hardware
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim._base.units import parse_bandwidth, parse_time
 from railsim.fabric.cluster import Cluster
 from railsim.fabric.topologies.graphs import Edge, graph_cluster
@@ -44,13 +44,13 @@ def read_simai(path: Path, text: str, name: str, like: Domain) -> Cluster:
         )
     number, ids = next(lines, (top[0] + 1, [])) if nvswitches + others else (0, [])
     cables = [*islice(lines, MAX_CABLES + 1)]
-    with located(f"{path}, line {top[0]}"):
+    with errors_located_at(f"{path}, line {top[0]}"):
         _check_counts(nodes, links, len(cables))
-    with located(f"{path}, line {number}"):
+    with errors_located_at(f"{path}, line {number}"):
         names = _node_names(ids, nodes, nvswitches, others)
     edges = [edge for line in cables for edge in _cable(path, line, names)]
     unit = _with_gpu(top[1][5]) or like
-    with located(path):
+    with errors_located_at(path):
         graph = graph_cluster(name, edges, unit)
         if graph.n_gpus < nodes - nvswitches - others:
             raise InputError(f"gpu{graph.n_gpus} has no link. Add one, or lower the node count.")
@@ -93,7 +93,7 @@ def _node_names(ids: list[str], nodes: int, nvswitches: int, others: int) -> dic
 
 def _cable(path: Path, line: Line, names: dict[str, str]) -> tuple[Edge, Edge]:
     number, cells = line
-    with located(f"{path}, line {number}"):
+    with errors_located_at(f"{path}, line {number}"):
         if len(cells) not in (4, 5):
             raise InputError(f"expected {_LINK}.")
         if unknown := [end for end in cells[:2] if end not in names]:

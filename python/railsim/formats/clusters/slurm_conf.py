@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from railsim._base.errors import InputError
-from railsim._base.files import located, read_text
+from railsim._base.files import errors_located_at, read_text
 
 MAX_INCLUDES = 100
 _COMMENT = re.compile(r"(?<!\\)#.*")
@@ -32,12 +32,12 @@ def _statements(path: Path, text: str, included: list[Path]) -> Iterator[Stateme
         place = f"{path}, line {number}"
         if include := _INCLUDE.fullmatch(line):
             other = path.parent / include[1]
-            with located(place):
+            with errors_located_at(place):
                 content = _included_text(other, included)
             yield from _statements(other, content, included)
         elif has_begun or _PAIR.match(line):
             has_begun = True
-            with located(place):
+            with errors_located_at(place):
                 values = _values(line)
             yield Statement(place, values)
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim._base.units import format_gigabits
 from railsim.fabric.survey.records import NicCable, Survey, SurveyedHost, Trunk
 from railsim.formats.clusters.host_lists import natural_order, some_names
@@ -21,7 +21,7 @@ _TOP = "assumed spine"
 def read_slurm_topology(path: Path, text: str, servers: ServerOptions) -> Survey:
     topology = parse_slurm_topology(path, text)
     entries = topology.blocks or topology.switches
-    with located(path):
+    with errors_located_at(path):
         if servers.nics:
             raise InputError("topology.conf names no NICs, so nics= has no place. Leave it out.")
         names, notes = servers.chosen({host for one in entries.values() for host in one.hosts})

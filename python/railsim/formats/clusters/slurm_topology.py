@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from railsim._base.errors import InputError
-from railsim._base.files import located
-from railsim._base.toml_files import keyed
+from railsim._base.files import errors_located_at
+from railsim._base.toml_files import with_known_keys
 from railsim.formats.clusters.host_lists import expand, natural_order
 from railsim.formats.clusters.slurm_conf import Statement, statements
 
@@ -48,7 +48,7 @@ def is_slurm_topology(text: str) -> bool:
 def parse_slurm_topology(path: Path, text: str) -> SlurmTopology:
     topology, names, statement = SlurmTopology(), 0, None
     for statement in statements(path, text):
-        with located(statement.place):
+        with errors_located_at(statement.place):
             names += _add(statement, topology)
             if names > MAX_NAMES_IN_A_FILE:
                 raise InputError(
@@ -70,7 +70,7 @@ def parse_slurm_topology(path: Path, text: str) -> SlurmTopology:
 
 def _add(statement: Statement, topology: SlurmTopology) -> int:
     """Adds a statement's switch or block, and returns how many names it lists."""
-    values = keyed("topology.conf", statement.values, _KEYS)
+    values = with_known_keys("topology.conf", statement.values, _KEYS)
     if empty := [key for key, value in values.items() if not value]:
         raise InputError(f"{empty[0]} has no value. If the file was cut short, copy it again.")
     if "RingName" in values:

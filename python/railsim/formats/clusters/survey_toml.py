@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
-from railsim._base.checks import instance, shown, whole
+from railsim._base.checks import instance_of, shown, whole_number
 from railsim._base.errors import InputError
-from railsim._base.files import located
-from railsim._base.toml_files import keyed, listed
+from railsim._base.files import errors_located_at
+from railsim._base.toml_files import as_list, with_known_keys
 from railsim._base.units import parse_bandwidth
 from railsim.fabric.survey.records import NicCable, Survey, SurveyedHost, Trunk
 from railsim.fabric.survey.switch_graph import SwitchGraph
@@ -39,14 +39,16 @@ def survey_of(table: object) -> Survey:
             f"The survey has {shown('version', version)}, and this railsim reads version "
             f"{SURVEY_VERSION}. Upgrade railsim."
         )
-    given = keyed("survey", table, _KEYS)
+    given = with_known_keys("survey", table, _KEYS)
     survey = Survey(
         hosts=_rows(SurveyedHost, "hosts", given),
-        slots=whole("slots", given.get("slots"), most=_MAX_SLOTS),
+        slots=whole_number("slots", given.get("slots"), most=_MAX_SLOTS),
         switches=dict(_rows(_SwitchRow, "switches", given)),
         nics=_rows(NicCable, "nics", given),
         trunks=_rows(Trunk, "trunks", given),
-        notes=tuple(instance("note", one, str, "quotes") for one in listed(given.get("notes", []))),
+        notes=tuple(
+            instance_of("note", one, str, "quotes") for one in as_list(given.get("notes", []))
+        ),
     )
     _check(survey)
     return survey
@@ -54,19 +56,21 @@ def survey_of(table: object) -> Survey:
 
 def _rows(kind: type[Row], key: str, given: dict[str, Any]) -> tuple[Row, ...]:
     types, rows = get_type_hints(kind), []
-    for number, entry in enumerate(listed(given.get(key, []))):
-        with located(f"survey.{key}, row {number}"):
+    for number, entry in enumerate(as_list(given.get(key, []))):
+        with errors_located_at(f"survey.{key}, row {number}"):
             is_as_saved = isinstance(entry, dict) and entry.keys() == types.keys()
-            cells = entry if is_as_saved else keyed(key, entry, types)
+            cells = entry if is_as_saved else with_known_keys(key, entry, types)
             rows.append(kind(*(_cell(name, cells.get(name), one) for name, one in types.items())))
     return tuple(rows)
 
 
 def _cell(name: str, value: object, kind: type) -> object:
     if kind is str:
-        return instance(name, value, str, "quotes")
+        return instance_of(name, value, str, "quotes")
     return (
-        whole(name, value, least=0, most=MAX_RADIX) if kind is int else parse_bandwidth(name, value)
+        whole_number(name, value, least=0, most=MAX_RADIX)
+        if kind is int
+        else parse_bandwidth(name, value)
     )
 
 

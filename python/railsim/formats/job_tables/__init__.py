@@ -8,7 +8,7 @@ from typing import NamedTuple
 import polars as pl
 
 from railsim._base.errors import InputError, TooLargeError
-from railsim._base.files import FilePath, located, read_text
+from railsim._base.files import FilePath, errors_located_at, read_text
 from railsim._base.sheets import Sheet, left_out_notes
 from railsim.formats.job_tables import sacct
 from railsim.formats.job_tables.columns import REQUIRED, JobColumns, field_of
@@ -29,7 +29,7 @@ def read_job_table(path: FilePath) -> JobTable:
     """The jobs that ran on GPUs to their end, with notes on all that was left out."""
     text = read_text(path)
     sheet = _sheet(path, text)
-    with located(path):
+    with errors_located_at(path):
         columns = JobColumns.of(sheet.headers)
     reader, jobs, left_out = RowReader(columns), list[JobRow](), Counter[str]()
     for job in _whole_jobs(_rows(path, text, sheet, reader), reader):
@@ -45,7 +45,7 @@ def read_job_table(path: FilePath) -> JobTable:
         notes += (advice,) if columns.is_slurm and left_out[_NO_GPU] else ()
         raise InputError(" ".join([f"{path} has no job that ran on GPUs.", *notes]))
     jobs.sort(key=lambda job: job.line)
-    with located(path):
+    with errors_located_at(path):
         table = _table(jobs, columns, is_dated=_is_dated(reader, columns))
     return JobTable(table, [job.line for job in jobs], (*notes, *_notes(jobs, columns, reader)))
 
@@ -61,7 +61,7 @@ def _rows(path: FilePath, text: str, sheet: Sheet, reader: RowReader) -> Iterato
     is_unquoted = reader.columns.is_slurm and sacct.is_as_printed(text, sheet)
     split = sacct.Unquoted(sheet.headers, sheet.separator) if is_unquoted else None
     for line, cells in sheet.rows(split):
-        with located(f"{path}, line {line}"):
+        with errors_located_at(f"{path}, line {line}"):
             row = reader.read(line, cells)
         yield row
 

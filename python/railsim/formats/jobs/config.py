@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from railsim._base.checks import flag, shown, whole
+from railsim._base.checks import shown, true_or_false, whole_number
 from railsim._base.errors import InputError
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -23,7 +23,9 @@ class Config:
         """The first of `keys` that the file has. One with a default may be zero."""
         for key in keys:
             if key in self.entries:
-                return whole(key, self.entries[key], least=int(default is None), most=_MAX_COUNT)
+                return whole_number(
+                    key, self.entries[key], least=int(default is None), most=_MAX_COUNT
+                )
         if default is None:
             raise _missing(keys[0])
         return default
@@ -33,7 +35,7 @@ class Config:
             raise _missing(key)
 
     def switch(self, key: str, default: bool) -> bool:
-        return flag(key, self.entries.get(key, default))
+        return true_or_false(key, self.entries.get(key, default))
 
     def by_layer(self, *keys: str) -> list[Any]:
         """The first of `keys` that lists something for each layer, or else nothing."""
@@ -68,7 +70,7 @@ class Config:
     def trained_length(self) -> int:
         """The user's `seq_len`, or else the context before any stretching of rotary positions."""
         if self._seq_len is not None:
-            return whole("seq_len", self._seq_len, most=_MAX_COUNT)
+            return whole_number("seq_len", self._seq_len, most=_MAX_COUNT)
         for key in ("rope_scaling", "rope_parameters"):
             scaling = self.entries.get(key)
             # Where kinds of layer differ in their scaling, each kind has a section.

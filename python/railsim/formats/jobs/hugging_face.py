@@ -6,7 +6,7 @@ from typing import Any
 
 from railsim._base.checks import shown
 from railsim._base.errors import InputError
-from railsim._base.files import FilePath, as_path, located, read_text
+from railsim._base.files import FilePath, as_path, errors_located_at, read_text
 from railsim.formats.jobs.architectures import ARCHITECTURES, Shape
 from railsim.formats.jobs.architectures.experts import EXPERT_COUNTS
 from railsim.formats.jobs.config import Config
@@ -34,7 +34,7 @@ def read_model(path: FilePath, *, seq_len: int | None = None) -> Model:
     file = as_path(path)
     file = file / "config.json" if file.is_dir() else file
     text = read_text(file)
-    with located(file):
+    with errors_located_at(file):
         entries = _parse(text)
         config = _language_model(entries, seq_len)
         kind = _architecture(Config(entries), config)

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 
-from railsim._base.checks import is_list, shown, whole
+from railsim._base.checks import is_list, shown, whole_number
 from railsim._base.display import Summarized
 from railsim._base.errors import InputError
-from railsim._base.files import FilePath, as_path, located, read_text
+from railsim._base.files import FilePath, as_path, errors_located_at, read_text
 from railsim._base.text import COLOUR_CODE
 from railsim._base.units import format_time
 from railsim.formats.jobs.megatron import forks, log
@@ -94,7 +94,7 @@ def read_job(
         >>> job.model.layers, job.plan.dp
         (24, 8)
     """
-    gpus = None if gpus is None else whole("gpus", gpus, most=MAX_GPUS)
+    gpus = None if gpus is None else whole_number("gpus", gpus, most=MAX_GPUS)
     if not is_list(args):
         raise InputError(f"{shown('args', args)} is no list. Write it as ['small', '2'].")
     if not isinstance(env, Mapping | None):
@@ -108,7 +108,7 @@ def read_job(
 
 def job_in(path: FilePath, supplied: Supplied) -> TrainingJob:
     text, file = read_text(path), as_path(path)
-    with located(file):
+    with errors_located_at(file):
         return _job(text, file.stem, supplied)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from railsim._base.checks import one_of
 from railsim._base.columns import Ragged, floats, ints
 from railsim._base.errors import InputError, ScheduleError
-from railsim._base.files import FilePath, located, read_text, write_whole
+from railsim._base.files import FilePath, errors_located_at, read_text, write_atomically
 from railsim._base.units import format_size
 from railsim.formats.msccl import xml_files as msccl_xml
 from railsim.formats.msccl.check import check
@@ -50,7 +50,7 @@ def read_msccl(path: FilePath) -> Schedule:
     One that deadlocks, races or leaves data out raises `ScheduleError`.
     """
     text = read_text(path)
-    with located(path):
+    with errors_located_at(path):
         program = msccl_xml.parse(text)
     try:
         order = Order(program)
@@ -81,7 +81,7 @@ def write_msccl(schedule: Schedule, path: FilePath, runtime: str, protocol: str 
     else:
         program = compiled(schedule, target)
     program = replace(program, protocol=chosen or program.protocol)
-    written = write_whole(path, msccl_xml.written(program, target))
+    written = write_atomically(path, msccl_xml.written(program, target))
     if program.is_rooted:
         warnings.warn(
             f"A runtime uses this program for every {program.op}, whatever its root. "

@@ -138,7 +138,7 @@ def _follow_the_queues(graph: SendGraph, messages: list[Message], sides: list[_S
     """
     of_send = {message.send: both for message, both in zip(messages, sides, strict=True)}
     queues = graph.after_sent
-    for later, earlier in zip(queues.rows.tolist(), queues.values.tolist(), strict=True):
+    for later, earlier in zip(queues.row_of_value.tolist(), queues.values.tolist(), strict=True):
         for side, ahead in zip(of_send[later], of_send[earlier], strict=True):
             if side[0].gpu == ahead[0].gpu:
                 side[0].follow(ahead[0])

@@ -144,7 +144,7 @@ def _in_chunks(schedule: Schedule, sends: Sends) -> tuple[int, Ragged]:
         raise TooLargeError(
             f"This moves {moves:,} chunks, and the limit is {MAX_MOVES:,}. {ADVICE}"
         )
-    laid_out = Ragged.sized(np.arange(counts.sum()), counts[order])
+    laid_out = Ragged.from_lengths(np.arange(counts.sum()), counts[order])
     chunks = laid_out.take(np.argsort(order)[of_send.values])
     return n_chunks, Ragged(chunks.values, chunks.offsets[of_send.offsets])
 
@@ -173,14 +173,14 @@ class _Cells:
         v0, v1 = np.searchsorted(self.v, regions[:, 2:].T - _SAME_EDGE)
         counts = (u1 - u0) * (v1 - v0)
         self._refuse_over(int(counts.sum()))
-        cells = Ragged.sized(np.repeat(np.arange(len(counts)), counts), counts)
-        row, column = np.divmod(cells.places, (v1 - v0)[cells.values])
+        cells = Ragged.from_lengths(np.repeat(np.arange(len(counts)), counts), counts)
+        row, column = np.divmod(cells.place_in_row, (v1 - v0)[cells.values])
         numbers = (u0[cells.values] + row) * (len(self.v) - 1) + v0[cells.values] + column
         return Ragged(numbers, cells.offsets)
 
     def owners(self, holdings: Holdings) -> Ints:
         held, owner = self.within(holdings.region), np.zeros(len(self.area), np.int64)
-        owner[held.values] = holdings.rank[held.rows]
+        owner[held.values] = holdings.rank[held.row_of_value]
         return owner
 
     @staticmethod

@@ -9,7 +9,7 @@ from defusedxml.ElementTree import ParseError, fromstring
 
 from railsim._base.checks import one_of, shown
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim._base.text import printable
 from railsim.formats.msccl.program import ACTIONS, COLLECTIVES, PROTOCOLS, Block, Gpu, Program, Step
 from railsim.formats.msccl.runtimes import Runtime
@@ -46,7 +46,7 @@ def parse(text: str) -> Program:
         raise InputError(f"nchunksperloop={chunks} is no multiple of the {count} GPUs. Use one.")
     gpus = [Gpu({}, 0) for _ in range(count)]
     for number, element in _numbered(listed, "id", count - 1).items():
-        with located(f"gpu {number}"):
+        with errors_located_at(f"gpu {number}"):
             gpus[number] = _gpu(element, count)
     touched = sum(s.chunks for gpu in gpus for block in gpu.blocks.values() for s in block.steps)
     if touched > MAX_SLOTS:
@@ -70,7 +70,7 @@ def parse(text: str) -> Program:
 def _gpu(element: Element, count: int) -> Gpu:
     blocks = {}
     for number, block in _numbered(element.findall("tb"), "id", MAX_SLOTS).items():
-        with located(f"thread block {number}"):
+        with errors_located_at(f"thread block {number}"):
             peers = (_whole(block, end, -1, count - 1, default=-1) for end in ("send", "recv"))
             channel = _whole(block, "chan", 0, MAX_SLOTS, default=0)
             blocks[number] = Block(next(peers), next(peers), channel, _steps(block))

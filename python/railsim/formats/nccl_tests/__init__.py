@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from railsim._base.errors import InputError
-from railsim._base.files import FilePath, located, read_text
+from railsim._base.files import FilePath, errors_located_at, read_text
 from railsim.formats.nccl_tests.json_output import is_json, printed_lines
 from railsim.formats.nccl_tests.rows import Half, LoggedRun, Row, find_runs, first_trace
 from railsim.formats.nccl_tests.statements import Statements
@@ -91,7 +91,7 @@ def read_entries(path: FilePath) -> list[Entry]:
 
 def _read(path: FilePath) -> tuple[list[Entry], list[str]]:
     text = read_text(path)
-    with located(path):
+    with errors_located_at(path):
         lines = printed_lines(text) if is_json(text) else text.split("\n")
     runs = find_runs(lines, numbered=not is_json(text))
     tables = {id(run): run.complete_rows() for run in runs}

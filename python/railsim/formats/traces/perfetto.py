@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from railsim._base.errors import InputError
-from railsim._base.files import FilePath, write_whole
+from railsim._base.files import FilePath, write_atomically
 
 MAX_EVENTS = 5_000_000
 _LATEST_SECONDS = 9e9  # Perfetto counts nanoseconds in 63 bits.
@@ -35,7 +35,7 @@ def write_trace(path: FilePath, spans: pl.DataFrame, counters: pl.DataFrame | No
     tracks = pl.concat([spans["track"], counters["track"]]).unique(maintain_order=True)
     groups = {track: number for number, track in enumerate(tracks, start=1)}
     events = [*_group_events(groups), *_span_events(spans, groups), *_counts(counters, groups)]
-    return write_whole(path, json.dumps({"displayTimeUnit": "ns", "traceEvents": events}))
+    return write_atomically(path, json.dumps({"displayTimeUnit": "ns", "traceEvents": events}))
 
 
 def _checked(

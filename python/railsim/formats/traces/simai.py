@@ -9,11 +9,11 @@ import re
 from itertools import pairwise
 from typing import NamedTuple
 
-from railsim._base.checks import number, one_of, whole
+from railsim._base.checks import finite_number, one_of, whole_number
 from railsim._base.columns import floats, ints
 from railsim._base.divisors import must_divide
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim.formats.traces.rank import GAP, Group, Message, RankTrace
 from railsim.formats.traces.sources import Source, as_text
 from railsim.hardware.catalogue import MAX_GPUS
@@ -37,7 +37,7 @@ _NANOSECOND = 1e-9
 
 
 class _Line(NamedTuple):
-    number: int
+    finite_number: int
     words: list[str]
 
 
@@ -58,10 +58,10 @@ def read_simai(source: Source, dp: int | None) -> RankTrace:
     numbered = enumerate(as_text(source.content).splitlines(), start=1)
     lines = [_Line(at, words) for at, line in numbered if (words := line.split("#")[0].split())]
     (at, words), (count_at, count), *rows = lines[_header_place(lines) :]
-    with located(f"line {count_at}"):
-        notes = _check_count(whole("layers", _number(count[0]), most=MAX_LAYERS), rows)
+    with errors_located_at(f"line {count_at}"):
+        notes = _check_count(whole_number("layers", _number(count[0]), most=MAX_LAYERS), rows)
     layers, policy = [_layer(*row) for row in rows], words[0].upper()
-    with located(f"line {at}"):
+    with errors_located_at(f"line {at}"):
         # Only the policies for transformers have options. In the others, every rank is a replica.
         options = words if policy in (_RECOMPUTING, _TRANSFORMER) else []
         header = _Header(" ".join(options).lower(), dp)
@@ -134,18 +134,18 @@ def _number(word: str) -> object:
 
 
 def _layer(line: int, words: list[str]) -> _Layer:
-    with located(f"line {line}"):
+    with errors_located_at(f"line {line}"):
         if len(words) != _FIELDS:
             raise InputError(f"{len(words)} fields, where a layer has {_FIELDS}.")
         passes = [
             _Pass(
-                number("compute", _number(time), most=1e18) * _NANOSECOND,
+                finite_number("compute", _number(time), most=1e18) * _NANOSECOND,
                 one_of("collective", collective, _COLLECTIVES),
-                number("size", _number(size), most=1e18),
+                finite_number("size", _number(size), most=1e18),
             )
             for time, collective, size in (words[2:5], words[5:8], words[8:11])
         ]
-        update = number("update", _number(words[11]), most=1e18) * _NANOSECOND
+        update = finite_number("update", _number(words[11]), most=1e18) * _NANOSECOND
         return _Layer(line, passes, update)
 
 
@@ -157,7 +157,7 @@ class _Header:
         self.notes: list[str] = []
         tp, ep, pp = (self._degree(key) or 1 for key in ("model_parallel_npu_group", "ep", "pp"))
         if not (world := self._degree("all_gpus")):
-            world = whole("tp × pp × dp", tp * pp * (dp or max(ep, 2)), most=MAX_GPUS)
+            world = whole_number("tp × pp × dp", tp * pp * (dp or max(ep, 2)), most=MAX_GPUS)
             if dp is None:
                 self.notes.append(
                     f"The header has no all_gpus, so the job has the fewest replicas that share "
@@ -188,11 +188,11 @@ class _Header:
 
     def _degree(self, key: str) -> int:
         words = self._words_after(key)
-        return whole(key, _number(words[0]), least=0, most=MAX_GPUS) if words else 0
+        return whole_number(key, _number(words[0]), least=0, most=MAX_GPUS) if words else 0
 
     def _listed(self, key: str, layers: int) -> set[int]:
         words = self._words_after(key)[1 : 1 + self._degree(key)]
-        return {whole(key, _number(word), least=0, most=layers - 1) for word in words}
+        return {whole_number(key, _number(word), least=0, most=layers - 1) for word in words}
 
 
 class _Iteration:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import IO, NamedTuple
 
-from railsim._base.checks import at_most
+from railsim._base.checks import bounded_list
 from railsim._base.errors import InputError, TooLargeError
 
 MAX_UNPACKED = 2 * 2**30
@@ -61,9 +61,9 @@ def as_text(content: bytes) -> str:
 
 def _in_folder(folder: Path) -> list[Path]:
     with _reading(folder):
-        files = at_most(str(folder), folder.iterdir(), MAX_FILES)
+        files = bounded_list(str(folder), folder.iterdir(), MAX_FILES)
         if not any(map(_kind_by_name, files)):
-            files = at_most(str(folder), folder.rglob("*"), MAX_FILES)
+            files = bounded_list(str(folder), folder.rglob("*"), MAX_FILES)
     return [folder / name for name in _one_trace(folder, (f.relative_to(folder) for f in files))]
 
 

@@ -22,8 +22,8 @@ def solve(grid: Grid, expected_time: float, seconds: float) -> Routes | None:
     until, wanted = time.monotonic() + seconds, grid.chunks.wanted
     ready, now, rounds = grid.at_the_start(), 0, []
     spare = np.ones((len(grid.network.bandwidth), EPOCHS + int(grid.busy.max())))
-    while (lacking := ready[wanted.rows, wanted.values] == NEVER).any():
-        model, chunk, goal = Builder(), wanted.rows[lacking], wanted.values[lacking]
+    while (lacking := ready[wanted.row_of_value, wanted.values] == NEVER).any():
+        model, chunk, goal = Builder(), wanted.row_of_value[lacking], wanted.values[lacking]
         soon = np.where(ready == NEVER, NEVER, ready - now)
         possible = possible_starts(grid, soon.clip(0), EPOCHS)
         possible &= _worth_a_send(grid, ready, chunk, goal, expected_time)[:, :, None]

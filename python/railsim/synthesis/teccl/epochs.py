@@ -73,12 +73,12 @@ class Grid:
     def uses(self, starts: Starts) -> tuple[Ints, Ints, Ints, Floats]:
         """For each epoch of each link of each send: the send, link, epoch and share of the link."""
         arcs = self.arcs.take(starts.hop)
-        busy = self.busy[starts.hop][arcs.rows]
-        turns = Ragged.sized(np.repeat(np.arange(len(busy)), busy), busy)
-        send, link = arcs.rows[turns.values], self.network.link[arcs.values[turns.values]]
+        busy = self.busy[starts.hop][arcs.row_of_value]
+        turns = Ragged.from_lengths(np.repeat(np.arange(len(busy)), busy), busy)
+        send, link = arcs.row_of_value[turns.values], self.network.link[arcs.values[turns.values]]
         rate = self.chunks.size[starts.chunk[send]] / (busy[turns.values] * self.epoch)
         share = np.minimum(rate / self.network.bandwidth[link], 1.0)
-        return send, link, starts.epoch[send] + turns.places, share
+        return send, link, starts.epoch[send] + turns.place_in_row, share
 
     def routes(self, starts: Starts) -> Routes:
         order = np.argsort(starts.epoch, kind="stable")
@@ -118,7 +118,7 @@ def add_window(
     starts, epochs = Starts(*np.nonzero(possible)), possible.shape[2]
     wanted = grid.chunks.wanted
     gain = np.zeros((*ready.shape, epochs + 1))
-    gain[wanted.rows, wanted.values] = reward
+    gain[wanted.row_of_value, wanted.values] = reward
     sent = model.variables(np.full(len(starts.hop), -reward / 10), most=1, whole=True)
     held = model.variables(gain, most=1)
 

@@ -41,10 +41,10 @@ class PathShares:
             best = owed.index(max(owed))
             counts[best] += 1
             arcs.append(paths[best][0])
-        whole = Ragged.of(arcs)
+        whole = Ragged.from_rows(arcs)
         last = np.flatnonzero(self.network.dst[whole.values] < self.network.n_gpus)
         hops = Ragged(whole.values, np.append(0, last + 1))
-        return Routes(whole.rows[last], hops, np.zeros(len(last)))
+        return Routes(whole.row_of_value[last], hops, np.zeros(len(last)))
 
 
 def timing(network: Network, warm: Plan) -> tuple[Ints, int]:

@@ -24,7 +24,7 @@ def grid_around(network: Network, chunks: Chunks, warm: Plan, seconds: float) ->
     hops = all_hops(network, seconds)
     numbers = {tuple(hops[hop]): hop for hop in range(len(hops))}
     hop = [numbers.setdefault(tuple(warm.arcs[own]), len(numbers)) for own in warm.hop]
-    return Grid.of(network, chunks, Ragged.of(numbers), warm.time / EPOCHS), ints(hop)
+    return Grid.of(network, chunks, Ragged.from_rows(numbers), warm.time / EPOCHS), ints(hop)
 
 
 def solve(grid: Grid, warm: Plan, hop: Ints, seconds: float) -> tuple[Routes, bool] | None:
@@ -41,7 +41,7 @@ def solve(grid: Grid, warm: Plan, hop: Ints, seconds: float) -> tuple[Routes, bo
     reward = _TIE_BREAK / (ready.size * (epochs + 1))
     window = add_window(model, grid, ready, spare, possible, reward)
     done = model.variables(np.ones(epochs + 1), most=1, whole=True)
-    model.at_most(done, window.held[wanted.rows, wanted.values])
+    model.at_most(done, window.held[wanted.row_of_value, wanted.values])
     model.add(model.rows([1.0], equal=True), done[-1])
 
     start, chosen = np.zeros(model.n_variables), np.zeros_like(possible)

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from railsim._base.checks import number, whole
+from railsim._base.checks import finite_number, whole_number
 from railsim._base.columns import Ragged, floats, ints
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.request import Call, check_algorithm, check_groups, check_matrix
 from railsim.formats.traces import chakra
@@ -78,16 +78,16 @@ class OwnFiles:
     def add(self, file: str, about: dict[str, Any], nodes: Iterator[Any]) -> None:
         if (version := about["railsim_version"]) != chakra.OWN_VERSION:
             raise InputError(f"a later railsim wrote it, as version {version}. Upgrade railsim.")
-        gpu = whole("railsim_gpu", about.get("railsim_gpu"), least=0, most=MAX_GPUS - 1)
+        gpu = whole_number("railsim_gpu", about.get("railsim_gpu"), least=0, most=MAX_GPUS - 1)
         if self.files.setdefault(gpu, file) != file:
             raise InputError(f"{self.files[gpu]} is GPU {gpu} too. Keep one.")
-        self._expected = whole("railsim_gpus", about.get("railsim_gpus"))
+        self._expected = whole_number("railsim_gpus", about.get("railsim_gpus"))
         count, known = 0, set[int]()
         for count, node in enumerate(nodes, start=1):  # noqa: B007
             # Most nodes only repeat what another GPU's file has said.
             op = self._ops.get(node.id)
             if op is None or op.call not in known:
-                with located(f"node {node.id}"):
+                with errors_located_at(f"node {node.id}"):
                     known.add(self._add(gpu, node, chakra.attributes(node)))
         if count != about.get("railsim_nodes"):
             raise InputError(f"it is truncated after {count:,} nodes. Copy the file again.")
@@ -102,10 +102,10 @@ class OwnFiles:
         calls = [_call(call, members) for call in self._calls.values()]
         rows = [self._ops.get(op) for op in range(len(self._ops))]
         ops = [op for op in rows if op and all(0 <= earlier < len(rows) for earlier in op.after)]
-        after = Ragged.of(sorted(op.after) for op in ops)
+        after = Ragged.from_rows(sorted(op.after) for op in ops)
         if not ops or len(ops) < len(rows):
             raise InputError(f"Some nodes are missing. {_AGAIN}")
-        if (cycle := in_a_cycle(np.array([after.rows, after.values]), len(ops))).size:
+        if (cycle := in_a_cycle(np.array([after.row_of_value, after.values]), len(ops))).size:
             raise InputError(f"Node {cycle[0]} waits for itself, in a cycle. {_AGAIN}")
         tags, tag = np.unique([op.tag for op in ops], return_inverse=True)
         call = ints([place[op.call] for op in ops])
@@ -119,7 +119,7 @@ class OwnFiles:
 
     def _add(self, gpu: int, node: Any, facts: dict[str, Any]) -> int:
         def count(name: str, most: int) -> int:
-            return whole(name, facts.get(name, 0), least=0, most=most)
+            return whole_number(name, facts.get(name, 0), least=0, most=most)
 
         group: Any = gpu
         op, standard = COMPUTE.op, node.duration_micros
@@ -136,7 +136,9 @@ class OwnFiles:
         own.groups[group] = None
         if node.id not in self._ops:
             elsewhere = re.findall(r"\d{1,9}", str(facts.get("railsim_after", "")))
-            exact, start = (number(k, facts.get(k, 0)) for k in ("railsim_amount", "railsim_start"))
+            exact, start = (
+                finite_number(k, facts.get(k, 0)) for k in ("railsim_amount", "railsim_start")
+            )
             after = {*node.data_deps, *map(int, elsewhere)}
             self._ops[node.id] = _Op(call, node.name, standard, exact, start, after)
         return call
@@ -157,6 +159,8 @@ def _call(call: _Call, members: Mapping[str, tuple[int, ...] | None]) -> Call:
     if options.shares is not None:
         check_matrix(options.shares, ranks)
         shares = floats(options.shares)
-    operation = Operation(call.op, whole("root", options.root, least=0, most=ranks - 1), shares)
+    operation = Operation(
+        call.op, whole_number("root", options.root, least=0, most=ranks - 1), shares
+    )
     algorithm = check_algorithm(options.algorithm, call.op, ranks)
     return Call(operation, groups, algorithm, options.lockstep)

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from railsim._base.checks import indices, shown, whole
+from railsim._base.checks import indices, shown, whole_number
 from railsim._base.columns import Ints, floats, ints
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim.formats.traces import chakra
 from railsim.formats.traces.kernel_names import NCCL, communication_of
 from railsim.formats.traces.rank import HOST, RECV, Group, Message, RankTrace, unsized_tag
@@ -113,7 +113,7 @@ class ChakraFiles:
             if node.type == chakra.METADATA or "process_group:init" in node.name:
                 listing = re.search(r'\[\s*\{.*"pg_name".*\}\s*\]', node.inputs.values, re.DOTALL)
                 if listing:
-                    with located(f"node {node.id}"):
+                    with errors_located_at(f"node {node.id}"):
                         self._define(listing[0])
             yield node
 
@@ -177,7 +177,7 @@ class _File:
         stream = facts.get("tid" if on_host or "stream" not in facts else "stream")
         tag = HOST if on_host else "compute" if stream is None else f"stream {stream}"
         if kind in _COMMUNICATION and not on_host:
-            with located(f"node {node.id}"):
+            with errors_located_at(f"node {node.id}"):
                 if message := self._message(node, facts):
                     self._messages.append(message)
                 else:
@@ -200,7 +200,7 @@ class _File:
 
     def _message(self, node: Any, facts: dict[str, Any]) -> Message | None:
         def count(name: str, most: int) -> int:
-            return whole(name, facts.get(name, 0), least=0, most=most)
+            return whole_number(name, facts.get(name, 0), least=0, most=most)
 
         place, size = f"node {node.id}", count("comm_size", 2**62)
         if node.type == chakra.COMM_COLL:
@@ -222,7 +222,7 @@ class _File:
             return None
         if (peer := count(key, MAX_GPUS - 1)) == (self._rank or 0):
             raise InputError(f"{key}={peer} is this rank. Name the file after its own rank.")
-        channel = whole("comm_tag", facts.get("comm_tag", 0), least=-(2**63))
+        channel = whole_number("comm_tag", facts.get("comm_tag", 0), least=-(2**63))
         return Message(len(self._ids), op, size, place, peer=peer, channel=channel)
 
     def _waits(self) -> Ints:

@@ -16,7 +16,7 @@ from google.protobuf import proto
 
 from railsim._base.columns import Ints, Ragged
 from railsim._base.errors import InputError, TooLargeError
-from railsim._base.files import FilePath, as_path, write_whole
+from railsim._base.files import FilePath, as_path, write_atomically
 from railsim.formats.traces import chakra
 from railsim.formats.traces.sources import MAX_FILES
 from railsim.schedules.goals import SEND
@@ -40,8 +40,8 @@ def write_chakra(path: FilePath, ops: Ops) -> Path:
         raise InputError(f"{path} holds another trace, with {others[0]}. Use an empty folder.")
     writer = _Writer(ops)
     for gpu, name in names.items():
-        write_whole(folder / name, writer.file_of(gpu))
-    write_whole(folder / "comm_groups.json", json.dumps(writer.groups))
+        write_atomically(folder / name, writer.file_of(gpu))
+    write_atomically(folder / "comm_groups.json", json.dumps(writer.groups))
     return folder
 
 
@@ -73,9 +73,9 @@ class _Writer:
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
         # Every rank must issue its collectives in one order.
-        self._order = in_order(np.array([ops.after.rows, ops.after.values]), len(ops))
+        self._order = in_order(np.array([ops.after.row_of_value, ops.after.values]), len(ops))
         named = ops.gpus_by_call
-        self._calls_of = Ragged.grouped(named.values, named.rows, int(ops.gpus.max()) + 1)
+        self._calls_of = Ragged.grouped(named.values, named.row_of_value, int(ops.gpus.max()) + 1)
         self._names: dict[tuple[int, ...], str] = {}
         self._nodes: dict[bytes, list[tuple[int, bytes]]] = {}
         """For the GPUs that have the same calls: each op's call, and what its nodes share."""

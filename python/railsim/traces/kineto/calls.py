@@ -2,7 +2,7 @@
 
 from railsim._base.columns import Floats
 from railsim._base.errors import InputError
-from railsim._base.files import located
+from railsim._base.files import errors_located_at
 from railsim.formats.traces.kernel_names import DEEPEP, NCCL, Communication, communication_of
 from railsim.formats.traces.kineto import Event, Events
 from railsim.formats.traces.rank import RECV, Message, TokenExchange
@@ -50,7 +50,7 @@ class Calls:
     def _add(self, launch: KernelsOfCalls) -> None:
         *earlier, node = launch.nodes
         kernel = self._kernel(node)
-        with located(kernel.place):
+        with errors_located_at(kernel.place):
             messages = self._messages(launch, node, kernel)
         if messages:
             self.messages += messages

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from railsim._base.checks import shown, whole
+from railsim._base.checks import shown, whole_number
 from railsim._base.columns import Floats, floats
 from railsim._base.errors import InputError
 from railsim.formats.traces.kineto import Event
@@ -49,7 +49,7 @@ def count_in(facts: Facts, key: str) -> int | None:
         return None
     if isinstance(given, str) and re.fullmatch(r"-?[0-9]{1,18}", given):
         given = int(given)
-    count = whole(key, given, least=-_MAX_NUMBERS, most=_MAX_NUMBERS)
+    count = whole_number(key, given, least=-_MAX_NUMBERS, most=_MAX_NUMBERS)
     return count if count >= 0 else None
 
 
@@ -110,8 +110,8 @@ def _numbers(shape: object) -> int:
         raise InputError(f"{shown('Input Dims', shape)} is not a shape.")
     if shape and isinstance(shape[0], list):
         return sum(map(_numbers, shape))
-    count = math.prod(whole("Input Dims", n, least=0, most=_MAX_NUMBERS) for n in shape[:64])
-    return whole("the product of Input Dims", count, least=0, most=_MAX_NUMBERS)
+    count = math.prod(whole_number("Input Dims", n, least=0, most=_MAX_NUMBERS) for n in shape[:64])
+    return whole_number("the product of Input Dims", count, least=0, most=_MAX_NUMBERS)
 
 
 def _width(kind: object) -> int | None:

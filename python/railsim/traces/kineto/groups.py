@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from railsim._base.checks import shown, whole
+from railsim._base.checks import shown, whole_number
 from railsim._base.errors import InputError
 from railsim.formats.traces.kineto import GroupInfo, JobInfo
 from railsim.formats.traces.rank import Group
@@ -91,7 +91,7 @@ class ProcessGroups:
             ] = None
         if size is None or size == self._world:
             return None
-        whole("Group size", size, most=self._world or MAX_GPUS)
+        whole_number("Group size", size, most=self._world or MAX_GPUS)
         if len(ranks) > 1:
             return _continued(listed, size)
         known = (self._members(group) or [] for group in self._listed.values())

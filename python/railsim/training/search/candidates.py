@@ -167,7 +167,7 @@ def _memory(plans: Plans) -> Floats:
 def placements(plans: Plans, size: int, domains: int) -> tuple[Ints, Ints]:
     """Each way to fill a domain: the plan's row, and its tp, cp, dp and pp inside the domain."""
     ways = [_fillings(tuple(row), size, domains) for row in plans.degrees.T.tolist()]
-    rows = Ragged.sized([], [len(way) for way in ways]).rows
+    rows = Ragged.from_lengths([], [len(way) for way in ways]).row_of_value
     return rows, np.concatenate(ways).T
 
 

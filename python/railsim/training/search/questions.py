@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache, cached
 
-from railsim._base.checks import one_of, whole
+from railsim._base.checks import one_of, whole_number
 from railsim._base.errors import InputError
 from railsim.fabric import Cluster
 from railsim.llm.kernels import Kernels
@@ -100,7 +100,9 @@ def _checked(
 ) -> tuple[tuple[tuple[str, int], ...], Plan]:
     """The fixed columns, and a plan with the settings. With the open degrees at 1, they meet a
     plan's own checks."""
-    groups = {name: whole(name, given[name], most=gpus) for name in _OF_GROUPS if name in given}
+    groups = {
+        name: whole_number(name, given[name], most=gpus) for name in _OF_GROUPS if name in given
+    }
     probe = Plan(
         global_batch=batch, **{n: given[n] for n in given if n not in (*groups, "schedule")}
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from railsim._base.checks import one_of, whole
+from railsim._base.checks import one_of, whole_number
 from railsim._base.columns import floats
 from railsim._base.display import in_one_cell
 from railsim._base.errors import InputError, NoRouteError
@@ -70,7 +70,7 @@ def best_plans(
     On a mixed cluster the pipeline or the replicas cross between vendors, over `transport`. There
     the closed form sees the border only for a shortlist: the best few plans of each depth.
     """
-    top, model = whole("top", top, most=100_000), as_model(model)
+    top, model = whole_number("top", top, most=100_000), as_model(model)
     method = one_of("method", method, METHODS)
     settings = Settings.checked(routing, seed, tolerance=tolerance)
     experts = ExpertOptions.checked(
@@ -148,7 +148,7 @@ def _likely_best(
 ) -> Iterator[Step]:
     """The `top` steps that the closed form ranks first, and any close runners-up."""
     cluster = simulator.cluster
-    batch = whole("global_batch", global_batch, most=MAX_BATCH)
+    batch = whole_number("global_batch", global_batch, most=MAX_BATCH)
     transport = one_of("transport", transport, BACKENDS)
     if method != "simulate":
         refuse_without_closed_form(cluster)

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from railsim._base.checks import is_list, number, shown
+from railsim._base.checks import finite_number, is_list, shown
 from railsim._base.errors import InputError
-from railsim._base.toml_files import keyed
+from railsim._base.toml_files import with_known_keys
 from railsim.explore.advise.activities.activity import Activity
 from railsim.llm.model import Model, as_model
 
@@ -58,7 +58,9 @@ class Mix:
 def check_models(models: Models) -> dict[Model, float]:
     """One model, a list of them in equal shares, or a dict of their shares of the tokens."""
     if isinstance(models, Mapping):
-        weights = [(model, number("a model's share", share)) for model, share in models.items()]
+        weights = [
+            (model, finite_number("a model's share", share)) for model, share in models.items()
+        ]
     else:
         weights = [(model, 1.0) for model in (models if is_list(models) else [models])]
     if not (total := sum(weight for _, weight in weights)):
@@ -71,10 +73,12 @@ def check_models(models: Models) -> dict[Model, float]:
 
 def check_shares(shares: Mapping[str, float] | None, kinds: list[str]) -> dict[str, float]:
     """Equal by default. A kind with a share of 0 is left out."""
-    given = dict.fromkeys(kinds, 1.0) if shares is None else keyed("shares", shares, kinds)
+    given = (
+        dict.fromkeys(kinds, 1.0) if shares is None else with_known_keys("shares", shares, kinds)
+    )
     if missing := [kind for kind in kinds if kind not in given]:
         raise InputError(f"shares has nothing for {missing[0]!r}. Give each of {kinds} a share.")
-    weights = {kind: number(f"shares[{kind!r}]", given[kind], most=1e12) for kind in kinds}
+    weights = {kind: finite_number(f"shares[{kind!r}]", given[kind], most=1e12) for kind in kinds}
     if not (total := sum(weights.values())):
         raise InputError("The shares are all 0. Give at least one a share.")
     return {kind: weight / total for kind, weight in weights.items() if weight}

@@ -8,7 +8,7 @@ import numpy as np
 
 from railsim._base.columns import Floats, Ints, floats
 from railsim._base.errors import InputError, NoRouteError
-from railsim._base.toml_files import keyed
+from railsim._base.toml_files import with_known_keys
 from railsim._base.units import format_time, parse_time
 from railsim.explore.advise.activities.activity import Activity, Lead, Timing
 from railsim.fabric import Cluster
@@ -43,7 +43,7 @@ class Serving(Activity):
 
     @staticmethod
     def checked(given: ServingLike, precision: str | None) -> "Serving":
-        options = keyed(
+        options = with_known_keys(
             "serving",
             given if isinstance(given, Mapping) else {"model": given},
             ["model", "requests", "ttft", "tpot", *_OF_THE_ENGINE],

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from railsim._base.checks import one_of, whole
+from railsim._base.checks import one_of, whole_number
 from railsim._base.columns import Floats, floats
 from railsim._base.errors import InputError
 from railsim.explore.advise.activities.activity import Activity, Lead, Timing
@@ -45,7 +45,7 @@ class Sharing(Activity):
         return Sharing(
             jobs,
             one_of("placement", placement, PLACEMENTS),
-            whole("draws", draws, most=_MOST_DRAWS),
+            whole_number("draws", draws, most=_MOST_DRAWS),
             Reference(non_blocking(servers, _most_gpus(jobs))),
         )
 

@@ -2,7 +2,7 @@
 
 import math
 
-from railsim._base.checks import number
+from railsim._base.checks import finite_number
 from railsim._base.divisors import divisors
 from railsim._base.errors import InputError
 from railsim.formats.jobs.architectures.attention import (
@@ -146,5 +146,5 @@ def _is_whole(part: Config) -> bool:
 def _mlp_width(mlp: Config, hidden: int) -> int:
     if "ffn_mult" not in mlp.entries:
         return mlp.count("intermediate_size")
-    multiple = number("ffn_mult", mlp.entries["ffn_mult"], most=1000)
+    multiple = finite_number("ffn_mult", mlp.entries["ffn_mult"], most=1000)
     return math.ceil(int(2 * multiple * hidden / 3) / _MLP_STEP) * _MLP_STEP

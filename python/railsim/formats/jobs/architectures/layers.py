@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from railsim._base.checks import whole
+from railsim._base.checks import whole_number
 from railsim.formats.jobs.config import Config
 
 # Features make lists with an entry for each layer, before `Model` checks the shape.
@@ -15,7 +15,7 @@ Shape = dict[str, Any]
 def _sizes(config: Config) -> Shape:
     layers = len(config.by_layer("layers_block_type"))
     return {
-        "layers": whole(
+        "layers": whole_number(
             "layers", layers or config.count("num_hidden_layers", "n_layer"), most=_MAX_LAYERS
         ),
         "hidden": config.count("hidden_size", "n_embd"),

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from railsim._base.checks import shown, whole
+from railsim._base.checks import shown, whole_number
 from railsim._base.errors import InputError
 from railsim.formats.jobs.expressions import evaluated
 
@@ -67,7 +67,7 @@ class Arguments:
         # In the shell's arithmetic, a variable that is not set is 0.
         if value == 0 and default is None and name in self.unset:
             raise InputError(self.unset[name])
-        return whole(flag_of(name), value, least=int(default is None), most=_MAX_COUNT)
+        return whole_number(flag_of(name), value, least=int(default is None), most=_MAX_COUNT)
 
     def degree(self, *names: str) -> int:
         """A count that is 1 unless it is given."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from railsim._base.checks import instance
+from railsim._base.checks import instance_of
 from railsim._base.errors import InputError
 from railsim.formats.jobs.megatron.plan import SHARDING
 from railsim.llm.groups import Degrees
@@ -32,7 +32,7 @@ def megatron_flags(model: Model | str, plan: Plan) -> str:
         >>> rs.megatron_flags("llama3-8b", plan).split()[:2]
         ['--tensor-model-parallel-size', '2']
     """
-    model, plan = as_model(model), instance("plan", plan, Plan, "rs.Plan")
+    model, plan = as_model(model), instance_of("plan", plan, Plan, "rs.Plan")
     check_plan(plan, model, plan.n_gpus)
     if plan.software != "megatron" or plan.schedule != "1f1b" or plan.batch_per_replica:
         raise InputError(

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from railsim._base.checks import one_of, whole
+from railsim._base.checks import one_of, whole_number
 from railsim._base.errors import InputError
 from railsim.formats.jobs.megatron.arguments import Arguments
 from railsim.formats.jobs.megatron.kernels import kernel_settings
@@ -50,7 +50,7 @@ def _degrees(arguments: Arguments, model: Model, gpus: int | None) -> dict[str, 
         degrees["ep"] = arguments.degree("expert_model_parallel_size")
         degrees["etp"] = arguments.count("expert_tensor_parallel_size", default=tp) or tp
         least = math.lcm(least, degrees["ep"] * degrees["etp"] * pp)
-    whole("the GPUs of one replica", least, most=MAX_GPUS)
+    whole_number("the GPUs of one replica", least, most=MAX_GPUS)
     replicas = arguments.count("data_parallel_size", default=0)
     if not (gpus := gpus or arguments.count("world_size", default=replicas * tp * cp * pp)):
         gpus = least
@@ -58,7 +58,7 @@ def _degrees(arguments: Arguments, model: Model, gpus: int | None) -> dict[str, 
             f"The command does not say how many GPUs it runs on, so it has the fewest, {gpus:,}. "
             "Give their number as gpus."
         )
-    if whole("gpus", gpus, most=MAX_GPUS) % least:
+    if whole_number("gpus", gpus, most=MAX_GPUS) % least:
         named = ", ".join(f"{name}={n}" for name, n in degrees.items() if n > 1)
         raise InputError(
             f"{gpus:,} GPUs do not divide among {named}. Give gpus a multiple of {least:,}."
