@@ -11,8 +11,8 @@ from collections.abc import Callable
 import numpy as np
 import polars as pl
 import railsim as rs
+from railsim._base.choices import TechnologyName
 from railsim.fabric.topologies.graphs import graph_cluster
-from railsim.hardware.technology import TechnologyName
 
 SEEDS = range(10)
 Time = Callable[[rs.Cluster, int], float]

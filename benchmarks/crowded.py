@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import railsim as rs
-from railsim.workloads import RoutingName
+from railsim._base.choices import RoutingName
 from timing import in_a_fresh_process, peak_bytes
 
 SIZE = 2**30

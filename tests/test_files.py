@@ -51,7 +51,9 @@ def test_a_pipe_is_written_to_if_it_has_a_reader_and_stays_a_pipe(tmp_path):
 
 def test_standard_output_is_added_to_where_it_leads_to_a_file(tmp_path):
     log = write_atomically(tmp_path / "log", "old\n")
-    code = "from railsim._base.files import write_whole; write_whole('/dev/stdout', 'new')"
+    code = (
+        "from railsim._base.files import write_atomically; write_atomically('/dev/stdout', 'new')"
+    )
     with log.open("a") as out:
         subprocess.run([sys.executable, "-c", code], stdout=out, check=True)
     assert log.read_text() == "old\nnew"

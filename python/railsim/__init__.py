@@ -1,5 +1,27 @@
 """What a GPU cluster's network costs, draws and delivers.
 
+Build a cluster, and then ask a question of it:
+
+    >>> import railsim as rs
+    >>> cluster = rs.rail_only("dgx-h100", gpus=1024)
+    >>> rs.cost(cluster).n_switches
+    48
+    >>> rs.collective(cluster, "all_reduce", "1GiB").time < 0.01
+    True
+
+Where to start:
+
+- Clusters: `rail_only`, `rail_optimized`, `fat_tree`, `read_cluster` and `from_links`.
+- Cost and power: `cost`. To choose among networks: `compare` and `advise`.
+- Collectives: `collective` and `synthesize`. Your own traffic: `Workload` and `simulate`.
+- Training: `train_step`, `best_plans` and `read_job`. Serving: `serve` and `best_deployments`.
+- Failures and shared clusters: `goodput`, `blast_radius` and `tenants`.
+- A running cluster: `explain`, `check_wiring`, `read_trace` and `calibrate`.
+
+Plain numbers are bytes, seconds, bytes per second, watts and dollars. A string may carry a unit,
+as in "1GiB", "400Gb/s" or "2us". Tables are Polars data frames, and charts are Altair's. Every
+result has `notes`, which say what it rests on. Bad input raises an `InputError`.
+
 Only `__version__` and the names in `__all__` are public.
 """
 
@@ -148,3 +170,8 @@ __all__ = [
     "train_step",
     "zcube",
 ]
+
+
+def __dir__() -> list[str]:
+    """Keeps railsim's own packages out of tab completion."""
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]

@@ -26,7 +26,7 @@ CLUSTER = rs.rail_optimized("dgx-h100", gpus=16)
         ({"root": 16}, "root=16 is too large"),
         ({"routing": "ospf"}, "Use spray, ecmp"),
         ({"tolerance": -1}, "tolerance"),
-        ({"cluster": "dgx-h100"}, "is no Cluster"),
+        ({"cluster": "dgx-h100"}, "must be a Cluster"),
     ],
 )
 def test_bad_input_says_what_would_work(arguments, message):

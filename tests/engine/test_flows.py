@@ -66,7 +66,7 @@ def test_no_flows_give_no_rows():
         ({"links": pl.DataFrame({"bandwidth": [1, 0]})}, "Flow 1 crosses link 1"),
         ({"links": pl.DataFrame({"bandwidth": ["1GB/s", "0Gb/s"]})}, "Link 1: .* carries nothing"),
         ({"links": pl.DataFrame({"speed": [1, 1]})}, "links has no column 'bandwidth'"),
-        ({"links": [1, 1]}, "is no DataFrame"),
+        ({"links": [1, 1]}, "must be a DataFrame"),
     ],
 )
 def test_bad_input_is_named(change, message):

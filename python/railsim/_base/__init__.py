@@ -1,1 +1,1 @@
-"""What every package needs: errors, checks on input, units, columns, files and display."""
+"""What every package needs: errors, checks on input, units, columns, files, notes and display."""

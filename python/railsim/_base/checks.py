@@ -1,4 +1,8 @@
-"""Checks on users' arguments. Each returns the clean value or says what would work."""
+"""Checks on users' arguments.
+
+Each check takes the argument's name and its value. It returns the value in a clean form, or raises
+an `InputError` that names the argument, what is wrong with it, and what would work.
+"""
 
 import difflib
 import numbers
@@ -14,27 +18,27 @@ from numpy.typing import NDArray
 from railsim._base.errors import InputError
 
 T = TypeVar("T")
+Name = TypeVar("Name", bound=str)
 _MAX_NAMES_SHOWN = 40
+_NO_UPPER_LIMIT = 1e300
 
 
 def shown(name: str, value: object) -> str:
-    """`name=value`, cut short where the value is long."""
-    value = _native(value)
-    try:
-        return f"{name}={repr(value[:80]) if isinstance(value, str) else reprlib.repr(value)}"
-    except ValueError:
-        # Python refuses to write out a number of thousands of digits.
-        return f"{name}=<thousands of digits>"
+    """Writes an argument as `name=value` for an error message. A long value is cut short."""
+    return f"{name}={_short_repr(value)}"
 
 
 def whole_number(name: str, value: object, *, least: int = 1, most: int | None = None) -> int:
-    """A whole number in a range. `8.0` counts as one, `True` does not."""
+    """Checks for a whole number from `least` to `most`. `8.0` is accepted, and `True` is not."""
+    # Workloads check millions of values, so the usual case returns at once.
     if type(value) is int and least <= value and (most is None or value <= most):
         return value
-    value = _native(value)
+    value = _python_scalar(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0:
-        advice = f"Use one from {least} up{', without quotes' * isinstance(value, str)}."
-        raise InputError(f"{shown(name, value)} is not a whole number. {advice}")
+        quotes = ", without quotes" if isinstance(value, str) else ""
+        raise InputError(
+            f"{shown(name, value)} is not a whole number. Use one from {least} up{quotes}."
+        )
     count = int(value)  # type: ignore[call-overload]
     if count < least:
         raise InputError(f"{shown(name, value)} is too small. Use {least:,} or more.")
@@ -44,12 +48,17 @@ def whole_number(name: str, value: object, *, least: int = 1, most: int | None =
 
 
 def finite_number(
-    name: str, value: object, *, least: float = 0.0, most: float = 1e300, positive: bool = False
+    name: str,
+    value: object,
+    *,
+    least: float = 0.0,
+    most: float = _NO_UPPER_LIMIT,
+    positive: bool = False,
 ) -> float:
-    """A finite number in a range; with `positive`, above zero too."""
+    """Checks for a finite number from `least` to `most`. With `positive`, zero is refused too."""
     if (type(value) is float or type(value) is int) and least <= value <= most and not positive:
         return float(value)
-    value = _native(value)
+    value = _python_scalar(value)
     if (
         isinstance(value, numbers.Real)
         and not isinstance(value, bool)
@@ -58,40 +67,57 @@ def finite_number(
     ):
         return float(value)
     lowest = "above 0" if positive and least <= 0 else f"from {least:g}"
-    highest = f" up to {most:g}" if most < 1e300 else ""
-    raise InputError(f"{shown(name, value)} will not do. Use a finite number {lowest}{highest}.")
+    highest = f" up to {most:g}" if most < _NO_UPPER_LIMIT else ""
+    raise InputError(f"{shown(name, value)} is not valid. Use a finite number {lowest}{highest}.")
 
 
 def true_or_false(name: str, value: object) -> bool:
+    """Checks for True or False. Other values that Python would take for one are refused."""
     if not isinstance(value, bool | np.bool_):
-        raise InputError(f"{shown(name, value)} is neither True nor False. Use one of them.")
+        raise InputError(f"{name} must be True or False, not {_short_repr(value)}.")
     return bool(value)
 
 
-def one_of(name: str, value: object, known: Iterable[str]) -> str:
-    """The known name that `value` spells, whatever its letter case and its dashes."""
-    known = list(known)
-    if isinstance(value, str) and value in known:
-        return str(value)
-    names = {_plain(option): option for option in known}
-    spelled = _plain(str(value))
-    if isinstance(value, str) and spelled in names:
-        return names[spelled]
-    nearest = difflib.get_close_matches(spelled, names, n=1, cutoff=0.5)
-    hint = f" Did you mean {names[nearest[0]]!r}?" if nearest else ""
-    some = ", ".join(islice(names.values(), _MAX_NAMES_SHOWN))
-    more = " and so on" * (len(names) > _MAX_NAMES_SHOWN)
-    raise InputError(f"{shown(name, value)} is unknown.{hint} Use {some}{more}.")
+def string(name: str, value: object) -> str:
+    """Checks for a string."""
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be a string, not {_short_repr(value)}.")
+    return value
+
+
+def one_of(name: str, value: object, known: Iterable[Name]) -> Name:
+    """Finds the known name that `value` spells. Letter case, dashes and spaces are ignored.
+
+    Example:
+        >>> one_of("op", "All-Reduce", ["all_reduce", "all_gather"])
+        'all_reduce'
+    """
+    options = list(known)
+    if isinstance(value, str) and value in options:
+        return options[options.index(value)]
+    by_spelling = {_bare_spelling(option): option for option in options}
+    spelling = _bare_spelling(str(value))
+    if isinstance(value, str) and spelling in by_spelling:
+        return by_spelling[spelling]
+    nearest = difflib.get_close_matches(spelling, by_spelling, n=1, cutoff=0.5)
+    hint = f" Did you mean {by_spelling[nearest[0]]!r}?" if nearest else ""
+    listed = ", ".join(islice(by_spelling.values(), _MAX_NAMES_SHOWN))
+    if len(by_spelling) > _MAX_NAMES_SHOWN:
+        listed += " and so on"
+    raise InputError(f"{shown(name, value)} is unknown.{hint} Use {listed}.")
 
 
 def instance_of(name: str, value: object, kind: type[T], made_by: str) -> T:
+    """Checks a value's class. `made_by` names the calls that make such a value, for the error."""
     if not isinstance(value, kind):
-        raise InputError(f"{shown(name, value)} is no {kind.__name__}. Make one with {made_by}.")
+        raise InputError(
+            f"{name} must be a {kind.__name__}, not {_short_repr(value)}. Make one with {made_by}."
+        )
     return value
 
 
 def table_with_columns(name: str, value: object, *columns: str) -> pl.DataFrame:
-    """A Polars table that has these columns."""
+    """Checks for a Polars table that has these columns. A lazy table is collected."""
     table = value.collect() if isinstance(value, pl.LazyFrame) else value
     table = instance_of(name, table, pl.DataFrame, "polars.DataFrame")
     if missing := [column for column in columns if column not in table.columns]:
@@ -103,14 +129,14 @@ def table_with_columns(name: str, value: object, *columns: str) -> pl.DataFrame:
 
 
 def is_list(value: object) -> TypeGuard[Iterable[Any]]:
-    """Whether it holds entries one after another, as a tuple, a range or a column does."""
+    """Whether a value is a list, tuple, range, column or the like. Strings and dicts are not."""
     if isinstance(value, np.ndarray):
         return value.ndim > 0
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
 
 def bounded_list(name: str, values: Iterable[T], most: int) -> list[T]:
-    """The entries as a list. One that is too long is refused before it fills the memory."""
+    """Collects up to `most` entries in a list. More are refused before they fill the memory."""
     entries = list(islice(values, most + 1))
     if len(entries) > most:
         raise InputError(f"{name} has more than {most:,} entries. Use fewer.")
@@ -118,29 +144,40 @@ def bounded_list(name: str, values: Iterable[T], most: int) -> list[T]:
 
 
 def indices(name: str, values: object, count: int) -> NDArray[np.int64]:
-    """A list of numbers from 0 to `count` − 1."""
+    """Checks for a list of whole numbers from 0 to `count` − 1, such as GPU numbers."""
     advice = f"Use whole numbers from 0 to {count - 1}."
     if not is_list(values):
         raise InputError(f"{shown(name, values)} is not a list. {advice}")
     if isinstance(values, range):
+        # A range with more than `count` entries must have one out of range, so the rest can go.
         values = values[: count + 1]
-        if values and 0 <= min(values[0], values[-1]) <= max(values[0], values[-1]) < count:
-            return values[0] + np.arange(len(values)) * (values.step if len(values) > 1 else 0)
+        if len(values) > 1 and 0 <= values[0] < count and 0 <= values[-1] < count:
+            return values[0] + np.arange(len(values)) * values.step
     try:
         array = np.asarray(values if isinstance(values, np.ndarray) else list(values))
-    except ValueError:
-        array = np.array([None])
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+    except ValueError:  # The entries are lists of unequal lengths.
+        array = None
+    if array is None or array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise InputError(f"{shown(name, values)} is not a list of whole numbers. {advice}")
     if (outside := array[(array < 0) | (array >= count)]).size:
         raise InputError(f"{name} holds {outside[0]}, which is out of range. {advice}")
     return array.astype(np.int64)
 
 
-def _native(value: object) -> object:
-    """numpy's scalars warn, or overflow, where Python's numbers only compare."""
+def _short_repr(value: object) -> str:
+    value = _python_scalar(value)
+    try:
+        return repr(value[:80]) if isinstance(value, str) else reprlib.repr(value)
+    except ValueError:
+        # Python refuses to write out a number of thousands of digits.
+        return "<thousands of digits>"
+
+
+def _python_scalar(value: object) -> object:
+    """Turns a numpy scalar into Python's, which can be compared with any limit without overflow."""
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _plain(name: str) -> str:
+def _bare_spelling(name: str) -> str:
+    """The name in small letters, without dashes, underscores or spaces."""
     return "".join(letter for letter in name.lower() if letter not in "-_ ")

@@ -1,4 +1,4 @@
-"""The numpy columns that cross into Rust."""
+"""The types of numpy column that pass between Python and Rust, and lists of lists as columns."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -24,23 +24,27 @@ def bools(values: ArrayLike) -> Bools:
 
 
 def sum_by_bin(bins: Ints, weights: Floats, count: int) -> Floats:
-    """The total weight in each of `count` bins."""
+    """Adds up the weights that fall in each of `count` bins. `bins[i]` is the bin of weight i."""
     return floats(np.bincount(bins, weights, minlength=count))
 
 
 def distinct_edges(edges: Floats, rounding: float) -> Floats:
-    """The edges of intervals, in order. Those apart by no more than `rounding` are one."""
+    """Sorts the edges of intervals, and drops each that is within `rounding` of the one before."""
     every = np.unique(edges)
     return every[np.diff(every, prepend=-np.inf) > rounding]
 
 
 def distinct_rows(matrix: Ints) -> tuple[Ints, Ints]:
-    """The first of each set of equal rows, and each row's place among those."""
+    """Groups the equal rows of a matrix.
+
+    Returns:
+        For each group, the number of its first row; and for each row, the number of its group.
+    """
     rows = np.ascontiguousarray(matrix)
     # As bytes, rows sort many times faster than under numpy's own `axis=0`.
     as_bytes = rows.view(np.dtype((np.void, rows.itemsize * rows.shape[1]))).ravel()
-    _, first, place = np.unique(as_bytes, return_index=True, return_inverse=True)
-    return first, place
+    _, first_row, group = np.unique(as_bytes, return_index=True, return_inverse=True)
+    return first_row, group
 
 
 def _offsets(lengths: Ints) -> Ints:
@@ -51,7 +55,15 @@ def _offsets(lengths: Ints) -> Ints:
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Lists of whole numbers. Row i is `values[offsets[i]:offsets[i + 1]]`."""
+    """Rows of whole numbers that differ in length, stored as compressed sparse rows (CSR).
+
+    Row i is `values[offsets[i]:offsets[i + 1]]`.
+
+    Example:
+        >>> groups = Ragged.from_rows([[4, 5, 6], [8, 9]])
+        >>> groups.offsets, groups.row_of_value, groups.place_in_row, groups.next_in_row
+        (array([0, 3, 5]), array([0, 0, 0, 1, 1]), array([0, 1, 2, 0, 1]), array([1, 2, 0, 4, 3]))
+    """
 
     values: Ints
     offsets: Ints
@@ -77,15 +89,18 @@ class Ragged:
 
     @staticmethod
     def grouped(rows: Ints, values: Ints, count: int) -> "Ragged":
-        """Sorts `values` into `count` rows, keeping their order within a row."""
+        """Makes `count` rows, and puts `values[i]` in row `rows[i]`. Values keep their order."""
         order = np.argsort(rows, kind="stable")
         return Ragged.from_lengths(values[order], np.bincount(rows, minlength=count))
 
     @staticmethod
     def stacked(parts: Sequence["Ragged"]) -> "Ragged":
-        """Lists of row numbers, one table below another. Each still names rows of its own."""
-        first = np.cumsum([0, *map(len, parts)])
-        values = [part.values + at for part, at in zip(parts, first, strict=False)]
+        """Joins tables whose values are row numbers, such as the dependencies of tasks.
+
+        Each table's values are shifted, so that they still point at that table's rows.
+        """
+        first_rows = np.cumsum([0, *map(len, parts)])
+        values = [part.values + first for part, first in zip(parts, first_rows, strict=False)]
         return Ragged.from_lengths(np.hstack(values), np.hstack([part.lengths for part in parts]))
 
     def __len__(self) -> int:
@@ -110,17 +125,18 @@ class Ragged:
 
     @property
     def next_in_row(self) -> Ints:
-        """Where the next value of each value's row lies in `values`, going round at the end."""
+        """For each value, the index of the next in its row. A row's last leads to its first."""
         rows = self.row_of_value
         return self.offsets[rows] + (self.place_in_row + 1) % self.lengths[rows]
 
     def positions_of(self, rows: Ints) -> "Ragged":
-        """For each of `rows`, where its values lie in `values`."""
+        """For each of `rows`, the indices that its values have in `values`."""
         lengths = self.lengths[rows]
         offsets = _offsets(lengths)
         shift = (self.offsets[rows] - offsets[:-1]).repeat(lengths)
         return Ragged(np.arange(offsets[-1]) + shift, offsets)
 
     def take(self, rows: Ints) -> "Ragged":
-        spans = self.positions_of(rows)
-        return Ragged(self.values[spans.values], spans.offsets)
+        """The given rows, in the given order."""
+        positions = self.positions_of(rows)
+        return Ragged(self.values[positions.values], positions.offsets)

@@ -1,4 +1,4 @@
-"""Counts that must divide others, such as a degree of parallelism."""
+"""Helpers for counts that must divide a total, as a degree of parallelism divides the GPUs."""
 
 from collections.abc import Sequence
 from math import isqrt
@@ -21,17 +21,19 @@ def floor_power_of_two(count: int) -> int:
 
 
 def nearest_options(options: Sequence[int], value: int) -> list[int]:
-    """The nearest below a value and the nearest above it, among options in rising order."""
-    return [n for n in options if n < value][-1:] + [n for n in options if n > value][:1]
+    """The nearest option below a value and the nearest above it. `options` must be sorted."""
+    below = [option for option in options if option < value]
+    above = [option for option in options if option > value]
+    return below[-1:] + above[:1]
 
 
 def advise_nearest(options: Sequence[int], value: int) -> str:
-    """The advice that ends an error about a value that is not among the options."""
+    """The last sentence of an error about a value that is not an option, as in "Use 8 or 16."."""
     return f"Use {' or '.join(map(str, nearest_options(options, value)))}."
 
 
 def must_divide(name: str, value: int, total: int, what: str) -> None:
-    """Refuses a `value` that does not divide `total`, and names the nearest that do."""
+    """Refuses a `value` that does not divide `total`, and suggests the nearest divisors."""
     if total % value:
         advice = advise_nearest(divisors(total), value)
         raise InputError(f"{name}={value} does not divide {what}. {advice}")

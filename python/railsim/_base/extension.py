@@ -1,4 +1,4 @@
-"""The compiled Rust core. It is imported here alone, so that the import check can name it."""
+"""The compiled Rust core. Only this module imports it, so the import check has one exception."""
 
 from railsim import _core as core
 

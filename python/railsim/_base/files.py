@@ -16,14 +16,14 @@ FilePath = str | os.PathLike[str]
 MAX_FILE = 256 * 2**20
 # Latin-1 has a letter for every byte, so even a damaged file gives a text for its reader to judge.
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
-# For each `protecting_inputs` under way, the device and inode of each file read since it began.
+# For each open `protecting_inputs` block, the device and inode of each file read inside it.
 _inputs: list[set[tuple[int, int]]] = []
 
 
 def as_path(path: FilePath) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise InputError(f"{shown('path', path)} is not a file name. Use a string or a Path.")
-    # Unlike Path's, this leaves a name such as "~$cluster.csv" as it is.
+    # `Path.expanduser` would fail on a name such as "~$cluster.csv", which Excel leaves behind.
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -32,8 +32,8 @@ def read_text(path: FilePath) -> str:
     try:
         with as_path(path).open("rb") as file:
             status = os.fstat(file.fileno())
-            for read in _inputs:
-                read.add(_identity(status))
+            for files_read in _inputs:
+                files_read.add(_identity(status))
             too_large = status.st_size > MAX_FILE
             raw = b"" if too_large else file.read(MAX_FILE + 1)
     except OSError as error:
@@ -55,7 +55,7 @@ def errors_located_at(place: object) -> Iterator[None]:
 
 @contextmanager
 def protecting_inputs() -> Iterator[None]:
-    """Within it, `write_atomically` refuses any file that has been read, by whatever name."""
+    """Inside this block, `write_atomically` refuses to overwrite a file that was read there."""
     _inputs.append(set())
     try:
         yield
@@ -70,7 +70,7 @@ def write_atomically(path: FilePath, content: str | bytes) -> Path:
     try:
         if not target.exists():
             _replace(target.resolve(), raw)
-        elif any(_identity(target.stat()) in read for read in _inputs) and target.is_file():
+        elif target.is_file() and _was_read(target):
             raise InputError(f"{path} is an input of this command. Write to another file.")
         elif _is_a_stream(target):
             _append(target, raw)
@@ -85,6 +85,10 @@ def write_atomically(path: FilePath, content: str | bytes) -> Path:
 
 def _identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino
+
+
+def _was_read(path: Path) -> bool:
+    return any(_identity(path.stat()) in files_read for files_read in _inputs)
 
 
 def _is_a_stream(target: Path) -> bool:

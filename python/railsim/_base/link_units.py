@@ -1,4 +1,4 @@
-"""Judges the units in a table of links, where a slip is a factor of eight or of a million."""
+"""Checks the units in a table of links, where a mistake is a factor of eight or of a million."""
 
 import re
 from collections.abc import Collection
@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 from railsim._base.errors import InputError
 
-# No real link is beyond these, in bytes a second and in seconds.
+# No real link has less bandwidth, in bytes a second, or more latency, in seconds.
 LEAST_BANDWIDTH, _MOST_LATENCY = 1e5, 0.1
-# A link beyond these is rare in a cluster. The number may be in megabits, or in milliseconds.
+# Such slow links are rare in a cluster, so the user may have meant megabits or milliseconds.
 _LOW_BANDWIDTH, _HIGH_LATENCY = 1e7, 1e-4
-_LONE_B_A_SECOND = re.compile(r"(?<![a-z])([kmgtpe]?i?)(b)([/_ ](?:per[_ ])?)(s|sec)\W*$", re.I)
+# A unit such as Gb/s or GB/s, in which only the case of the "b" tells bits from bytes.
+_UNIT_WITH_A_LONE_B = re.compile(
+    r"(?<![a-z])(?P<prefix>[kmgtpe]?i?)(?P<b>b)(?P<per>[/_ ](?:per[_ ])?)(?P<second>s|sec)\W*$",
+    re.IGNORECASE,
+)
 
 
 class WrittenColumn(NamedTuple):
@@ -20,12 +24,14 @@ class WrittenColumn(NamedTuple):
     unit: str
     """The unit in the header, if any."""
     cells: Collection[object]
-    """Each distinct cell, but for the empty ones."""
+    """The distinct cells that are not empty."""
 
     @property
     def bare_numbers(self) -> list[float]:
         """The figures for which neither their cell nor the header has a unit."""
-        return [] if self.unit else [float(str(one)) for one in self.cells if not has_unit(one)]
+        if self.unit:
+            return []
+        return [float(str(cell)) for cell in self.cells if not has_unit(cell)]
 
     @property
     def states_a_unit(self) -> bool:
@@ -39,7 +45,7 @@ def has_unit(cell: object) -> bool:
 def unit_notes(
     bandwidth: WrittenColumn, latency: WrittenColumn, *, is_file: bool
 ) -> tuple[str, ...]:
-    """Notes on how doubtful units were read. It refuses those that cannot be told.
+    """Gives a note for each doubtful unit, and refuses a unit whose meaning cannot be known.
 
     A number with no unit is in bytes a second, or in seconds. If no real link has such a figure,
     and the table states units elsewhere, then this unit was forgotten. A table with no unit at all
@@ -67,17 +73,18 @@ def unit_notes(
 
 
 def _bits_or_bytes(bandwidth: WrittenColumn) -> list[str]:
-    """Only its case tells Gb/s from GB/s, so the rest of the unit must show that case was kept.
+    """Refuses a unit that could be bits or bytes, and gives a note for one in small letters.
 
-    In GB/S it was not, and a name such as bw_gb_s is in small letters whatever it means.
+    Only letter case tells Gb/s from GB/s. So "GB/S" is refused, since its writer used capitals
+    throughout. So is a column name such as "bw_gb_s", which is in small letters whatever it means.
     """
     texts = [cell for cell in bandwidth.cells if isinstance(cell, str)]
     uses_header = bandwidth.unit and not all(map(has_unit, bandwidth.cells))
     notes = {}
     for text in [bandwidth.header, *texts] if uses_header else texts:
-        if not (unit := _LONE_B_A_SECOND.search(text)):
+        if not (unit := _UNIT_WITH_A_LONE_B.search(text)):
             continue
-        prefix, letter, per, second = unit.groups()
+        prefix, letter, per, second = unit.group("prefix", "b", "per", "second")
         choice = f"Write {prefix.title()}b/s for bits or {prefix.title()}B/s for bytes."
         is_small = bool(prefix) and (prefix + letter).islower()
         if not second.islower() or (is_small and per != "/"):

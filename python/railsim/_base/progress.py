@@ -1,4 +1,4 @@
-"""A progress bar that only long calls pay for. A call has one, however many others it makes."""
+"""Progress bars. Only a long call shows one, and calls nested inside it share that bar."""
 
 import sys
 import threading
@@ -18,8 +18,8 @@ T = TypeVar("T")
 class Progress(ContextDecorator):
     """A piece of work, as a `with` block or as a decorator. `count` says how much of it is done.
 
-    The outermost one shows a bar once it has proved to be long. If it has no `total`, the bar
-    shows the time so far, and the count of the work inside it.
+    The outermost piece of work shows a bar once it has run for `QUIET_SECONDS`. If it has no
+    `total`, the bar shows the time so far, and the count of the work that is nested inside it.
     """
 
     def __init__(self, what: str, total: int | None = None, unit: str = "") -> None:
@@ -52,13 +52,13 @@ class Progress(ContextDecorator):
             self._painter.join()
 
     def _recreate_cm(self) -> "Progress":
-        """Each call of a decorated function gets a fresh one."""
+        """`ContextDecorator` calls this, so each call of a decorated function starts afresh."""
         return Progress(self._what, self._total, self._unit)
 
     def _paint(self) -> None:
         if self._wake.wait(QUIET_SECONDS):
             return
-        # The text bar serves notebooks too: it needs no widgets, and leaves no dead one when saved.
+        # Notebooks get the text bar too, because a widget would stay in the saved notebook.
         from tqdm import tqdm
 
         with tqdm(
@@ -70,7 +70,8 @@ class Progress(ContextDecorator):
             bar_format=None if self._total else "{desc}: {elapsed}{postfix}",
             leave=False,
         ) as bar:
-            bar.start_t -= 0 if self._total else QUIET_SECONDS
+            if not self._total:
+                bar.start_t -= QUIET_SECONDS  # The time so far includes the wait for the bar.
             while not self._wake.wait(_SECONDS_A_FRAME):
                 bar.n = self._done
                 bar.set_postfix_str("" if self._total else self._count_inside())
@@ -83,7 +84,7 @@ class Progress(ContextDecorator):
 
 
 def with_progress(items: Collection[T], unit: str) -> Iterator[T]:
-    """The items, with a count of them on the bar of the call at hand."""
+    """Yields the items, and counts them on the bar of the outermost call."""
     progress = Progress("", len(items), unit)
     for done, item in enumerate(items):
         progress.count(done)
@@ -92,15 +93,16 @@ def with_progress(items: Collection[T], unit: str) -> Iterator[T]:
 
 
 class Abandoned(BaseException):
-    """Ends a helper thread."""
+    """Ends a helper thread whose result is no longer wanted, as after Ctrl-C."""
 
 
 def stop_if_abandoned() -> None:
-    """Long work calls this now and then, as the core does."""
+    """Ends this helper thread if nobody waits for it. Long loops call this now and then."""
     if (is_abandoned := IS_ABANDONED.get()) and is_abandoned.is_set():
         raise Abandoned
 
 
 def _is_watched() -> bool:
+    """Whether a person can see the bar, in a notebook or on a terminal."""
     in_notebook = "ipykernel.zmqshell" in sys.modules and sys.modules["IPython"].get_ipython()
     return bool(in_notebook) or (sys.stderr is not None and sys.stderr.isatty())

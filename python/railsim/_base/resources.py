@@ -14,7 +14,10 @@ _CHECKOUT = Path(__file__).parents[3]
 
 @cache
 def bundled(folder: Literal["data", "notebooks"]) -> dict[str, bytes]:
-    """A checkout is read in place, so that an edit to its data needs no build."""
+    """The content of each file in a folder, by name.
+
+    A checkout is read in place, so that an edit to its data needs no build.
+    """
     if (_CHECKOUT / "rust" / "py" / "build.rs").exists():
         paths = sorted((_CHECKOUT / folder).iterdir())
         return {path.name: path.read_bytes() for path in paths if path.is_file()}

@@ -16,7 +16,7 @@ from railsim._base.text import printable
 _LINES_ABOVE_A_HEADER = 50
 # A cell such as #N/A or #DIV/0! is a spreadsheet's error, and its row must not be passed over.
 _COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")
-_GROUPED = re.compile(r"[1-9]\d{0,2}\.\d{3}\D*")
+_MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}\D*")
 _WITH_A_COMMA = re.compile(r"(-?\d+),(\d+)(\D*|[eE][-+]?\d+)")
 _WITH_A_UNIT = re.compile(r"\W*([a-z]+)(?:[\W_]+(?:in[\W_]+)?(.*?))?[\s)\]]*", re.IGNORECASE)
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|average|mean)( \(.*\))? ?:?", re.IGNORECASE)
@@ -35,9 +35,11 @@ class _DecimalMarks(NamedTuple):
     """1,250 and 1.250 each have two meanings. The table's other numbers may show which holds."""
 
     has_commas: bool
+    """Whether some number has a comma that can only be a decimal mark, as in 12,5."""
     has_points: bool
-    """Whether some number has that mark where it can only be a decimal one."""
+    """Whether some number has a point that can only be a decimal mark, as in 12.5."""
     point_may_group: bool
+    """Whether a point may mark thousands in this table."""
 
     @staticmethod
     def of(text: str, separator: str) -> "_DecimalMarks":
@@ -53,19 +55,22 @@ class _DecimalMarks(NamedTuple):
         return _DecimalMarks(has_commas, has_points, may_group)
 
     def with_decimal_point(self, cell: str) -> str:
-        """A number that is still in doubt stays as it is, and its reader refuses it."""
+        """Turns a decimal comma into a point. A doubtful number stays, for its reader to refuse."""
         match = _WITH_A_COMMA.fullmatch(cell)
-        is_decimal = self.has_commas and not self.has_points
-        if match and (is_decimal or len(match[2]) != 3 or match[1] == "0"):
-            return f"{match[1]}.{match[2]}{match[3]}"
-        return cell
+        if not match:
+            return cell
+        before, after, unit = match.groups()
+        may_be_thousands = len(after) == 3 and before != "0"
+        table_uses_commas = self.has_commas and not self.has_points
+        return f"{before}.{after}{unit}" if table_uses_commas or not may_be_thousands else cell
 
 
 class Sheet:
-    """The rows under the first line that has the required columns, with any common separator.
+    """A table of text, whose header is the first line that has all the required columns.
 
-    `field_of` says what a header means. Blank rows, `#` comments, repeats of the header and rows
-    of totals are passed over.
+    Cells may be separated by commas, semicolons, tabs or bars. `field_of` gives the field that a
+    column's header stands for. Blank rows, `#` comments, repeats of the header and rows of totals
+    are skipped. `place` names the file in errors.
     """
 
     def __init__(
@@ -73,8 +78,8 @@ class Sheet:
     ) -> None:
         self._place, self._lines = place, text.split("\n")
         self.left_out = Counter[str]()
-        """Counts, by reason, the rows that were passed over and that a user may miss."""
-        nearest, lacking = 0, list(required)
+        """Counts, by reason, the rows that were skipped and that a user may have meant as data."""
+        nearest_line, lacking = 0, list(required)
         for number, line in enumerate(self._lines[:_LINES_ABOVE_A_HEADER], start=1):
             for separator in ",;\t|":
                 cells = next(
@@ -84,23 +89,25 @@ class Sheet:
                 fields = [*map(field_of, self.headers)]
                 missing = [field for field in required if field not in fields]
                 if not missing:
-                    self._above, self.separator = number, separator
+                    self._header_line, self.separator = number, separator
                     self.has_quoted_header = '"' in line
                     self._required = [fields.index(field) for field in required]
                     self._marks = _DecimalMarks.of(text, separator)
                     self._refuse_repeated_columns()
                     return
                 if len(missing) < len(lacking):
-                    nearest, lacking = number, missing
-        advice = f"Line {nearest} lacks {' and '.join(lacking)}." if nearest else "Add one."
+                    nearest_line, lacking = number, missing
+        advice = "Add one."
+        if nearest_line:
+            advice = f"Line {nearest_line} lacks {' and '.join(lacking)}."
         raise InputError(f"{place} has no header with the columns {', '.join(required)}. {advice}")
 
     def _refuse_repeated_columns(self) -> None:
         for header in (self.headers[column] for column in self._required):
             if self.headers.count(header) > 1:
                 raise InputError(
-                    f"{self._place}, line {self._above}: two columns are named {header[:40]!r}. "
-                    "Keep one."
+                    f"{self._place}, line {self._header_line}: two columns are named "
+                    f"{header[:40]!r}. Keep one."
                 )
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, str]]]:
@@ -112,17 +119,17 @@ class Sheet:
         `split` takes the place of CSV's rules, for a writer that does not quote its cells.
         """
         records = self._unquoted(split) if split else self._quoted()
-        filled = (one for one in records if any(one.cells) and one.cells != self.headers)
+        filled = (row for row in records if any(row.cells) and row.cells != self.headers)
         for line, cells in self._without_totals(filled):
             yield line, self._row(line, cells)
 
     def _quoted(self) -> Iterator[_Record]:
-        lines = self._lines[self._above :]
+        lines = self._lines[self._header_line :]
         reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
-        line = self._above + 1
+        line = self._header_line + 1
         try:
             for raw in reader:
-                last, cells = self._above + reader.line_num, [cell.strip() for cell in raw]
+                last, cells = self._header_line + reader.line_num, [cell.strip() for cell in raw]
                 if last > line and any(map(self._holds_a_row, cells)):
                     raise csv.Error("a quote is left open, and takes in the next rows. Close it")
                 if not _COMMENT.match(cells[0] if cells else ""):
@@ -137,7 +144,7 @@ class Sheet:
         return cell.count(self.separator) >= len(self.headers) - 1
 
     def _unquoted(self, split: Splitter) -> Iterator[_Record]:
-        for line, text in enumerate(self._lines[self._above :], start=self._above + 1):
+        for line, text in enumerate(self._lines[self._header_line :], start=self._header_line + 1):
             is_comment = text.startswith("#") and not self._holds_a_row(text)
             if text.replace(self.separator, "").strip() and not is_comment:
                 with errors_located_at(f"{self._place}, line {line}"):
@@ -173,7 +180,9 @@ class Sheet:
                 f"{self._place}, line {line}: {len(cells)} cells under {len(self.headers)} "
                 f"columns. Quote a cell that holds {self.separator!r}."
             )
-        if self._marks.point_may_group and (grouped := [*filter(_GROUPED.fullmatch, cells)]):
+        if self._marks.point_may_group and (
+            grouped := [*filter(_MAYBE_THOUSANDS.fullmatch, cells)]
+        ):
             where = "beside decimal commas" if self._marks.has_commas else "between semicolons"
             raise InputError(
                 f"{self._place}, line {line}: {where}, {grouped[0][:20]!r} may be in thousands. "
@@ -185,7 +194,7 @@ class Sheet:
 
 
 def _is_labelled_as_a_total(cells: list[str]) -> bool:
-    """It starts with "Total", or has nothing but figures beside a word such as "Sum"."""
+    """Whether a row starts with "Total", or has only figures beside a word such as "Sum"."""
     if not (label := next(filter(_TOTAL.fullmatch, cells), None)):
         return False
     filled = [cell for cell in cells if cell]
@@ -217,4 +226,4 @@ def csv_text(table: pl.DataFrame) -> str:
 def _as_text(cell: str) -> str:
     # Some spreadsheets trim a cell before they look at its first character.
     is_formula = cell.startswith("\t") or cell.lstrip().startswith(tuple("=+-@"))
-    return "'" * is_formula + printable(cell)
+    return f"'{printable(cell)}" if is_formula else printable(cell)

@@ -1,11 +1,11 @@
-"""Keeps users' text from acting on whatever shows it."""
+"""Makes users' text safe to show in a terminal, a web page or a chart."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable
 
 COLOUR_CODE = r"\x1b\[[\d;]*[A-Za-z]"
-"""What a log keeps of the colours that it had in a terminal."""
+"""The pattern of an ANSI colour code, which a log copied from a terminal may still hold."""
 
 # Control codes other than tab and newline, the marks that reverse the order of text, and the
 # halves of characters that Python makes of a file name in another encoding.
@@ -20,12 +20,12 @@ def printable(text: str) -> str:
 
 
 def safe_in_script(json_text: str) -> str:
-    """The same JSON, with nothing in it that would end the HTML element around it."""
+    """Escapes JSON so that no text in it can end the `<script>` element around it."""
     return json_text.replace("<", "\\u003c")
 
 
 def made_unique(names: Iterable[str]) -> list[str]:
-    """The names, with a count on those that repeat."""
+    """Numbers the names that repeat, so that "a", "a" becomes "a", "a (2)"."""
     seen: Counter[str] = Counter()
     distinct = []
     for name in names:

@@ -15,12 +15,15 @@ R = TypeVar("R")
 
 
 def count_threads() -> int:
-    """How many pieces can run at once. A piece that is one of several gets no more threads."""
+    """How many pieces of work can run at once. A helper thread starts no helpers of its own."""
     return 1 if IS_ABANDONED.get() else core.count_threads()
 
 
 def on_all_cores(work: Callable[[T], R], items: Iterable[T], unit: str) -> list[R]:
-    """As `map` would: the results in order, or the error of the first item that has one."""
+    """Calls `work` on each item in parallel, and returns the results in the order of the items.
+
+    If several items fail, the error of the first is raised. `unit` names them on the progress bar.
+    """
     listed, results = list(items), []
     with Progress("Simulating", len(listed), unit) as progress:
         progress.count(0)
@@ -35,9 +38,9 @@ def on_all_cores(work: Callable[[T], R], items: Iterable[T], unit: str) -> list[
         try:
             futures = [threads.submit(context.copy().run, work, item) for item in listed]
             for future in futures:
-                # Only this thread hears Ctrl-C.
+                # Only this thread receives Ctrl-C, so it never blocks for long.
                 while wait([future], _SECONDS_BETWEEN_LOOKS).not_done:
-                    progress.count(sum(one.done() for one in futures))
+                    progress.count(sum(other.done() for other in futures))
                 results.append(future.result())
             return results
         finally:

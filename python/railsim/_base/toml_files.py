@@ -1,4 +1,4 @@
-"""Reads the TOML formats of our own, each of which has a version."""
+"""Reads railsim's TOML formats, such as clusters and prices. Each file states its version."""
 
 import re
 import tomllib
@@ -25,7 +25,7 @@ def read_toml(path: FilePath) -> dict[str, Any]:
 
 
 def parse_toml(path: FilePath, text: str) -> dict[str, Any]:
-    """A file's content without its version. One that states none is of version 1."""
+    """Parses a file, and checks and removes its version. A file without one is of version 1."""
     for problem, pattern in _PAST_THE_LIMITS.items():
         if found := pattern.search(text):
             line = text.count("\n", 0, found.start()) + 1
@@ -44,7 +44,7 @@ def parse_toml(path: FilePath, text: str) -> dict[str, Any]:
 
 
 def with_known_keys(name: str, table: object, known: Iterable[str]) -> dict[str, Any]:
-    """A table under its keys' proper spellings. A key that is not known is an error."""
+    """Gives a TOML table with each key spelled as in `known`. An unknown key is an error."""
     keys = list(known)
     if not isinstance(table, Mapping):
         raise InputError(f"{shown(name, table)} is not a table. Use one of {', '.join(keys)}.")

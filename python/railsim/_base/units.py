@@ -1,8 +1,9 @@
-"""Quantities as people write them, to and from bytes, seconds and bytes per second."""
+"""Parses and formats quantities with units. Inside railsim they are bytes, seconds and B/s."""
 
 import re
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from railsim._base.checks import finite_number, shown
 from railsim._base.errors import InputError
@@ -10,7 +11,11 @@ from railsim._base.errors import InputError
 DAY = 86_400.0
 
 _QUANTITY = re.compile(
-    r"\s*([-+]?(?:\d[\d_]*+\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?)\s*+([^\d\s.,]*+)\s*"
+    r"\s*(?P<number>[-+]?(?:\d[\d_]*+\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?)"
+    r"\s*+(?P<unit>[^\d\s.,]*+)\s*"
+)
+_UNIT_OF_DATA = re.compile(
+    r"(?P<prefix>|[kmgtpe]i?)(?P<base>b|bits?|bytes?|)(?P<per_second>/s|ps|/sec|)", re.IGNORECASE
 )
 _PREFIXES = {"": 1.0} | {
     prefix + binary: float(base**power)
@@ -36,10 +41,18 @@ _SECONDS = {
 
 @dataclass(frozen=True, eq=False)
 class _QuantityKind:
+    """A size, a bandwidth or a time, with the range that railsim accepts besides zero."""
+
     name: str
     examples: str
     smallest: float
     largest: float
+
+
+class _Unit(NamedTuple):
+    kind: _QuantityKind
+    scale: float
+    """The unit in bytes, bytes per second or seconds."""
 
 
 _SIZE = _QuantityKind("size", "bytes, '1GiB' or '1 GB'", 1e-9, 1e21)
@@ -84,33 +97,39 @@ def _parse(name: str, value: object, wanted: _QuantityKind) -> float:
 
 @lru_cache(maxsize=1024)
 def _parse_text(name: str, text: str, wanted: _QuantityKind) -> float:
-    """The amount that a text gives. It is remembered, since a loop often repeats one."""
-    match = _QUANTITY.fullmatch(text)
-    unit = match and (_unit(match[2]) if match[2] else (wanted, 1.0))
+    """Parses a number with a unit. The result is cached, since a loop often repeats one text."""
+    unit = None
+    if match := _QUANTITY.fullmatch(text):
+        unit = _parse_unit(match["unit"]) if match["unit"] else _Unit(wanted, 1.0)
     if not match or not unit:
         raise InputError(f"{shown(name, text)} is not a {wanted.name}. Use {wanted.examples}.")
-    if unit[0] is not wanted:
+    if unit.kind is not wanted:
         raise InputError(
-            f"{shown(name, text)} is a {unit[0].name}, not a {wanted.name}. Use {wanted.examples}."
+            f"{shown(name, text)} is a {unit.kind.name}, not a {wanted.name}. "
+            f"Use {wanted.examples}."
         )
-    return float(match[1].replace("_", "")) * unit[1]
+    return float(match["number"].replace("_", "")) * unit.scale
 
 
-def _unit(text: str) -> tuple[_QuantityKind, float] | None:
+def _parse_unit(text: str) -> _Unit | None:
     if text.lower() in _SECONDS:
-        return _TIME, _SECONDS[text.lower()]
-    match = re.fullmatch(r"(|[kmgtpe]i?)(b|bits?|bytes?|)(/s|ps|/sec|)", text, re.IGNORECASE)
-    if not match or (match[3] and not match[2]):
+        return _Unit(_TIME, _SECONDS[text.lower()])
+    if not (match := _UNIT_OF_DATA.fullmatch(text)):
         return None
-    prefix, base, per_second = _PREFIXES[match[1].lower()], match[2], match[3]
+    prefix, base, per_second = match["prefix"].lower(), match["base"], match["per_second"]
     if not base:
         # nccl-tests reads a bare K, M or G as a power of 1024.
-        return _SIZE, _PREFIXES[match[1].lower()[0] + "i"]
-    # A small b means bits. Only a size with no capital at all, such as "1gb", is taken for bytes.
-    in_bits = base.lower().startswith("bit") or (base == "b" and (per_second or not text.islower()))
-    # Capitals throughout say nothing of the B, and "bps" means bits wherever case is ignored.
-    in_bits = in_bits or (base, per_second) == ("B", "PS")
-    return (_BANDWIDTH if per_second else _SIZE), prefix / (8 if in_bits else 1)
+        return None if per_second else _Unit(_SIZE, _PREFIXES[f"{prefix[0]}i"])
+    if base == "b":
+        # A small b means bits. Only a size with no capital at all, such as "1gb", means bytes.
+        in_bits = bool(per_second) or not text.islower()
+    elif base == "B":
+        # "GBPS" is all in capitals, so its B says nothing, and "bps" usually means bits.
+        in_bits = per_second == "PS"
+    else:
+        in_bits = base.lower().startswith("bit")
+    scale = _PREFIXES[prefix] / 8 if in_bits else _PREFIXES[prefix]
+    return _Unit(_BANDWIDTH if per_second else _SIZE, scale)
 
 
 def format_size(size: float) -> str:
@@ -126,7 +145,7 @@ def format_bandwidth(bandwidth: float) -> str:
 
 
 def format_gigabits(bandwidth: float, unit: str = " Gb/s") -> str:
-    """The speed of a NIC or a port. A part's name has "G" for its unit."""
+    """The speed of a NIC or a port in gigabits. Pass `unit="G"` for a part's name, as in 400G."""
     return f"{bandwidth * 8 / 1e9:g}{unit}"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from railsim._base.checks import bounded_list
+from railsim._base.choices import OperationName
 from railsim._base.errors import InputError
 from railsim._base.progress import Progress
 from railsim.calibration.collectives import with_own_collectives
@@ -17,7 +18,7 @@ def calibrate(
     cluster: Cluster,
     measurements: Measurements | Iterable[OwnStep],
     *,
-    op: str | None = None,
+    op: OperationName | None = None,
     ranks: int | None = None,
     hosts: int | None = None,
 ) -> Cluster:

@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from railsim._base.choices import TechnologyName
 from railsim._base.columns import Floats, floats
 from railsim.fabric.topologies.graphs import graph_cluster
-from railsim.hardware.technology import Technology, TechnologyName
+from railsim.hardware.technology import Technology
 from railsim.workloads import Workload, simulate
 from railsim.workloads.flows import simulate_flows
 

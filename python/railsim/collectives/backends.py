@@ -6,11 +6,12 @@ HetCCL, Open MPI or Gloo, which differ in how much of the way leads through the 
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from railsim._base.checks import is_list, one_of, shown
+from railsim._base.choices import HetcclMechanism
 from railsim._base.columns import Ints
 from railsim._base.errors import InputError
 from railsim.collectives.deepep import KERNELS, deepep_of
@@ -24,7 +25,7 @@ from railsim.schedules.protocol import Protocol
 from railsim.schedules.stages import NO_COPIES, Copies, LibraryCall, Traffic
 from railsim.schedules.traffic import Pattern
 
-MECHANISMS = ("device_to_device", "border_communicator", "spreading", "pipelining")
+MECHANISMS: tuple[HetcclMechanism, ...] = get_args(HetcclMechanism)
 _STAGED = HostLink.PCIE | HostLink.COPY
 
 

@@ -2,22 +2,22 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
 from railsim._base.checks import indices, one_of, whole_number
+from railsim._base.choices import AlgorithmName
 from railsim._base.columns import Floats, Ints
 from railsim._base.errors import InputError, NoRouteError
 from railsim._base.units import parse_size
-from railsim.collectives.algorithms import ALGORITHMS
 from railsim.collectives.algorithms.operation import Operation
 from railsim.engine.bounds import lower_bound
 from railsim.fabric import Cluster, check_cluster
 from railsim.schedules import Schedule
 from railsim.schedules.goals import OPERATIONS
 
-ALGORITHM_NAMES = ("auto", *ALGORITHMS)
+ALGORITHM_NAMES: tuple[AlgorithmName, ...] = get_args(AlgorithmName)
 _MAX_MATRIX_RANKS = 8192
 
 

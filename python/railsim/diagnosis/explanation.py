@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from railsim import hardware
+from railsim._base.choices import OperationName
 from railsim._base.display import Summarized
 from railsim._base.files import FilePath, as_path
 from railsim._base.progress import Progress
@@ -174,7 +175,7 @@ def explain(
     cluster: str | Domain | Cluster | FilePath | None = None,
     measurements: Measurements | None = None,
     *,
-    op: str | None = None,
+    op: OperationName | None = None,
     ranks: int | None = None,
     hosts: int | None = None,
 ) -> Explanation:

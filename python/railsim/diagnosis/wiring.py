@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from railsim._base.choices import OperationName, RoutingName
 from railsim._base.errors import InputError, NoRouteError
 from railsim._base.progress import Progress
 from railsim._base.threads import on_all_cores
@@ -15,7 +16,7 @@ from railsim.collectives.request import Request
 from railsim.fabric import Cluster, check_cluster
 from railsim.fabric.survey.findings import Finding
 from railsim.fabric.survey.repair import repaired
-from railsim.workloads import RoutingName, collective
+from railsim.workloads import collective
 
 # Two times that differ by less than this share differ only in their rounding.
 _ROUNDING = 1e-9
@@ -35,7 +36,7 @@ class _RepairTimes(NamedTuple):
 @Progress("Timing repairs")
 def check_wiring(
     cluster: Cluster,
-    op: str = "all_to_all",
+    op: OperationName = "all_to_all",
     size: float | str = "1GiB",
     *,
     ranks: Iterable[int] | None = None,

@@ -1,13 +1,13 @@
 """How traffic is routed and played."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import get_args
 
 from railsim._base.checks import one_of, true_or_false, whole_number
+from railsim._base.choices import RoutingName
 from railsim.engine.transfers import check_tolerance
 from railsim.fabric import Cluster
 
-RoutingName = Literal["spray", "ecmp", "nonminimal"]
 USUAL_TOLERANCE = 0.03
 """It holds where none is given, and playing exactly would take long."""
 # For a smaller error than this, steps would be so short that playing exactly is quicker.

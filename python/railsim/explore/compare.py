@@ -8,17 +8,17 @@ from typing import Any
 import polars as pl
 
 from railsim._base.checks import is_list, shown
-from railsim._base.display import in_one_cell
+from railsim._base.choices import OperationName, RoutingName, TechnologyName
 from railsim._base.errors import InputError, NoRouteError, TooLargeError
+from railsim._base.notes import notes_in_one_cell
 from railsim._base.threads import on_all_cores
 from railsim._base.units import format_time
 from railsim.fabric import Cluster, check_cluster
-from railsim.hardware.technology import TechnologyName
 from railsim.pricing import PricesLike, cost, load_prices
 from railsim.reliability.long_runs import expected_goodput
 from railsim.training import Model, Plan
 from railsim.training.search.ranking import best_step
-from railsim.workloads import Result, RoutingName, Settings, collective
+from railsim.workloads import Result, Settings, collective
 
 _OPS = ("all_reduce", "all_to_all")
 _TYPES: dict[str, Any] = dict.fromkeys([*_OPS, "step_time", "mfu", "goodput"], pl.Float64)
@@ -74,7 +74,7 @@ def compare(
                 row |= {"plan": plan_label(step.plan), "step_time": step.time, "mfu": step.mfu}
                 notes += step.notes
                 row["goodput"] = expected_goodput(cluster, step.plan.n_gpus)
-        return row | {"notes": in_one_cell(tuple(dict.fromkeys(notes)))}
+        return row | {"notes": notes_in_one_cell(tuple(dict.fromkeys(notes)))}
 
     alike = [one.with_technology(technology, queue_pairs=queue_pairs) for one in listed]
     rows = on_all_cores(row_of, alike, "clusters")
@@ -83,7 +83,7 @@ def compare(
     )
 
 
-def _played(cluster: Cluster, op: str, size: float | str, **options: Any) -> Result:
+def _played(cluster: Cluster, op: OperationName, size: float | str, **options: Any) -> Result:
     """Two phases post fewer messages. A network must not win only because it forces them."""
     result = collective(cluster, op, size, **options)
     if result.bottleneck == "messages" and result.algorithm == "direct":

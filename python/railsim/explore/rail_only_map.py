@@ -8,6 +8,7 @@ import polars as pl
 
 from railsim import hardware
 from railsim._base.checks import bounded_list, is_list, shown
+from railsim._base.choices import TechnologyName
 from railsim._base.divisors import floor_power_of_two
 from railsim._base.errors import InputError
 from railsim._base.progress import Progress
@@ -15,7 +16,6 @@ from railsim._base.threads import on_all_cores
 from railsim.fabric import Cluster, rail_only, rail_optimized
 from railsim.fabric.topologies.domains import whole_domains
 from railsim.hardware import Domain
-from railsim.hardware.technology import TechnologyName
 from railsim.pricing import cost
 from railsim.tenancy.kinds import usual_model, usual_plan
 from railsim.training import train_step

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from railsim._base.checks import instance_of, true_or_false
+from railsim._base.choices import TechnologyName
 from railsim._base.columns import Ints
 from railsim._base.display import Summarized
 from railsim._base.files import FilePath
@@ -22,7 +23,7 @@ from railsim.fabric.survey.findings import findings_table
 from railsim.fabric.survey.inventory import HOSTS, NICS, Inventory
 from railsim.fabric.topologies.design import Design
 from railsim.hardware import Domain
-from railsim.hardware.technology import TechnologyName, check_queue_pairs, technology_of
+from railsim.hardware.technology import check_queue_pairs, technology_of
 
 if TYPE_CHECKING:
     from altair import TopLevelMixin

@@ -3,17 +3,18 @@
 from dataclasses import dataclass, fields, replace
 from enum import IntEnum, IntFlag
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import polars as pl
 
 from railsim._base.checks import one_of
+from railsim._base.choices import RelayRule
 from railsim._base.columns import Bools, Floats, Ints, Ragged, bools, floats, ints, sum_by_bin
 from railsim._base.extension import core
 from railsim.hardware.technology import Technology
 
-RELAY_RULES = ("domain", "job", "nccl", "none")
+RELAY_RULES: tuple[RelayRule, ...] = get_args(RelayRule)
 MAX_LINKS = 50_000_000
 
 
@@ -299,5 +300,5 @@ def link_kind(tier: int) -> str:
     return ("domain", "nic", "spine", "core")[tier] if tier <= 3 else f"tier{tier}"
 
 
-def check_relay(relay: object) -> str | None:
+def check_relay(relay: object) -> RelayRule | None:
     return None if relay is None else one_of("relay", relay, RELAY_RULES)

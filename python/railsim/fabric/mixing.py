@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from railsim._base.checks import instance_of, is_list, shown, whole_number
+from railsim._base.checks import is_list, shown, string, whole_number
 from railsim._base.errors import InputError
 from railsim._base.units import parse_bandwidth, parse_time
 from railsim.fabric.border import Border, join, link_rows
@@ -51,7 +51,7 @@ def mixed(
     faults = _renumbered_faults(clusters, fabric)
     label = " + ".join(f"{one.n_gpus:,} {one.domain.gpu.name}" for one in clusters)
     cluster = Cluster(
-        name=label if name is None else instance_of("name", name, str, "quotes"),
+        name=label if name is None else string("name", name),
         fabric=damaged(fabric, faults, all(one.fabric.recover for one in clusters)),
         partitions=partitions,
         faults=tuple(faults),

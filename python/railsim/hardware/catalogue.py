@@ -5,7 +5,14 @@ from dataclasses import dataclass, fields, replace
 from functools import cache, partial
 from typing import Any
 
-from railsim._base.checks import finite_number, instance_of, one_of, true_or_false, whole_number
+from railsim._base.checks import (
+    finite_number,
+    instance_of,
+    one_of,
+    string,
+    true_or_false,
+    whole_number,
+)
 from railsim._base.display import Summarized
 from railsim._base.errors import InputError
 from railsim._base.resources import data_table
@@ -152,7 +159,7 @@ def _changed_library(old: Library, changes: Mapping[str, object]) -> Library:
 
 
 def _text(field: str, value: object) -> str:
-    return instance_of(field, value, str, "quotes")
+    return string(field, value)
 
 
 _GPU_FIELDS = ("vendor", "flops", "fp8_flops", "memory", "memory_bandwidth", "kernel_speed")

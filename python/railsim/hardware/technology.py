@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, fields
 from functools import cache
-from typing import Literal
 
 from railsim._base.checks import one_of, whole_number
+from railsim._base.choices import TechnologyName
 from railsim._base.resources import data_table
 
-TechnologyName = Literal["infiniband", "roce", "ultra_ethernet"]
 TECHNOLOGIES_FILE = "technologies.csv"
 MAX_QUEUE_PAIRS = 256
 

@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from railsim._base.checks import instance_of, one_of, shown, true_or_false, whole_number
+from railsim._base.choices import CachePrecision, EngineName, ServingDispatch, WeightPrecision
 from railsim._base.display import Summarized
 from railsim._base.divisors import largest_divisor, must_divide
 from railsim._base.errors import InputError
@@ -13,10 +14,6 @@ from railsim.hardware.catalogue import MAX_GPUS
 from railsim.llm.engines import engine_names
 from railsim.llm.model import Model
 
-WeightPrecision = Literal["bf16", "fp8", "fp4", "int4"]
-CachePrecision = Literal["bf16", "fp8"]
-EngineName = Literal["sglang", "vllm", "trtllm"]
-ServingDispatch = Literal["all_gather", "all_to_all", "deepep", "deepep_v1"]
 MAX_TP = 1024
 PREFILL_FIELDS = ("tp", "ep", "attention_dp", "replicas", "dispatch", "step_tokens", "max_batch")
 """What a prefill pool chooses for itself. A table has them as `prefill_tp` and so on."""

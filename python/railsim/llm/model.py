@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from railsim._base.checks import instance_of, is_list, one_of, shown, true_or_false, whole_number
+from railsim._base.checks import (
+    is_list,
+    one_of,
+    shown,
+    string,
+    true_or_false,
+    whole_number,
+)
 from railsim._base.columns import Bools
 from railsim._base.display import Summarized
 from railsim._base.divisors import must_divide
@@ -100,7 +107,7 @@ class Model(Summarized):
             self._set(name, whole_number(name, 0 if given is None else given, least=0, most=most))
         self._set("name", str(self.name))
         notes = self.notes if is_list(self.notes) else [self.notes]
-        self._set("notes", tuple(instance_of("notes", note, str, "quotes") for note in notes))
+        self._set("notes", tuple(string("notes", note) for note in notes))
         self._set("gated", true_or_false("gated", self.gated))
         for name in ("bias", "tied_embeddings", "learned_positions", "dropout"):
             given = getattr(self, name)

@@ -4,11 +4,22 @@ import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from railsim._base.checks import finite_number, one_of, shown, true_or_false, whole_number
+from railsim._base.choices import (
+    AttentionKernel,
+    CudaGraphScope,
+    GradientPrecision,
+    ParallelismKind,
+    PipelineScheduleName,
+    RecomputePolicy,
+    TrainingDispatch,
+    TrainingPrecision,
+    TrainingSoftware,
+)
 from railsim._base.columns import Ints, ints
 from railsim._base.display import Summarized
 from railsim._base.divisors import advise_nearest, divisors, must_divide
@@ -20,11 +31,11 @@ from railsim.llm.pipeline import SCHEDULES, PipelineSchedule
 from railsim.llm.placement import Placement
 from railsim.llm.software import software_names
 
-RECOMPUTE = ("none", "selective", "mlp", "full")
+RECOMPUTE: tuple[RecomputePolicy, ...] = get_args(RecomputePolicy)
 BYTES = {"fp32": 4.0, "bf16": 2.0, "fp8": 1.0, "fp4": 0.5}
-PRECISIONS = ("bf16", "fp8", "fp4")
-CUDA_GRAPHS = ("none", "partial", "full")
-KINDS = ("tp", "cp", "ep", "pp", "dp")
+PRECISIONS: tuple[TrainingPrecision, ...] = get_args(TrainingPrecision)
+CUDA_GRAPHS: tuple[CudaGraphScope, ...] = get_args(CudaGraphScope)
+KINDS: tuple[ParallelismKind, ...] = get_args(ParallelismKind)
 _SWITCHES = ("sequence_parallel", "fused_experts", "fused_loss", "fp8_dispatch", "drops_tokens")
 MAX_DEGREE = 2**24
 MAX_BATCH = 2**26
@@ -82,23 +93,23 @@ class Plan(Summarized):
     ep: int = 1
     microbatch: int = 1
     interleave: int = 1
-    recompute: str = "selective"
+    recompute: RecomputePolicy = "selective"
     sequence_parallel: bool = True
     zero: int = 0
-    overlap: tuple[str, ...] = ("dp",)
-    precision: str = "bf16"
+    overlap: tuple[ParallelismKind, ...] = ("dp",)
+    precision: TrainingPrecision = "bf16"
     placement: str | None = None
     layers_per_stage: tuple[int, ...] | None = None
     batch_per_replica: tuple[int, ...] | None = None
-    attention: str = "auto"
+    attention: AttentionKernel = "auto"
     efficiency: float = 1.0
-    software: str = "megatron"
-    gradients: str | None = None
+    software: TrainingSoftware = "megatron"
+    gradients: GradientPrecision | None = None
     etp: int | None = None
-    dispatch: str = "all_to_all"
-    schedule: str | ScheduleFunction = "1f1b"
+    dispatch: TrainingDispatch = "all_to_all"
+    schedule: PipelineScheduleName | ScheduleFunction = "1f1b"
     dp_shard: int | None = None
-    cuda_graphs: str = "none"
+    cuda_graphs: CudaGraphScope = "none"
     fused_experts: bool = False
     fused_loss: bool = True
     fp8_dispatch: bool = False
@@ -117,7 +128,7 @@ class Plan(Summarized):
             "placement": None if self.placement is None else str(Placement.parse(self.placement)),
             "layers_per_stage": _counts("layers_per_stage", self.layers_per_stage),
             "batch_per_replica": _counts("batch_per_replica", self.batch_per_replica),
-            "attention": one_of("attention", self.attention, ("auto", "flash", "unfused")),
+            "attention": one_of("attention", self.attention, get_args(AttentionKernel)),
             "efficiency": finite_number("efficiency", self.efficiency, least=0.001, most=1.0),
             "software": one_of("software", self.software, software_names()),
             "dispatch": one_of("dispatch", self.dispatch, dispatchers()),
@@ -126,7 +137,7 @@ class Plan(Summarized):
         for name in _SWITCHES:
             clean[name] = true_or_false(name, getattr(self, name))
         if self.gradients is not None:
-            clean["gradients"] = one_of("gradients", self.gradients, ("fp32", "bf16"))
+            clean["gradients"] = one_of("gradients", self.gradients, get_args(GradientPrecision))
         if not callable(self.schedule):
             clean["schedule"] = one_of("schedule", self.schedule, SCHEDULES)
         for name in (name for name in ("etp", "dp_shard") if getattr(self, name) is not None):
@@ -253,7 +264,7 @@ class Plan(Summarized):
         return {"kernels": ", ".join(words)} if words else {}
 
 
-def uses_flash(model: Model, attention: str) -> bool:
+def uses_flash(model: Model, attention: AttentionKernel) -> bool:
     if attention == "auto":
         return model.gated or model.seq_len > _LONGEST_UNFUSED
     return attention == "flash"

@@ -6,6 +6,7 @@ from functools import partial
 import polars as pl
 
 from railsim._base.checks import one_of
+from railsim._base.choices import PublishedTable
 from railsim._base.resources import data_table
 from railsim.calibration.differences import step_differences
 from railsim.calibration.published_steps import measured_steps
@@ -15,7 +16,7 @@ from railsim.papers.training import deepseek_steps
 from railsim.serving.notes import FIGURES
 
 
-def published(name: str) -> pl.DataFrame:
+def published(name: PublishedTable) -> pl.DataFrame:
     """A table of figures that others have published, in bytes and seconds, with their sources.
 
     Args:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cache
-from typing import Any
+from typing import Any, get_args
 
 from railsim._base.checks import finite_number, one_of, true_or_false, whole_number
+from railsim._base.choices import PriceListName
 from railsim._base.errors import InputError
 from railsim._base.files import FilePath, as_path, errors_located_at
 from railsim._base.resources import data_toml
@@ -24,7 +25,7 @@ _FIGURES = tuple(
 _LINK_KINDS = (*map(link_kind, range(1, 21)), "border", "gpu-gpu", "gpu-switch", "switch-switch")
 _USERS_OWN = "given by the user"
 _CABLING = ("breakout", "single_mode_factor", "fibre_dollars", "floor")
-PRICE_LISTS = ("paper", "shop")
+PRICE_LISTS: tuple[PriceListName, ...] = get_args(PriceListName)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 import polars as pl
 
 from railsim._base.checks import one_of
+from railsim._base.choices import OperationName, SparePolicy
 from railsim._base.errors import InputError, NoRouteError
 from railsim._base.progress import Progress
 from railsim.fabric import Cluster, check_cluster
@@ -30,7 +31,7 @@ def blast_radius(
     plan: Plan | None = None,
     *,
     size: float | str = "1GiB",
-    policy: str = "spare_domain",
+    policy: SparePolicy = "spare_domain",
     recover: bool = True,
 ) -> pl.DataFrame:
     """For each kind of part: how many there are, the GPUs that one takes along, and the slowdowns.
@@ -60,7 +61,9 @@ def blast_radius(
     return pl.DataFrame(rows, schema=dict.fromkeys(rows[0], pl.Float64) | _SCHEMA)
 
 
-def surviving_time(cluster: Cluster, op: str, size: float | str, **options: Any) -> float | None:
+def surviving_time(
+    cluster: Cluster, op: OperationName, size: float | str, **options: Any
+) -> float | None:
     """A collective's time over the GPUs that are still connected; None if it cannot run."""
     ranks = connected_gpus(cluster)
     try:
@@ -71,7 +74,7 @@ def surviving_time(cluster: Cluster, op: str, size: float | str, **options: Any)
         return None
 
 
-def replacement_slowdown(cluster: Cluster, healthy: Step, policy: str) -> float:
+def replacement_slowdown(cluster: Cluster, healthy: Step, policy: SparePolicy) -> float:
     """The time a token takes with one GPU replaced, over the healthy time."""
     if policy == "spare_domain":
         return 1.0
@@ -84,7 +87,7 @@ def replacement_slowdown(cluster: Cluster, healthy: Step, policy: str) -> float:
     return healthy.tokens_per_second / after.tokens_per_second
 
 
-def _after_replacing(cluster: Cluster, step: Step, policy: str, one_gpu: bool) -> float:
+def _after_replacing(cluster: Cluster, step: Step, policy: SparePolicy, one_gpu: bool) -> float:
     """The step's slowdown once the lost GPUs are replaced.
 
     The loss of more than one GPU is always made up with whole domains.

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from railsim._base.checks import finite_number
+from railsim._base.choices import SparePolicy
 from railsim._base.resources import data_table
 from railsim._base.toml_files import with_known_keys
 from railsim._base.units import DAY, parse_time
@@ -59,7 +60,7 @@ class Fleet(NamedTuple):
 
 
 def hazards_of(
-    cluster: Cluster, step: Step, fleet: Fleet, policy: str, recover: bool
+    cluster: Cluster, step: Step, fleet: Fleet, policy: SparePolicy, recover: bool
 ) -> list[Hazard]:
     """The engine times the step once under each kind of damage."""
     gpus, host = step.plan.n_gpus, min(cluster.domain.host_size, cluster.domain.size)

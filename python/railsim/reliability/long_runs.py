@@ -8,8 +8,9 @@ import numpy as np
 import polars as pl
 
 from railsim._base.checks import finite_number, one_of, true_or_false, whole_number
-from railsim._base.display import in_one_cell
+from railsim._base.choices import SparePolicy
 from railsim._base.errors import TooLargeError
+from railsim._base.notes import notes_in_one_cell
 from railsim._base.progress import Progress, with_progress
 from railsim._base.units import DAY, parse_time
 from railsim.fabric import Cluster
@@ -38,7 +39,7 @@ def goodput(
     checkpoint: float | str = CHECKPOINT,
     interval: float | str | None = None,
     restart: float | str = RESTART,
-    policy: str = "spare_domain",
+    policy: SparePolicy = "spare_domain",
     spares: int | None = None,
     spare_switches: int = 0,
     rates: Mapping[str, float] | None = None,
@@ -95,7 +96,7 @@ def goodput(
         sheet = trial(hazards, regime, pileups, np.random.default_rng([seed, which]))
         shares = {use: min(max(time / duration, 0.0), 1.0) for use, time in sheet.seconds.items()}
         rows.append({"trial": which, **shares, "stops": sheet.stops})
-    return pl.DataFrame(rows).with_columns(notes=pl.lit(in_one_cell(step.notes), pl.String))
+    return pl.DataFrame(rows).with_columns(notes=pl.lit(notes_in_one_cell(step.notes), pl.String))
 
 
 def _time_by_state(

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from railsim._base.choices import SparePolicy
 from railsim._base.columns import Floats, Ints, floats, ints
 from railsim._base.errors import InputError
 from railsim.fabric import Cluster
@@ -47,7 +48,7 @@ class Pileups:
         hazards: Sequence[Hazard],
         seconds: Mapping[State, float],
         cluster: Cluster,
-        policy: str,
+        policy: SparePolicy,
         recover: bool,
         seed: int,
     ) -> "Pileups":
@@ -81,7 +82,7 @@ def _slowdown(
     step: Step,
     hazards: Sequence[Hazard],
     state: Ints,
-    policy: str,
+    policy: SparePolicy,
     recover: bool,
     random: np.random.Generator,
 ) -> float:

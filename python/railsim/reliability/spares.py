@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 
 from railsim._base.checks import instance_of, one_of
+from railsim._base.choices import SparePolicy
 from railsim._base.columns import Ints
 from railsim._base.errors import InputError
 from railsim._base.progress import Progress
@@ -22,7 +24,7 @@ from railsim.pricing import cost
 from railsim.training import Model, Plan, Step, train_step
 from railsim.training.rank_map import RankMap, map_ranks
 
-POLICIES = ("spare_domain", "same_rail", "any_gpu", "optical", "drop_replica")
+POLICIES: tuple[SparePolicy, ...] = get_args(SparePolicy)
 SPARES_ELSEWHERE = ("same_rail", "any_gpu")
 """The policies whose spare may be in another domain than its neighbours."""
 _WANTED = {
@@ -34,7 +36,7 @@ _WANTED = {
 
 @Progress("Simulating")
 def replace_failed(
-    cluster: Cluster, model: Model | str, plan: Plan, *, policy: str = "spare_domain"
+    cluster: Cluster, model: Model | str, plan: Plan, *, policy: SparePolicy = "spare_domain"
 ) -> Step:
     """The step of a job that was laid out before the cluster's GPUs failed.
 
@@ -94,7 +96,7 @@ def _to_spare_domains(cluster: Cluster, gpus: Ints) -> Ints:
     return new[gpus]
 
 
-def _to_spare_gpus(cluster: Cluster, gpus: Ints, policy: str) -> Ints:
+def _to_spare_gpus(cluster: Cluster, gpus: Ints, policy: SparePolicy) -> Ints:
     fabric, rail, new = cluster.fabric, cluster.fabric.rail_of, np.arange(cluster.n_gpus)
     idle = fabric.gpu_speed > 0
     idle[gpus] = False
@@ -144,7 +146,7 @@ def _rewired(cluster: Cluster, lost: Ints, spares: Ints) -> Cluster:
     )
 
 
-def _no_spare(gpu: int, policy: str) -> InputError:
+def _no_spare(gpu: int, policy: SparePolicy) -> InputError:
     wanted, cure = _WANTED.get(policy, "idle GPU"), "a cluster larger than the plan"
     if policy == "optical":
         cure = "a plan that leaves GPUs idle in each domain, such as 64 of 72"

@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 
+from railsim._base.choices import SparePolicy
 from railsim._base.columns import Floats, floats
 from railsim._base.resources import data_table
 from railsim.reliability.hazards import Hazard
@@ -26,7 +27,7 @@ class Regime:
     interval: float
     checkpoint: float
     restart: float
-    policy: str
+    policy: SparePolicy
     spare_domains: float
     spare_switches: int
     domains: int

@@ -1,22 +1,15 @@
 """An operation is who holds what before it, and who must hold what after."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
+from railsim._base.choices import OperationName
 from railsim._base.columns import Floats, Ints, floats, ints, sum_by_bin
 from railsim.schedules.sends import regions
 
-OPERATIONS = (
-    "all_reduce",
-    "all_gather",
-    "reduce_scatter",
-    "all_to_all",
-    "broadcast",
-    "reduce",
-    "send_recv",
-)
+OPERATIONS: tuple[OperationName, ...] = get_args(OperationName)
 SEND = "send"
 """One rank to one other: a broadcast between two, but never through a tree or a ring."""
 PAIRWISE = ("all_to_all", "send_recv", SEND)

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from railsim._base.checks import instance_of, one_of, whole_number
+from railsim._base.checks import one_of, string, whole_number
+from railsim._base.choices import MscclProtocol, MscclRuntime, OperationName
 from railsim._base.columns import Floats, Ints
 from railsim._base.display import Summarized
 from railsim._base.errors import InputError
@@ -57,7 +58,7 @@ class Schedule(Summarized):
 
     @staticmethod
     def from_sends(
-        op: str,
+        op: OperationName,
         sends: pl.DataFrame,
         *,
         ranks: int,
@@ -84,7 +85,7 @@ class Schedule(Summarized):
         )
         root = whole_number("root", root, least=0, most=ranks - 1)
         stage = stepped_sends(op, sends, ranks, whole_number("chunks", chunks, most=MAX_CHUNKS))
-        goal, name = partial(goal_of, op, ranks, root), instance_of("name", name, str, "quotes")
+        goal, name = partial(goal_of, op, ranks, root), string("name", name)
         schedule = Schedule(op, name, ranks, root, (stage,), goal, frugal=False)
         schedule.verify()
         return schedule
@@ -97,7 +98,11 @@ class Schedule(Summarized):
             stage.check()
 
     def to_msccl(
-        self, path: FilePath, *, runtime: str = "azure", protocol: str | None = None
+        self,
+        path: FilePath,
+        *,
+        runtime: MscclRuntime = "azure",
+        protocol: MscclProtocol | None = None,
     ) -> Path:
         """Writes it as an MSCCL program, or says which of the runtime's limits it is past.
 

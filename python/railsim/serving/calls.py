@@ -3,6 +3,7 @@
 import numpy as np
 
 from railsim._base.checks import whole_number
+from railsim._base.choices import RoutingName
 from railsim._base.errors import InputError
 from railsim._base.progress import Progress
 from railsim._base.units import format_size
@@ -17,7 +18,7 @@ from railsim.serving.requests import Requests, RequestsLike, check_requests
 from railsim.serving.result import Served
 from railsim.serving.steps import Pool, StatedRates
 from railsim.training.experts import routing_of
-from railsim.workloads import RoutingName, Settings, Simulator
+from railsim.workloads import Settings, Simulator
 
 
 @Progress("Serving")

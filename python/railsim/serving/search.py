@@ -6,20 +6,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from railsim._base.choices import (
+    CachePrecision,
+    EngineName,
+    RoutingName,
+    ServingDispatch,
+    WeightPrecision,
+)
 from railsim._base.columns import Ints
-from railsim._base.display import in_one_cell
 from railsim._base.errors import InputError, NoRouteError
+from railsim._base.notes import notes_in_one_cell
 from railsim._base.progress import Progress
 from railsim._base.threads import on_all_cores
 from railsim._base.units import format_time, parse_time
 from railsim.fabric import Cluster, check_cluster
-from railsim.llm.deployment import (
-    CachePrecision,
-    Deployment,
-    EngineName,
-    ServingDispatch,
-    WeightPrecision,
-)
+from railsim.llm.deployment import Deployment
 from railsim.llm.model import Model, as_model
 from railsim.pricing import PricesLike
 from railsim.serving.candidates import Question, candidates
@@ -30,7 +31,7 @@ from railsim.serving.requests import RequestsLike, check_requests
 from railsim.serving.steady import Point
 from railsim.serving.steps import StatedRates
 from railsim.training.experts import routing_of
-from railsim.workloads import RoutingName, Settings, Simulator
+from railsim.workloads import Settings, Simulator
 
 if TYPE_CHECKING:
     from altair import TopLevelMixin
@@ -158,7 +159,7 @@ def loaded(question: Question, deployments: list[Deployment]) -> list[Loaded]:
 
 def _rows(question: Question, gpu_hour: GpuHour) -> list[dict[str, Any]]:
     return [
-        _row(deployment, point, gpu_hour) | {"notes": in_one_cell((*notes, *gpu_hour.notes))}
+        _row(deployment, point, gpu_hour) | {"notes": notes_in_one_cell((*notes, *gpu_hour.notes))}
         for deployment, points, notes in loaded(question, candidates(question))
         for point in points
     ]

@@ -3,12 +3,14 @@
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import get_args
 
 import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike
 
 from railsim._base.checks import one_of, shown, whole_number
+from railsim._base.choices import OperationName, SynthesisMethod
 from railsim._base.errors import InputError, NoRouteError, TooLargeError
 from railsim._base.progress import Progress
 from railsim._base.units import parse_time
@@ -24,7 +26,7 @@ from railsim.synthesis.result import Synthesis
 from railsim.synthesis.search import Search
 from railsim.synthesis.teccl import solvers
 
-METHODS = ("auto", "greedy", "milp", "lp", "astar")
+METHODS: tuple[SynthesisMethod, ...] = get_args(SynthesisMethod)
 MAX_SENDS = 5_000_000
 MAX_SWITCHED_GPUS = 2048
 _GAP_WORTH_A_SOLVER = 0.02
@@ -36,10 +38,10 @@ _MANY_DELIVERIES = 20_000
 @Progress("Synthesizing")
 def synthesize(
     cluster: Cluster,
-    op: str,
+    op: OperationName,
     size: float | str | ArrayLike | pl.DataFrame,
     *,
-    method: str = "auto",
+    method: SynthesisMethod = "auto",
     time_limit: float | str = 10,
     ranks: Iterable[int] | None = None,
     root: int = 0,
@@ -75,7 +77,7 @@ def synthesize(
 
 
 def _request(
-    cluster: Cluster, op: str, size: object, ranks: Iterable[int] | None, root: int
+    cluster: Cluster, op: OperationName, size: object, ranks: Iterable[int] | None, root: int
 ) -> Request:
     is_matrix = isinstance(size, list | tuple | pl.DataFrame) or (
         isinstance(size, np.ndarray) and size.ndim > 0
@@ -87,7 +89,7 @@ def _request(
     return Request.of_matrix(cluster, size, ranks)
 
 
-def _hold(search: Search, method: str) -> str:
+def _hold(search: Search, method: SynthesisMethod) -> str:
     """Lets the methods enter. Says why the winner is not from the one asked for, if it is not."""
     request = search.request
     if method == "lp" and not search.pairwise:
@@ -153,7 +155,7 @@ def _hold_open(search: Search) -> str:
     return "The time limit left room only for the built-in algorithms."
 
 
-def _fall_back(search: Search, method: str) -> str:
+def _fall_back(search: Search, method: SynthesisMethod) -> str:
     if method != "greedy":
         refine(search)
     if not search.best:

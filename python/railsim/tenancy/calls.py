@@ -1,6 +1,7 @@
 """`tenants`."""
 
 from railsim._base.checks import finite_number, one_of
+from railsim._base.choices import DeepEpVersion, JobPlacement, RoutingName
 from railsim.fabric import Cluster, check_cluster
 from railsim.pricing import PricesLike, load_prices
 from railsim.tenancy.jobs import Jobs, JobsLike, check_jobs
@@ -9,7 +10,7 @@ from railsim.tenancy.reference import Reference, ReferenceLike
 from railsim.tenancy.result import Tenancy
 from railsim.tenancy.scheduler import Scheduler
 from railsim.tenancy.sites import Sites
-from railsim.workloads import RoutingName, Settings
+from railsim.workloads import Settings
 from railsim.workloads.sharing import SharedLinks
 
 RETIME = 0.05
@@ -20,12 +21,12 @@ def tenants(
     jobs: JobsLike,
     *,
     reference: ReferenceLike = None,
-    placement: str = "packed",
+    placement: JobPlacement = "packed",
     seed: int = 0,
     routing: RoutingName | None = None,
     retime: float = RETIME,
     prices: PricesLike = None,
-    deepep: str = "v2",
+    deepep: DeepEpVersion = "v2",
 ) -> Tenancy:
     """Queues jobs, places each where its traffic has routes, and times them together.
 
@@ -58,7 +59,7 @@ def played(
     cluster: Cluster,
     jobs: Jobs,
     sites: Sites,
-    placement: str,
+    placement: JobPlacement,
     seed: int,
     retime: float = RETIME,
     prices: PricesLike = None,

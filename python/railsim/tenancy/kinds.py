@@ -1,13 +1,15 @@
 """What a job does if its row gives only its kind and its size. Every choice here is assumed."""
 
 import math
+from typing import get_args
 
+from railsim._base.choices import JobKind, ServingDispatch
 from railsim._base.divisors import floor_power_of_two
-from railsim.llm.deployment import Deployment, ServingDispatch
+from railsim.llm.deployment import Deployment
 from railsim.llm.model import Model, model
 from railsim.llm.plan import Plan
 
-KINDS = ("dense", "moe", "serving")
+KINDS: tuple[JobKind, ...] = get_args(JobKind)
 DEEPEP: dict[str, ServingDispatch] = {"v2": "deepep", "v1": "deepep_v1"}
 """The dispatch of each version. V2 keeps to the rails while decoding, as in training."""
 # The model of a small job, and that of one with so many GPUs or more.

@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import get_args
 
 import numpy as np
 
+from railsim._base.choices import JobPlacement
 from railsim._base.columns import Bools, Ints, bools, ints
 from railsim._base.divisors import divisors
 from railsim.fabric import Cluster
 
-PLACEMENTS = ("packed", "first_fit", "random")
+PLACEMENTS: tuple[JobPlacement, ...] = get_args(JobPlacement)
 
 
 class FreeGpus:

@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 
 from railsim import hardware
-from railsim._base.display import in_one_cell
 from railsim._base.divisors import divisors, nearest_options
 from railsim._base.errors import InputError
+from railsim._base.notes import notes_in_one_cell
 from railsim._base.progress import Progress
 from railsim._base.units import format_bandwidth, format_gigabits
 from railsim.fabric import Cluster
@@ -51,7 +51,7 @@ def best_changes(cluster: Cluster, model: Model | str, plan: Plan, **options: An
         except InputError:
             continue  # The degrees do not divide the model, or such a network cannot be built.
         fits = step.fits or step.memory <= base.memory
-        notes = in_one_cell(tuple(note for note in step.notes if note not in known))
+        notes = notes_in_one_cell(tuple(note for note in step.notes if note not in known))
         rows.append((of, name, step.time, 1 - step.time / base.time, step.memory, fits, notes))
     table = pl.DataFrame(rows, _TYPES, orient="row")
     return table.sort("fits", "gain", descending=True, maintain_order=True)

@@ -1,8 +1,10 @@
 """One dispatch or combine of an MoE layer, by itself."""
 
 from collections.abc import Iterable
+from typing import get_args
 
 from railsim._base.checks import one_of, whole_number
+from railsim._base.choices import ExchangeMode, ExchangeOperation, ExchangePrecision, RoutingName
 from railsim._base.columns import Ints
 from railsim._base.errors import InputError, NoRouteError
 from railsim.collectives.deepep import MEASURED, MODES, algorithm_of, deepep_of
@@ -11,21 +13,21 @@ from railsim.collectives.request import Request, check_ranks
 from railsim.fabric import Cluster, check_cluster
 from railsim.fabric.reach import must_change_rails
 from railsim.llm.model import Model, as_model
-from railsim.llm.volumes import COMBINE, DISPATCH, FP8_WITH_SCALES
+from railsim.llm.volumes import DISPATCH, FP8_WITH_SCALES
 from railsim.training.experts import dispatch_of, routing_of
-from railsim.workloads import Result, RoutingName, Settings, Simulator
+from railsim.workloads import Result, Settings, Simulator
 from railsim.workloads.ops import Ops
 
 
 def expert_exchange(
     cluster: Cluster,
     model: Model | str,
-    op: str = DISPATCH,
+    op: ExchangeOperation = DISPATCH,
     *,
     tokens: int,
     ranks: Iterable[int] | None = None,
-    mode: str = "throughput",
-    precision: str = "fp8",
+    mode: ExchangeMode = "throughput",
+    precision: ExchangePrecision = "fp8",
     skew: float = 0.0,
     domains_per_token: int | None = None,
     routing: RoutingName | None = None,
@@ -44,8 +46,13 @@ def expert_exchange(
         skew, domains_per_token, routing, seed, tolerance: as in `train_step`.
     """
     gpus, model = check_ranks(check_cluster(cluster), ranks), as_model(model)
-    op, mode = one_of("op", op, (DISPATCH, COMBINE)), one_of("mode", mode, MODES)
-    is_narrow = one_of("precision", precision, ("fp8", "bf16")) == "fp8" and op == DISPATCH
+    op, mode = (
+        one_of("op", op, get_args(ExchangeOperation)),
+        one_of("mode", mode, get_args(ExchangeMode)),
+    )
+    is_narrow = (
+        one_of("precision", precision, get_args(ExchangePrecision)) == "fp8" and op == DISPATCH
+    )
     if not 0 < len(gpus) <= model.experts:
         raise InputError(
             f"{model.name} has {model.experts} experts for {len(gpus):,} ranks. Use a model with "
@@ -67,7 +74,7 @@ def expert_exchange(
     return Result(request, run, remarks=remarks)
 
 
-def _forwarding(cluster: Cluster, gpus: Ints, mode: str) -> tuple[str, ...]:
+def _forwarding(cluster: Cluster, gpus: Ints, mode: ExchangeMode) -> tuple[str, ...]:
     """Refuses or notes an exchange that must change rails where they do not meet."""
     if mode != "latency" or not must_change_rails(cluster, gpus):
         return ()
@@ -80,7 +87,7 @@ def _forwarding(cluster: Cluster, gpus: Ints, mode: str) -> tuple[str, ...]:
     return ("This assumes that the latency kernels forward between rails, which DeepEP's do not.",)
 
 
-def _accuracy(cluster: Cluster, mode: str) -> tuple[str, ...]:
+def _accuracy(cluster: Cluster, mode: ExchangeMode) -> tuple[str, ...]:
     if not cluster.has_overheads:
         return ()
     if cluster.domain.name not in MEASURED:

@@ -1,11 +1,12 @@
 """Where an MoE layer sends its tokens, among the GPUs of one group."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from railsim._base.checks import finite_number, one_of, whole_number
+from railsim._base.choices import AllToAllAlgorithm
 from railsim._base.columns import Floats, floats, sum_by_bin
 from railsim._base.errors import InputError
 from railsim.collectives.algorithms.all_to_all import relays
@@ -78,7 +79,7 @@ class ExpertOptions:
         seed: int,
     ) -> "ExpertOptions":
         """`ep` is None where a search has yet to choose it."""
-        two_phase = one_of("all_to_all", algorithm, ("direct", "two_phase")) == "two_phase"
+        two_phase = one_of("all_to_all", algorithm, get_args(AllToAllAlgorithm)) == "two_phase"
         routing = routing_of(model, skew=skew, limit=limit, seed=seed)
         if not model.experts and (routing != Routing() or skew or matrix is not None):
             raise InputError(f"{model.name} has no experts to route to. Leave out the MoE options.")

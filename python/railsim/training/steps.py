@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 import polars as pl
 
 from railsim._base.checks import instance_of, one_of
+from railsim._base.choices import AllToAllAlgorithm, RoutingName, StepMethod, TransportName
 from railsim._base.columns import Ints
 from railsim._base.display import Summarized
 from railsim._base.errors import InputError
@@ -31,19 +32,19 @@ from railsim.training.playback import Simulation, simulate_step
 from railsim.training.rank_map import map_ranks
 from railsim.training.traffic import traffic_table
 from railsim.training.workload import StepWriter
-from railsim.workloads import RoutingName, Settings, Simulator, Workload
+from railsim.workloads import Settings, Simulator, Workload
 
 if TYPE_CHECKING:
     from altair import TopLevelMixin
 
-METHODS = ("simulate", "analytic")
+METHODS: tuple[StepMethod, ...] = get_args(StepMethod)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Step(Summarized):
     """What `train_step` found. Times are seconds, and memory is bytes on the fullest GPU."""
 
-    method: str
+    method: StepMethod
     _job: Job
     _simulation: Simulation | None
     """None if the method is analytic."""
@@ -198,7 +199,7 @@ def train_step(
     model: Model | str,
     plan: Plan,
     *,
-    method: str = "simulate",
+    method: StepMethod = "simulate",
     routing: RoutingName | None = None,
     seed: int = 0,
     tolerance: float | None = None,
@@ -206,8 +207,8 @@ def train_step(
     skew: float = 0.0,
     domains_per_token: int | None = None,
     expert_traffic: Any = None,
-    all_to_all: str = "direct",
-    transport: str = "hetccl",
+    all_to_all: AllToAllAlgorithm = "direct",
+    transport: TransportName = "hetccl",
 ) -> Step:
     """Predicts one step. A plan that does not fit in memory is no error: see `fits`.
 
@@ -246,7 +247,7 @@ def train_step(
     return step_of(job, method, Simulator(cluster, settings))
 
 
-def step_of(job: Job, method: str, simulator: Simulator) -> Step:
+def step_of(job: Job, method: StepMethod, simulator: Simulator) -> Step:
     """The step of a checked job. Steps that share a simulator share its trials."""
     job = balanced(job) if job.cluster.border else job
     if method == "simulate":

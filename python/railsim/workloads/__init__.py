@@ -1,6 +1,6 @@
 """Workloads, and the one way that they are played. Every time that railsim gives comes by it."""
 
-from railsim.engine.settings import RoutingName, Settings
+from railsim.engine.settings import Settings
 from railsim.workloads.calls import all_to_all_v, collective, play
 from railsim.workloads.concurrent import concurrent
 from railsim.workloads.result import Result

@@ -7,9 +7,10 @@ import polars as pl
 from numpy.typing import ArrayLike
 
 from railsim._base.checks import instance_of
+from railsim._base.choices import AlgorithmName, HetcclMechanism, OperationName, RoutingName
 from railsim.collectives.backends import check_mechanisms
 from railsim.collectives.request import Request
-from railsim.engine.settings import RoutingName, Settings
+from railsim.engine.settings import Settings
 from railsim.fabric import Cluster
 from railsim.schedules import Schedule
 from railsim.workloads.result import Result
@@ -18,17 +19,17 @@ from railsim.workloads.simulator import Simulator
 
 def collective(
     cluster: Cluster,
-    op: str,
+    op: OperationName,
     size: float | str,
     *,
     ranks: Iterable[int] | None = None,
     root: int = 0,
-    algorithm: str | Schedule = "auto",
+    algorithm: AlgorithmName | Schedule = "auto",
     routing: RoutingName | None = None,
     seed: int = 0,
     fold: bool = True,
     tolerance: float | None = None,
-    without: Iterable[str] = (),
+    without: Iterable[HetcclMechanism] = (),
 ) -> Result:
     """Simulates one collective. `size` means what it means in nccl-tests.
 
@@ -54,7 +55,7 @@ def all_to_all_v(
     matrix: ArrayLike | pl.DataFrame,
     *,
     ranks: Iterable[int] | None = None,
-    algorithm: str = "auto",
+    algorithm: AlgorithmName = "auto",
     routing: RoutingName | None = None,
     seed: int = 0,
     fold: bool = True,

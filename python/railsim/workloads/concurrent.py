@@ -6,13 +6,14 @@ from typing import Any
 import polars as pl
 
 from railsim._base.checks import bounded_list, instance_of, is_list, one_of, shown
-from railsim._base.display import in_one_cell
+from railsim._base.choices import RoutingName
 from railsim._base.errors import InputError
 from railsim._base.files import errors_located_at
+from railsim._base.notes import notes_in_one_cell
 from railsim._base.progress import Progress
 from railsim._base.units import parse_time
 from railsim.collectives.request import Request
-from railsim.engine.settings import RoutingName, Settings
+from railsim.engine.settings import Settings
 from railsim.fabric import Cluster, check_cluster
 from railsim.workloads.ops import Ops
 from railsim.workloads.result import Result
@@ -61,7 +62,7 @@ def concurrent(
     ).with_columns(
         time=time,
         slowdown=(time / pl.col("alone")).fill_nan(1.0),
-        notes=pl.Series([in_one_cell(result.notes) for result in results], dtype=pl.String),
+        notes=pl.Series([notes_in_one_cell(result.notes) for result in results], dtype=pl.String),
     )
 
 

@@ -7,13 +7,14 @@ import numpy as np
 import polars as pl
 
 from railsim._base.checks import table_with_columns
+from railsim._base.choices import TechnologyName
 from railsim._base.columns import Floats, Ragged, floats, ints, sum_by_bin
 from railsim._base.errors import InputError
 from railsim._base.files import errors_located_at
 from railsim._base.units import parse_bandwidth, parse_size, parse_time
 from railsim.engine.packets import Lossless, Streams
 from railsim.engine.transfers import Transfers, run
-from railsim.hardware.technology import Technology, TechnologyName, technology_of
+from railsim.hardware.technology import Technology, technology_of
 
 MAX_HOPS = 200_000_000
 _LARGEST = 1e50

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from railsim._base.checks import bounded_list, instance_of, is_list, shown
+from railsim._base.choices import RoutingName
 from railsim._base.errors import InputError, NoRouteError
-from railsim.engine.settings import RoutingName, Settings
+from railsim.engine.settings import Settings
 from railsim.fabric import Cluster, check_cluster
 from railsim.workloads.ops import Ops, refuse_too_many
 from railsim.workloads.run import Run

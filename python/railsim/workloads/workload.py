@@ -12,13 +12,14 @@ from numpy.typing import ArrayLike
 from railsim._base.checks import (
     bounded_list,
     indices,
-    instance_of,
     is_list,
     one_of,
     shown,
+    string,
     true_or_false,
     whole_number,
 )
+from railsim._base.choices import AlgorithmName, HetcclMechanism, OperationName
 from railsim._base.columns import Ints, Ragged, ints
 from railsim._base.display import Summarized
 from railsim._base.errors import InputError
@@ -52,7 +53,7 @@ class Workload(Summarized):
     """
 
     def __init__(self, name: str = "workload") -> None:
-        self.name = instance_of("name", name, str, "quotes")
+        self.name = string("name", name)
         none = ints([])
         self._ops = Ops(name, [], [], none, none, np.zeros(0), np.zeros(0), Ragged.empty(0))
         # Ops added one by one wait here until they are needed as columns.
@@ -80,14 +81,14 @@ class Workload(Summarized):
 
     def collective(
         self,
-        op: str,
+        op: OperationName,
         size: float | str | ArrayLike | pl.DataFrame,
         *,
         ranks: Iterable[int] | Iterable[Iterable[int]],
         root: int = 0,
-        algorithm: str | Schedule = "auto",
+        algorithm: AlgorithmName | Schedule = "auto",
         lockstep: bool = False,
-        without: Iterable[str] = (),
+        without: Iterable[HetcclMechanism] = (),
         after: After = None,
         start: float | str = 0,
         tag: str = "",
@@ -128,7 +129,7 @@ class Workload(Summarized):
         dst: int | Iterable[int],
         size: float | str,
         *,
-        algorithm: str = "auto",
+        algorithm: AlgorithmName = "auto",
         after: After = None,
         start: float | str = 0,
         tag: str = "",
@@ -226,7 +227,7 @@ class Workload(Summarized):
         number = len(self)
         refuse_too_many(number + 1, "Merge ops that follow one another.")
         awaited, moment = _earlier_ops(after, number), parse_time("start", start)
-        tag = instance_of("tag", tag, str, "quotes")
+        tag = string("tag", tag)
         key = (*signature(call), id(call.groups))
         is_new = key not in self._call_numbers
         if is_new and call.operation.op in OPERATIONS:

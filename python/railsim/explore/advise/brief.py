@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from railsim._base.choices import RelayRule
 from railsim.explore.advise.activities.mix import Mix
 from railsim.explore.advise.proposals import Proposal
 from railsim.fabric import Cluster
@@ -14,7 +15,7 @@ from railsim.workloads import Settings
 class Conditions:
     """How every design is built and routed."""
 
-    relay: str | None
+    relay: RelayRule | None
     queue_pairs: int | None
     settings: Settings
 

@@ -3,11 +3,20 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import polars as pl
 
 from railsim._base.checks import finite_number, one_of, true_or_false, whole_number
+from railsim._base.choices import (
+    FlatNetworkName,
+    JobPlacement,
+    NetworkName,
+    RelayRule,
+    RoutingName,
+    TechnologyName,
+    TrainingPrecision,
+)
 from railsim._base.errors import InputError
 from railsim._base.progress import Progress
 from railsim.explore.advise.activities.activity import Activity
@@ -35,13 +44,13 @@ from railsim.explore.executors import check_executor
 from railsim.fabric import Cluster
 from railsim.fabric.graph import check_relay
 from railsim.hardware.catalogue import Domain
-from railsim.hardware.technology import TechnologyName, check_queue_pairs
+from railsim.hardware.technology import check_queue_pairs
 from railsim.llm.plan import MAX_BATCH, PRECISIONS
 from railsim.pricing import PricesLike, load_prices
 from railsim.pricing.ownership import Ownership
 from railsim.tenancy.jobs import JobsLike
 from railsim.tenancy.reference import work_unit_of
-from railsim.workloads import RoutingName, Settings
+from railsim.workloads import Settings
 
 
 @Progress("Trying designs")
@@ -55,11 +64,11 @@ def advise(
     budget: float | None = None,
     power_cap: float | None = None,
     global_batch: int | None = None,
-    precision: Literal["bf16", "fp8", "fp4"] | None = None,
+    precision: TrainingPrecision | None = None,
     tokens: float = 1e12,
-    placement: str = "packed",
+    placement: JobPlacement = "packed",
     draws: int = 3,
-    networks: Iterable[str | Cluster] | None = None,
+    networks: Iterable[NetworkName | FlatNetworkName | Cluster] | None = None,
     domains: Iterable[str | Domain] | None = None,
     radixes: Iterable[int] | None = None,
     nic_bandwidths: Iterable[float | str] | None = None,
@@ -69,7 +78,7 @@ def advise(
     rails: Iterable[int | None] | None = None,
     technology: TechnologyName | Iterable[TechnologyName] | None = None,
     queue_pairs: int | None = None,
-    relay: str | None = None,
+    relay: RelayRule | None = None,
     routing: RoutingName | None = None,
     faults: float = 0.0,
     seed: int = 0,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from railsim._base.choices import RelayRule, TechnologyName
 from railsim._base.divisors import divisors
 from railsim._base.errors import InputError
 from railsim._base.units import format_gigabits
@@ -15,7 +16,6 @@ from railsim.fabric.topologies.clos import DoesNotFitError
 from railsim.fabric.topologies.design import Design
 from railsim.fabric.topologies.flat import dragonfly, zcube
 from railsim.hardware import Domain
-from railsim.hardware.technology import TechnologyName
 
 FLAT_NETWORKS = ("zcube", "dragonfly")
 
@@ -113,7 +113,7 @@ class Proposal:
     def tiers(self) -> float:
         return len(design.clos.tiers) if (design := self.design) else math.inf
 
-    def cluster(self, relay: str | None = None, queue_pairs: int | None = None) -> Cluster:
+    def cluster(self, relay: RelayRule | None = None, queue_pairs: int | None = None) -> Cluster:
         return self._wired(relay).with_technology(self.technology, queue_pairs=queue_pairs)
 
     def __str__(self) -> str:
@@ -134,7 +134,7 @@ class Proposal:
     def _thinning(self) -> float | tuple[float, float]:
         return self.oversubscription if self.pod is None else (1, self.oversubscription)
 
-    def _wired(self, relay: str | None) -> Cluster:
+    def _wired(self, relay: RelayRule | None) -> Cluster:
         if own := self.own:
             return replace(own, fabric=replace(own.fabric, chosen_relay=relay)) if relay else own
         options: dict[str, Any] = {"relay": relay, "name": str(self)}

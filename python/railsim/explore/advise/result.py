@@ -8,8 +8,8 @@ import polars as pl
 
 from railsim._base.checks import whole_number
 from railsim._base.columns import Bools, Floats
-from railsim._base.display import in_one_cell
 from railsim._base.files import FilePath
+from railsim._base.notes import notes_in_one_cell
 from railsim.explore.advise.advice import Advice
 from railsim.explore.advise.appraisal import Appraisal
 from railsim.explore.advise.margins import CANNOT_RUN, margin
@@ -133,7 +133,7 @@ def _row(appraisal: Appraisal, advice: Advice) -> dict[str, Any]:
         "network_dollars": appraisal.network_dollars,
         "electricity_dollars": appraisal.electricity_dollars,
         "bill": [*appraisal.bill.lines],
-        "notes": in_one_cell(appraisal.notes),
+        "notes": notes_in_one_cell(appraisal.notes),
         "planes": proposal.planes,
         "pod": proposal.pod,
         "rails": proposal.rails,

@@ -8,6 +8,7 @@ from typing import Any
 
 from railsim import hardware
 from railsim._base.checks import bounded_list, finite_number, is_list, one_of, whole_number
+from railsim._base.choices import TechnologyName
 from railsim._base.errors import InputError
 from railsim._base.units import format_gigabits
 from railsim.explore.advise.proposals import FLAT_NETWORKS, Proposal, Servers
@@ -15,7 +16,7 @@ from railsim.fabric import Cluster
 from railsim.fabric.topologies.builders import MAX_PLANES, check_radix
 from railsim.fabric.topologies.design import NETWORKS
 from railsim.hardware import Domain
-from railsim.hardware.technology import TechnologyName, technologies, technology_of
+from railsim.hardware.technology import technologies, technology_of
 from railsim.pricing import Prices, radixes_on_sale
 
 MAX_DESIGNS = 10_000

@@ -9,13 +9,14 @@ from railsim import hardware
 from railsim._base.checks import (
     bounded_list,
     finite_number,
-    instance_of,
     is_list,
     one_of,
     shown,
+    string,
     true_or_false,
     whole_number,
 )
+from railsim._base.choices import RelayRule, TechnologyName
 from railsim._base.divisors import divisors
 from railsim._base.errors import InputError
 from railsim._base.units import parse_bandwidth
@@ -28,7 +29,7 @@ from railsim.fabric.topologies.domains import whole_domains
 from railsim.fabric.topologies.link_tables import too_slow
 from railsim.fabric.topologies.wiring import wire
 from railsim.hardware import Domain
-from railsim.hardware.technology import TechnologyName, check_queue_pairs, technology_of
+from railsim.hardware.technology import check_queue_pairs, technology_of
 
 T = TypeVar("T")
 Counts = int | Sequence[int]
@@ -48,7 +49,7 @@ def rail_only(
     radix: Counts = 64,
     oversubscription: Ratios = 1,
     planes: int = 1,
-    relay: str | None = None,
+    relay: RelayRule | None = None,
     sharp: bool = False,
     pxn: bool = True,
     name: str | None = None,
@@ -94,7 +95,7 @@ def rail_optimized(
     radix: Counts = 64,
     oversubscription: Ratios = 1,
     planes: int = 1,
-    relay: str | None = None,
+    relay: RelayRule | None = None,
     sharp: bool = False,
     pxn: bool = True,
     name: str | None = None,
@@ -116,7 +117,7 @@ def fat_tree(
     radix: Counts = 64,
     oversubscription: Ratios = 1,
     planes: int = 1,
-    relay: str | None = None,
+    relay: RelayRule | None = None,
     sharp: bool = False,
     pxn: bool = True,
     name: str | None = None,
@@ -138,7 +139,7 @@ def build(
     radix: Counts = 64,
     oversubscription: Ratios = 1,
     planes: int = 1,
-    relay: str | None = None,
+    relay: RelayRule | None = None,
     sharp: bool = False,
     name: str | None = None,
     pxn: bool = True,
@@ -171,7 +172,7 @@ def build(
         technology=technology_of(technology).name,
         queue_pairs=check_queue_pairs(queue_pairs),
     )
-    label = design.network if name is None else instance_of("name", name, str, "quotes")
+    label = design.network if name is None else string("name", name)
     rates = {"nic_bandwidth": unit.nic_bandwidth, "hb_bandwidth": unit.hb_bandwidth}
     notes = _check_tiers(design) + sum((too_slow(*rate) for rate in rates.items()), ())
     partition = Partition(label, unit, design, notes=notes)

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import TypeVar, get_args
 
+from railsim._base.choices import NetworkName, RelayRule, TechnologyName
 from railsim.fabric.topologies.clos import Clos
 from railsim.hardware import Domain
-from railsim.hardware.technology import TechnologyName
 
 T = TypeVar("T")
-NETWORKS = ("rail-only", "rail-optimized", "fat-tree")
+NETWORKS: tuple[NetworkName, ...] = get_args(NetworkName)
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Design:
     radix: int | tuple[int, ...]
     oversubscription: float | tuple[float, ...]
     planes: int
-    relay: str | None
+    relay: RelayRule | None
     sharp: bool
     pxn: bool = True
     pod: int | tuple[int, ...] | None = None

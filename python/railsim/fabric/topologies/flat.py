@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from railsim import hardware
 from railsim._base.checks import whole_number
+from railsim._base.choices import RelayRule, TechnologyName
 from railsim._base.columns import Ints
 from railsim._base.errors import InputError
 from railsim._base.units import parse_bandwidth, parse_time
@@ -21,7 +22,6 @@ from railsim.fabric.topologies.design import by_tier
 from railsim.fabric.topologies.domains import whole_domains
 from railsim.fabric.topologies.tables import from_links, refuse_too_many_links
 from railsim.hardware import Domain
-from railsim.hardware.technology import TechnologyName
 
 
 def torus(
@@ -30,7 +30,7 @@ def torus(
     bandwidth: float | str | Sequence[float | str],
     latency: float | str | None = None,
     domain: str | Domain | None = None,
-    relay: str | None = None,
+    relay: RelayRule | None = None,
     name: str | None = None,
     technology: TechnologyName = "infiniband",
     queue_pairs: int | None = None,
@@ -74,7 +74,7 @@ def dragonfly(
     global_links: int | None = None,
     global_bandwidth: float | str | None = None,
     domain: str | Domain = "dgx-h100",
-    relay: str | None = None,
+    relay: RelayRule | None = None,
     name: str | None = None,
     technology: TechnologyName = "infiniband",
     queue_pairs: int | None = None,
@@ -118,7 +118,7 @@ def zcube(
     n: int,
     *,
     domain: str | Domain = "dgx-h100",
-    relay: str | None = None,
+    relay: RelayRule | None = None,
     name: str | None = None,
     technology: TechnologyName = "infiniband",
     queue_pairs: int | None = None,

@@ -8,7 +8,13 @@ import numpy as np
 import polars as pl
 
 from railsim import hardware
-from railsim._base.checks import instance_of, table_with_columns, true_or_false, whole_number
+from railsim._base.checks import (
+    string,
+    table_with_columns,
+    true_or_false,
+    whole_number,
+)
+from railsim._base.choices import RelayRule, TechnologyName
 from railsim._base.columns import Ints, ints, sum_by_bin
 from railsim._base.errors import InputError
 from railsim.fabric.cluster import Cluster
@@ -26,7 +32,7 @@ from railsim.fabric.topologies.domains import (
 from railsim.fabric.topologies.link_tables import Nodes, clean_links
 from railsim.fabric.topologies.tiers import islands_by_rail, with_tiers
 from railsim.hardware import Domain
-from railsim.hardware.technology import TechnologyName, check_queue_pairs, technology_of
+from railsim.hardware.technology import check_queue_pairs, technology_of
 
 
 def from_links(
@@ -35,7 +41,7 @@ def from_links(
     domain: str | Domain = "dgx-h100",
     both_ways: bool = False,
     radix: Counts | None = None,
-    relay: str | None = None,
+    relay: RelayRule | None = None,
     sharp: bool = False,
     pxn: bool = True,
     rails: int | None = None,
@@ -90,7 +96,7 @@ def from_links(
         radix=_radixes(fabric, options["radix"]),
         pxn=np.full(fabric.n_gpus, pxn and not np.ptp(islands) and _leaves_are_rails(fabric, unit)),
     )
-    label = "graph" if name is None else instance_of("name", name, str, "quotes")
+    label = "graph" if name is None else string("name", name)
     graph = Graph(not np.ptp(islands), options["sharp"], "links", options)
     return Cluster(label, fabric, (Partition(label, unit, graph=graph, notes=notes),))
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from railsim._base.checks import instance_of, one_of
+from railsim._base.checks import one_of, string
+from railsim._base.choices import TechnologyName
 from railsim._base.errors import InputError
 from railsim._base.files import FilePath, as_path, errors_located_at, read_text
 from railsim._base.resources import bundled
@@ -24,7 +25,6 @@ from railsim.formats.clusters.simai import is_simai, read_simai
 from railsim.formats.clusters.slurm_survey import read_slurm_topology
 from railsim.formats.clusters.slurm_topology import is_slurm_topology
 from railsim.hardware import Domain, domain
-from railsim.hardware.technology import TechnologyName
 
 _TOML_LINE = re.compile(
     r"^[ \t]*+(\[++[\w.]++\]++[ \t]*+$|(version|network|domain|gpus)[ \t]*+=)", re.I | re.M
@@ -71,7 +71,7 @@ def read_cluster(
         >>> rs.read_cluster("deepseek").n_gpus
         2048
     """
-    label = None if name is None else instance_of("name", name, str, "quotes")
+    label = None if name is None else string("name", name)
     servers = ServerOptions(domain(like), names_given("hosts", hosts), names_given("nics", nics))
     cluster = _read(as_path(path), label, servers)
     return cluster.with_technology(technology, queue_pairs=queue_pairs)

@@ -10,7 +10,7 @@ import polars as pl
 import tomli_w
 
 from railsim import hardware
-from railsim._base.checks import instance_of, one_of, true_or_false
+from railsim._base.checks import one_of, string, true_or_false
 from railsim._base.errors import InputError
 from railsim._base.files import FilePath, errors_located_at, write_atomically
 from railsim._base.toml_files import VERSION, as_list, parse_toml, with_known_keys
@@ -204,7 +204,7 @@ def _graph(given: dict[str, Any]) -> Cluster:
     edges = [
         edge_of(with_known_keys("link", link, Edge._fields)) for link in as_list(given["links"])
     ]
-    name = instance_of("name", given.get("name", "graph"), str, "quotes")
+    name = string("name", given.get("name", "graph"))
     domain = _domain(given.get("domain", "dgx-h100"))
     graph = graph_cluster(name, edges, domain)
     table = given.get("domain")
@@ -216,7 +216,7 @@ def _graph(given: dict[str, Any]) -> Cluster:
 def _surveyed(given: dict[str, Any]) -> Cluster:
     if extra := [key for key in (*_SHAPE_KEYS, "links") if key in given and key != "domain"]:
         raise InputError(f"survey is the whole network, so {extra[0]} has no place. Remove one.")
-    name = instance_of("name", given.get("name", "survey"), str, "quotes")
+    name = string("name", given.get("name", "survey"))
     like = _domain(given.get("domain", "dgx-h100"))
     return surveyed_cluster(name, survey_of(given["survey"]), like)
 

@@ -4,7 +4,7 @@ import math
 import re
 from itertools import product
 
-from railsim._base.checks import bounded_list, instance_of, is_list
+from railsim._base.checks import bounded_list, is_list, string
 from railsim._base.errors import InputError
 
 MAX_NAMES = 65_536
@@ -52,7 +52,7 @@ def names_given(option: str, given: object) -> list[str] | None:
     if given is None:
         return None
     entries = bounded_list(option, given, MAX_NAMES) if is_list(given) else [given]
-    names = expand(",".join(instance_of(option, one, str, "quotes") for one in entries))
+    names = expand(",".join(string(option, one) for one in entries))
     if not names:
         raise InputError(f"{option} is empty. Give names, or leave it out.")
     return names

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
-from railsim._base.checks import instance_of, shown, whole_number
+from railsim._base.checks import shown, string, whole_number
 from railsim._base.errors import InputError
 from railsim._base.files import errors_located_at
 from railsim._base.toml_files import as_list, with_known_keys
@@ -46,9 +46,7 @@ def survey_of(table: object) -> Survey:
         switches=dict(_rows(_SwitchRow, "switches", given)),
         nics=_rows(NicCable, "nics", given),
         trunks=_rows(Trunk, "trunks", given),
-        notes=tuple(
-            instance_of("note", one, str, "quotes") for one in as_list(given.get("notes", []))
-        ),
+        notes=tuple(string("note", one) for one in as_list(given.get("notes", []))),
     )
     _check(survey)
     return survey
@@ -66,7 +64,7 @@ def _rows(kind: type[Row], key: str, given: dict[str, Any]) -> tuple[Row, ...]:
 
 def _cell(name: str, value: object, kind: type) -> object:
     if kind is str:
-        return instance_of(name, value, str, "quotes")
+        return string(name, value)
     return (
         whole_number(name, value, least=0, most=MAX_RADIX)
         if kind is int

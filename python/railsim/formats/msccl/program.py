@@ -5,7 +5,9 @@ connection meets its nth receive. A step may also wait for one step of another b
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, get_args
+
+from railsim._base.choices import MscclProtocol
 
 COLLECTIVES = {
     "allgather": "all_gather",
@@ -15,7 +17,7 @@ COLLECTIVES = {
     "reduce": "reduce",
     "reducescatter": "reduce_scatter",
 }
-PROTOCOLS = ("Simple", "LL128", "LL")
+PROTOCOLS: tuple[MscclProtocol, ...] = get_args(MscclProtocol)
 
 
 class Action(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 import polars as pl
 
 from railsim._base.checks import one_of
+from railsim._base.choices import PaperName
 from railsim._base.progress import Progress
 from railsim._base.resources import data_table
 from railsim.papers.ledger import hetccl, rail_only, te_ccl
@@ -19,7 +20,7 @@ _PAPERS: dict[str, Callable[[PricesLike], Findings]] = {
 }
 
 
-def claims(*, paper: str | None = None, prices: PricesLike = None) -> pl.DataFrame:
+def claims(*, paper: PaperName | None = None, prices: PricesLike = None) -> pl.DataFrame:
     """Recomputes the claims of Rail-only, HetCCL and TE-CCL, or of one `paper`. One row each.
 
     `ours` is at the claim's one `setting`. `status` is "reproduced" where it passes the `test`
@@ -31,7 +32,7 @@ def claims(*, paper: str | None = None, prices: PricesLike = None) -> pl.DataFra
 
 
 @Progress("Recomputing claims")
-def recomputed(paper: str | None, prices: PricesLike) -> dict[str, Findings]:
+def recomputed(paper: PaperName | None, prices: PricesLike) -> dict[str, Findings]:
     names = list(_PAPERS) if paper is None else [one_of("paper", paper, _PAPERS)]
     priced = load_prices(prices)
     return {name: _PAPERS[name](priced) for name in names}

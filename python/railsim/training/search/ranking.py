@@ -9,9 +9,10 @@ from typing import Any
 import polars as pl
 
 from railsim._base.checks import one_of, whole_number
+from railsim._base.choices import AllToAllAlgorithm, RoutingName, StepMethod, TransportName
 from railsim._base.columns import floats
-from railsim._base.display import in_one_cell
 from railsim._base.errors import InputError, NoRouteError
+from railsim._base.notes import notes_in_one_cell
 from railsim._base.progress import Progress
 from railsim.collectives.backends import BACKENDS
 from railsim.fabric import Cluster, check_cluster
@@ -28,7 +29,7 @@ from railsim.training.search.estimates import Room, ranked
 from railsim.training.search.questions import Question, candidates_for, ranked_by_kind
 from railsim.training.search.shortlist import Shortlist
 from railsim.training.steps import METHODS, Step, step_of
-from railsim.workloads import RoutingName, Settings, Simulator
+from railsim.workloads import Settings, Simulator
 
 # Plans timed beyond those asked for, in case the closed form ranks them too low.
 _RUNNERS_UP = 3
@@ -46,15 +47,15 @@ def best_plans(
     *,
     global_batch: int,
     top: int = 10,
-    method: str = "simulate",
-    transport: str = "hetccl",
+    method: StepMethod = "simulate",
+    transport: TransportName = "hetccl",
     routing: RoutingName | None = None,
     seed: int = 0,
     tolerance: float | None = None,
     skew: float = 0.0,
     domains_per_token: int | None = None,
     expert_traffic: Any = None,
-    all_to_all: str = "direct",
+    all_to_all: AllToAllAlgorithm = "direct",
     **fixed: Any,
 ) -> pl.DataFrame:
     """The fastest plans that fit in memory: a row each, for `Plan.from_row`.
@@ -88,7 +89,7 @@ def best_plans(
         dataclasses.asdict(step.plan)
         | {"gpus": step.plan.n_gpus, "time": step.time, "mfu": step.mfu, "memory": step.memory}
         | {"causal_mfu": step.causal_mfu, "seq_len": model.seq_len}
-        | {"notes": in_one_cell(step.notes)}
+        | {"notes": notes_in_one_cell(step.notes)}
         for step in _likely_best(
             simulator, model, global_batch, top, method, transport, experts, fixed
         )
@@ -103,8 +104,8 @@ def best_step(
     model: Model | str,
     *,
     global_batch: int,
-    method: str = "simulate",
-    transport: str = "hetccl",
+    method: StepMethod = "simulate",
+    transport: TransportName = "hetccl",
     settings: Settings | None = None,
     **fixed: Any,
 ) -> Step:
@@ -141,8 +142,8 @@ def _likely_best(
     model: Model,
     global_batch: int,
     top: int,
-    method: str,
-    transport: str,
+    method: StepMethod,
+    transport: TransportName,
     experts: ExpertOptions,
     fixed: dict[str, Any],
 ) -> Iterator[Step]:
