@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from math import isqrt
+from typing import overload
 
+from railsim._base.columns import Ints
 from railsim._base.errors import InputError
 
 
@@ -37,3 +39,14 @@ def must_divide(name: str, value: int, total: int, what: str) -> None:
     if total % value:
         advice = advise_nearest(divisors(total), value)
         raise InputError(f"{name}={value} does not divide {what}. {advice}")
+
+
+@overload
+def ceil_div(total: int, size: int) -> int: ...
+@overload
+def ceil_div(total: Ints, size: int | Ints) -> Ints: ...
+@overload
+def ceil_div(total: int, size: Ints) -> Ints: ...
+def ceil_div(total: int | Ints, size: int | Ints) -> int | Ints:
+    """Divides and rounds up, exactly. It takes whole numbers, or numpy columns of them."""
+    return -(-total // size)
