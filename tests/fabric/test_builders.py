@@ -123,3 +123,11 @@ def test_extra_uplinks_leave_every_other_link_in_its_row():
     assert mix["src"][276] == "gpu64" and mix["kind"].tail(8).to_list() == ["spine"] * 8
     failed = mix.filter(bandwidth=0)
     assert failed["link"].to_list() == [278, 279, mix.height - 4, mix.height - 3]
+
+
+def test_the_clos_builders_describe_their_options_alike():
+    def options(builder):
+        text = builder.__doc__.split("Args:")[1].split("Example:")[0]
+        return text.replace(builder.__name__.replace("_", "-"), "NAME")
+
+    assert options(rs.rail_only) == options(rs.rail_optimized) == options(rs.fat_tree)

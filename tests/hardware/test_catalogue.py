@@ -1,7 +1,13 @@
+from typing import get_args
+
 import pytest
 import railsim as rs
+from railsim._base.choices import TechnologyName
 from railsim._base.resources import data_table
+from railsim._base.units import format_size
 from railsim.hardware import domain_names
+from railsim.hardware.catalogue import _READERS
+from railsim.hardware.technology import technologies
 from railsim.llm.engines import serving_gpu_of
 from railsim.llm.kernels import kernels_of
 
@@ -61,3 +67,33 @@ def test_an_unmeasured_rack_beats_its_lender_and_says_that_nothing_backs_that(na
     ours, theirs = new.domain.gpu, old.domain.gpu
     assert serving_gpu_of(ours).gpus == serving_gpu_of(theirs).gpus
     assert kernels_of(ours, "megatron").matmul_share == kernels_of(theirs, "megatron").matmul_share
+
+
+def test_the_help_of_domain_names_every_entry_and_every_field():
+    assert [name for name in domain_names() if f'"{name}"' not in rs.domain.__doc__] == []
+    assert [field for field in _READERS if f"`{field}`" not in rs.domain.__doc__] == []
+
+
+def test_the_technologies_are_those_that_the_type_names():
+    assert tuple(technologies()) == get_args(TechnologyName)
+
+
+@pytest.mark.parametrize("changes", [{}, {"size": 16}])
+@pytest.mark.parametrize("name", domain_names())
+def test_a_hardware_note_names_the_entry_and_the_sizes_that_it_is_about(name, changes):
+    domain = rs.domain(name, **changes)
+    cluster = rs.rail_only(domain, gpus=2 * domain.size)
+    if name in ("dgx-a100", "dgx-a100-40gb", "dgx-h100", "dgx-h200", "dgx-b200"):
+        assert cluster.notes == ()
+        return
+    measured = rs.published("nccl_tests").filter(domain=name)["size"]
+    sizes = f"below {format_size(measured.min())}" if len(measured) else "of any size"
+    [note] = cluster.notes
+    assert note.startswith(f"No measurement backs {name} for collectives {sizes}")
+    assert note == domain.library.caveat
+    assert note in rs.collective(cluster, "all_gather", "1MiB", algorithm="ring").notes
+
+
+def test_the_stored_constants_have_the_catalogues_caveats():
+    for name, caveat in data_table("nccl_constants.csv").select("domain", "caveat").rows():
+        assert (caveat or "") == rs.domain(name).library.caveat

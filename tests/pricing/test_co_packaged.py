@@ -18,7 +18,7 @@ def test_only_the_nics_keep_their_transceivers_and_the_price_stays():
     assert (plain.n_transceivers, built_in.n_transceivers) == (4 * 576, 576)
     assert built_in.dollars == pytest.approx(plain.dollars)
     assert built_in.watts == 12 * 3950 + 576 * 17 < plain.watts
-    assert any("costs its ports and their transceivers" in note for note in built_in.notes)
+    assert any("as much as its ports and their transceivers" in note for note in built_in.notes)
     assert not built_in.substitutions
 
 
@@ -34,7 +34,7 @@ def test_a_tier_that_no_model_fits_keeps_its_transceivers_and_the_notes_say_so(t
     (tmp_path / "p.toml").write_text("version = 1\nbase = 'shop'\nco_packaged = true\n")
     bill = rs.cost(rs.fat_tree("dgx-b300", gpus=512, radix=(32, 144)), prices=tmp_path / "p.toml")
     assert bill.table.filter(part="transceiver", where="spine")["count"].sum() == 512
-    assert len(bill.substitutions) == 1 and "fits the leaf switches" in bill.notes[-1]
+    assert len(bill.substitutions) == 1 and "fits the leaf switches" in bill.notes[0]
     printed = railsim(f"cost --cluster deepseek --prices {tmp_path / 'p.toml'}").stdout
     assert "No model with co-packaged optics fits the spine switches" in printed
 
@@ -43,7 +43,7 @@ def test_a_list_with_no_such_models_says_so_and_costs_the_same():
     cluster = rs.fat_tree("dgx-b300", gpus=32, radix=144)
     bill = rs.cost(cluster, prices={"co_packaged": True})
     assert bill.dollars == rs.cost(cluster).dollars
-    assert "has no model with co-packaged optics" in bill.notes[-1]
+    assert "has no model with co-packaged optics" in bill.notes[0]
 
 
 def test_a_models_price_follows_the_transceivers_but_its_watts_do_not():

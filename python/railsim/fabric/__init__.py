@@ -1,4 +1,4 @@
-"""Clusters: one table of nodes and one of directed links, however they were made."""
+"""Clusters. However one is made, it is a table of nodes and a table of directed links."""
 
 from railsim.fabric.cluster import Cluster, check_cluster
 from railsim.fabric.graph import Fabric, Zone

@@ -1,11 +1,13 @@
 """The network that joins the partitions of a mixed cluster.
 
-Every top switch of a partition leads to the partition's edge, and every edge to the border. Only
-traffic between partitions climbs that high, so each one's own network works as it did alone.
+Every top switch of a partition leads to that partition's edge switch, and every edge switch leads
+to one border switch. Only traffic between partitions climbs that high, so each partition's network
+works as it does alone.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,15 +22,15 @@ from railsim.hardware import hosts
 
 @dataclass(frozen=True)
 class Border:
-    """What lies between the partitions of a mixed cluster."""
+    """The figures of the network between the partitions of a mixed cluster."""
 
     latency: float
-    """From one partition's network to another's."""
+    """The seconds from one partition's network to another's."""
     tcp_bandwidth: float
-    """What one Gloo connection carries."""
+    """The bytes per second that the I/O thread of one Gloo rank carries."""
 
 
-class _Links(NamedTuple):
+class _LinkColumns(NamedTuple):
     src: Ints
     dst: Ints
     bandwidth: Floats
@@ -36,45 +38,55 @@ class _Links(NamedTuple):
     zone: Ints
     kind: Ints
 
+    def take(self, rows: slice) -> "_LinkColumns":
+        return _LinkColumns._make(column[rows] for column in self)
 
-def join(border: Border, partitions: Sequence[Partition], parts: list[Fabric]) -> Fabric:
-    """One fabric from `parts`, those of the partitions alone.
 
-    Its nodes are the GPUs, each partition's other nodes, the edges, the border and the hosts. The
-    partitions' own links are where `link_rows` says.
+def join_at_border(border: Border, partitions: Sequence[Partition], parts: list[Fabric]) -> Fabric:
+    """Joins the partitions' separate fabrics, `parts`, into one.
+
+    The nodes are in this order: all the GPUs, each partition's other nodes, the edge switches, the
+    border switch and the hosts. `link_rows` says where each partition's links end up.
     """
-    top = max(int(part.tier.max()) for part in parts)
+    top_tier = max(int(part.tier.max()) for part in parts)
     nodes = _node_numbers(parts)
     edges = sum(part.n_nodes for part in parts) + np.arange(len(parts))
-    summit, radix = int(edges[-1]) + 1, np.concatenate([part.radix for part in parts])
+    border_node = int(edges[-1]) + 1
+    radix = np.concatenate([part.radix for part in parts])
     host_of = _end_to_end([part.host_of for part in parts])
-    tier = np.zeros(summit + 2 + host_of[-1], np.int64)
+    tier = np.zeros(border_node + 2 + host_of[-1], np.int64)
     switch_of = np.full_like(tier, -1)
-    tier[edges], tier[summit] = top + 1, top + 2
-    switch_of[edges[0] : summit + 1] = len(radix) + np.arange(len(parts) + 1)
-    links, extras, first_switch = [], [], 0
+    tier[edges] = top_tier + 1
+    tier[border_node] = top_tier + 2
+    switch_of[edges[0] : border_node + 1] = len(radix) + np.arange(len(parts) + 1)
+    links = []
+    extras = []
+    first_switch = 0
     for part, node in zip(parts, nodes, strict=True):
         tier[node] = part.tier
         switch_of[node] = np.where(part.switch_of < 0, -1, part.switch_of + first_switch)
         first_switch += len(part.radix)
-        columns = (part.nominal, part.latency, part.zone, part.kind)
-        own, usual = (node[part.src], node[part.dst], *columns), len(part.src) - part.n_extra_links
-        links.append(_Links._make(column[:usual] for column in own))
-        extras.append(_Links._make(column[usual:] for column in own))
+        part_links = _LinkColumns(
+            node[part.src], node[part.dst], part.nominal, part.latency, part.zone, part.kind
+        )
+        n_regular = len(part.src) - part.n_extra_links
+        links.append(part_links.take(slice(n_regular)))
+        extras.append(part_links.take(slice(n_regular, None)))
     uplinks = [
-        _to_the_edge(*each, top + 1) for each in zip(parts, nodes, edges.tolist(), strict=True)
+        _links_to_edge(part, node, edge, top_tier + 1)
+        for part, node, edge in zip(parts, nodes, edges.tolist(), strict=True)
     ]
-    capacities = [one.border_capacity for one in partitions]
+    capacities = [partition.border_capacity for partition in partitions]
     links += [
         *uplinks,
-        _cables(edges, summit, capacities, border.latency / 2, Zone.BORDER, top + 2),
-        *_host_links(border, partitions, parts, summit + 1 + host_of, top + 3),
+        _cables(edges, border_node, capacities, border.latency / 2, Zone.BORDER, top_tier + 2),
+        *_host_links(border, partitions, parts, border_node + 1 + host_of, top_tier + 3),
         *extras,
     ]
-    every = _Links(*(np.concatenate(column) for column in zip(*links, strict=True)))
+    all_links = _LinkColumns(*(np.concatenate(column) for column in zip(*links, strict=True)))
     border_nics = [
-        gateways(one.domain, part.n_gpus, one.border_nics)
-        for one, part in zip(partitions, parts, strict=True)
+        gateways(partition.domain, part.n_gpus, partition.border_nics)
+        for partition, part in zip(partitions, parts, strict=True)
     ]
     host_kinds = (str(kind.name).lower() for kind in HostLink)
     return Fabric(
@@ -88,9 +100,9 @@ def join(border: Border, partitions: Sequence[Partition], parts: list[Fabric]) -
         tier=tier,
         switch_of=switch_of,
         radix=np.hstack([radix, [len(up.src) // 2 + 1 for up in uplinks], len(parts)]),
-        nominal=every.bandwidth,
-        **every._asdict(),
-        kind_names=(*map(link_kind, range(top + 1)), "edge", "border", *host_kinds),
+        nominal=all_links.bandwidth,
+        **all_links._asdict(),
+        kind_names=(*map(link_kind, range(top_tier + 1)), "edge", "border", *host_kinds),
         chosen_relay=next(filter(None, (part.chosen_relay for part in parts)), None),
         technology=parts[0].technology,
         queue_pairs=parts[0].queue_pairs,
@@ -99,39 +111,49 @@ def join(border: Border, partitions: Sequence[Partition], parts: list[Fabric]) -
     )
 
 
-def link_rows(parts: list[Fabric], whole: Fabric) -> list[Ints]:
-    """The row that each partition's links have in the whole: the usual ones first, extras last."""
-    usual = np.cumsum([0, *(len(part.src) - part.n_extra_links for part in parts)])
-    extra = np.cumsum([len(whole.src) - whole.n_extra_links, *(one.n_extra_links for one in parts)])
-    return [
-        np.hstack([np.arange(*usual[n : n + 2]), np.arange(*extra[n : n + 2])])
-        for n in range(len(parts))
-    ]
+def link_rows(parts: list[Fabric], joined: Fabric) -> list[Ints]:
+    """For each partition, returns the row that each of its links has in the joined fabric.
+
+    The partitions' regular links come first in that fabric, and their extra uplinks come last.
+    """
+    regular = np.cumsum([0, *(len(part.src) - part.n_extra_links for part in parts)])
+    first_extra = len(joined.src) - joined.n_extra_links
+    extra = np.cumsum([first_extra, *(part.n_extra_links for part in parts)])
+    return _paired_ranges(regular, extra)
 
 
 def _node_numbers(parts: list[Fabric]) -> list[Ints]:
-    """The number that each partition's nodes get in the whole."""
+    """For each partition, returns the number that each of its nodes has in the joined fabric."""
     gpus = np.cumsum([0, *(part.n_gpus for part in parts)])
     others = np.cumsum([gpus[-1], *(part.n_nodes - part.n_gpus for part in parts)])
+    return _paired_ranges(gpus, others)
+
+
+def _paired_ranges(first_bounds: Ints, second_bounds: Ints) -> list[Ints]:
+    """Joins the nth range between `first_bounds` to the nth range between `second_bounds`."""
     return [
-        np.hstack([np.arange(*gpus[n : n + 2]), np.arange(*others[n : n + 2])])
-        for n in range(len(parts))
+        np.hstack([np.arange(*first), np.arange(*second)])
+        for first, second in zip(pairwise(first_bounds), pairwise(second_bounds), strict=True)
     ]
 
 
 def _end_to_end(numberings: list[Ints]) -> Ints:
-    first = np.cumsum([0, *(numbers[-1] + 1 for numbers in numberings)])
-    return np.hstack([numbers + at for numbers, at in zip(numberings, first, strict=False)])
+    """Concatenates sorted numberings from 0, shifting each to continue from the one before."""
+    offsets = np.cumsum([0, *(numbers[-1] + 1 for numbers in numberings)])
+    return np.hstack(
+        [numbers + offset for numbers, offset in zip(numberings, offsets, strict=False)]
+    )
 
 
-def _to_the_edge(part: Fabric, node: Ints, edge: int, kind: int) -> _Links:
-    """The links from a partition's top switches to its edge.
+def _links_to_edge(part: Fabric, node: Ints, edge: int, kind: int) -> _LinkColumns:
+    """Returns the links from a partition's top switches to its edge switch.
 
-    They are as wide as all that reaches each top switch, so that only the border's own link limits.
+    Each is as wide as all the links into its top switch together. So the only new bottleneck is the
+    link from the edge switch to the border switch.
     """
     tops = np.flatnonzero(part.tier == part.tier.max())
-    reaching = sum_by_bin(part.dst, part.nominal, part.n_nodes)[tops]
-    return _cables(node[tops], edge, reaching, 0.0, Zone.BORDER, kind)
+    arriving = sum_by_bin(part.dst, part.nominal, part.n_nodes)[tops]
+    return _cables(node[tops], edge, arriving, 0.0, Zone.BORDER, kind)
 
 
 def _host_links(
@@ -140,11 +162,13 @@ def _host_links(
     parts: list[Fabric],
     host: Ints,
     first_kind: int,
-) -> list[_Links]:
-    """The links between GPUs and hosts. Each GPU has a process, a connection and a core."""
-    gpu, counts = np.arange(len(host)), [part.n_gpus for part in parts]
+) -> list[_LinkColumns]:
+    """Returns the links between GPUs and hosts. Each GPU has its own I/O thread and CPU core."""
+    gpu = np.arange(len(host))
+    counts = [part.n_gpus for part in parts]
     by_part = [
-        hosts.link_rates(one.domain.gpu, border.tcp_bandwidth, border.latency) for one in partitions
+        hosts.link_rates(partition.domain.gpu, border.tcp_bandwidth, border.latency)
+        for partition in partitions
     ]
     rates = np.repeat(by_part, counts, axis=0).T
     latencies = [hosts.figure("copy_latency"), 0.0, 0.0, 0.0, 0.0]
@@ -152,14 +176,20 @@ def _host_links(
         _cables(gpu, host, rate, latency, Zone.HOST, first_kind + place)
         for place, (rate, latency) in enumerate(zip(rates, latencies, strict=True))
     )
-    return [*both_ways, *(_Links._make(column[1::2] for column in one) for one in (cpu, gloo_sum))]
+    toward_gpu = slice(1, None, 2)
+    return [*both_ways, cpu.take(toward_gpu), gloo_sum.take(toward_gpu)]
 
 
 def _cables(
     low: Ints, high: ArrayLike, bandwidth: ArrayLike, latency: float, zone: Zone, kind: int
-) -> _Links:
-    """The two links of each cable from `low` to `high`: up, then down."""
-    ends, count = np.column_stack([low, np.broadcast_to(ints(high), low.shape)]), 2 * len(low)
-    rates = np.repeat(np.broadcast_to(floats(bandwidth), low.shape), 2)
-    alike = np.full(count, latency), np.full(count, int(zone)), np.full(count, kind)
-    return _Links(ends.ravel(), ends[:, ::-1].ravel(), rates, *alike)
+) -> _LinkColumns:
+    """Returns two links for each cable from `low` to `high`: first up, and then down."""
+    ends = np.column_stack([low, np.broadcast_to(ints(high), low.shape)])
+    return _LinkColumns(
+        src=ends.ravel(),
+        dst=ends[:, ::-1].ravel(),
+        bandwidth=np.repeat(np.broadcast_to(floats(bandwidth), low.shape), 2),
+        latency=np.full(ends.size, latency),
+        zone=np.full(ends.size, int(zone)),
+        kind=np.full(ends.size, kind),
+    )

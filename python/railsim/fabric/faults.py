@@ -1,7 +1,8 @@
-"""Failed and slowed parts, and what they leave of a fabric."""
+"""Failed and slowed parts, and their effect on a fabric."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +24,7 @@ PARTS = ("gpus", "nics", "switches", "links", "domains", "rails")
 
 @dataclass(frozen=True)
 class Fault:
-    """Some parts of one kind keep `speed` of what they had. At 0 they have failed."""
+    """Some parts of one kind, such as "nics", whose speed is multiplied by `speed`. 0 is failed."""
 
     part: str
     numbers: tuple[int, ...]
@@ -36,32 +37,49 @@ class Fault:
         return f"{self.part} {listed}{more} {state}"
 
 
-def failures(fabric: Fabric, parts: Mapping[str, object]) -> list[Fault]:
-    numbered = {part: _numbers(fabric, part, given) for part, given in parts.items()}
+class SharesLeft(NamedTuple):
+    """The smallest share of its bandwidth that faults leave at each level of a fabric."""
+
+    inside: float
+    """The share for a GPU's links into its domain."""
+    nics: float
+    """The share for a domain's NICs."""
+    uplinks: float
+    """The share for the uplinks of the switches."""
+
+
+def checked_failures(fabric: Fabric, parts: Mapping[str, object]) -> list[Fault]:
+    """Checks the arguments of `Cluster.fail`, and returns a fault for each kind of part named."""
+    numbered = {part: _checked_numbers(fabric, part, listed) for part, listed in parts.items()}
     return [Fault(part, numbers, 0.0) for part, numbers in numbered.items() if numbers]
 
 
-def drawn(fabric: Fabric, share: float, seed: int) -> list[Fault]:
-    """Failures of a share of each sort of part. Leaves are spared: one can cut off domains."""
-    share, seed = finite_number("share", share, most=1), whole_number("seed", seed, least=0)
+def random_failures(fabric: Fabric, share: float, seed: int) -> list[Fault]:
+    """Fails a random share of the NICs, the cables between switches and the upper switches.
+
+    Leaves never fail here, because the loss of one leaf can cut off whole domains.
+    """
+    share = finite_number("share", share, most=1)
+    seed = whole_number("seed", seed, least=0)
     if not share:
         return []
-    to_a_leaf = (np.minimum(fabric.src, fabric.dst) < fabric.n_gpus) & (fabric.link_tier > 0)
-    in_the_network = fabric.is_outside if fabric.is_outside.any() else ~to_a_leaf
-    sorts = {
-        "nics": np.unique(fabric.gateway) if to_a_leaf.any() else ints([]),
-        "links": np.flatnonzero(in_the_network & ~to_a_leaf & (fabric.src < fabric.dst)),
+    is_nic_link = (np.minimum(fabric.src, fabric.dst) < fabric.n_gpus) & (fabric.link_tier > 0)
+    in_the_network = fabric.is_outside if fabric.is_outside.any() else ~is_nic_link
+    candidates = {
+        "nics": np.unique(fabric.gateway) if is_nic_link.any() else ints([]),
+        "links": np.flatnonzero(in_the_network & ~is_nic_link & (fabric.src < fabric.dst)),
         "switches": np.unique(fabric.switch_of[(fabric.tier > 1) & (fabric.switch_of >= 0)]),
     }
-    streams = np.random.default_rng(seed).spawn(len(sorts))
+    generators = np.random.default_rng(seed).spawn(len(candidates))
     parts = {
-        sort: random.permutation(numbers)[: round(share * len(numbers))]
-        for (sort, numbers), random in zip(sorts.items(), streams, strict=True)
+        part: random.permutation(numbers)[: round(share * len(numbers))]
+        for (part, numbers), random in zip(candidates.items(), generators, strict=True)
     }
-    return failures(fabric, parts)
+    return checked_failures(fabric, parts)
 
 
-def slowdowns(fabric: Fabric, parts: Mapping[str, object]) -> list[Fault]:
+def checked_slowdowns(fabric: Fabric, parts: Mapping[str, object]) -> list[Fault]:
+    """Checks the arguments of `Cluster.degrade`. Returns a fault per kind of part and speed."""
     faults = []
     for part, speeds in parts.items():
         if not isinstance(speeds, Mapping | None):
@@ -70,19 +88,22 @@ def slowdowns(fabric: Fabric, parts: Mapping[str, object]) -> list[Fault]:
                 "speed that is left, as in {3: 0.5}."
             )
         by_speed: dict[float, list[object]] = {}
-        for which, speed in (speeds or {}).items():
-            left = finite_number(f"{part}[{which!r}]", speed, least=1e-9, most=1)
-            by_speed.setdefault(left, []).append(which)
+        for number, speed in (speeds or {}).items():
+            share_left = finite_number(f"{part}[{number!r}]", speed, least=1e-9, most=1)
+            by_speed.setdefault(share_left, []).append(number)
         faults += [
-            Fault(part, _numbers(fabric, part, given), speed) for speed, given in by_speed.items()
+            Fault(part, _checked_numbers(fabric, part, numbers), speed)
+            for speed, numbers in by_speed.items()
         ]
     return faults
 
 
 def damaged(fabric: Fabric, faults: list[Fault], recover: bool) -> Fabric:
-    bandwidth, gpu_speed = fabric.bandwidth.copy(), fabric.gpu_speed.copy()
+    """Returns the fabric with these faults applied, on top of any that it has."""
+    bandwidth = fabric.bandwidth.copy()
+    gpu_speed = fabric.gpu_speed.copy()
     for fault in faults:
-        gpus, links = _struck(fabric, fault)
+        gpus, links = _affected_gpus_and_links(fabric, fault)
         gpu_speed[gpus] *= fault.speed
         bandwidth[links] *= fault.speed
     if not gpu_speed.any():
@@ -90,43 +111,49 @@ def damaged(fabric: Fabric, faults: list[Fault], recover: bool) -> Fabric:
     return replace(fabric, bandwidth=bandwidth, gpu_speed=gpu_speed, recover=recover)
 
 
-def shares_left(fabric: Fabric, gpus: Ints) -> tuple[float, float, float]:
-    """The least that is left to these GPUs: of one's links inside, of a domain's NICs, and of the
-    uplinks of the switches above them."""
+def shares_left(fabric: Fabric, gpus: Ints) -> SharesLeft:
+    """Finds how much bandwidth the faults leave to these GPUs and the switches above them."""
     is_used = np.isin(np.arange(fabric.n_nodes), gpus)
     inside = np.flatnonzero(is_used[fabric.src] & (fabric.zone == Zone.INSIDE))
     climbs = (fabric.zone == Zone.NETWORK) & fabric.climbs
     is_used[fabric.gateway[gpus]] = True
-    nics, uplinks = np.flatnonzero(climbs & is_used[fabric.src]), 1.0
-    # Traffic evens out over a domain's NICs and a tier's switches only if it recovers.
-    owner = fabric.domain_of[fabric.src[nics]] if fabric.recover else fabric.src[nics]
+    nics = np.flatnonzero(climbs & is_used[fabric.src])
+    # Traffic evens out over a domain's NICs only if the software recovers from faults.
+    nic_groups = fabric.domain_of[fabric.src[nics]] if fabric.recover else fabric.src[nics]
+    uplink_share = 1.0
     for tier in range(1, fabric.tier.max()):
         is_used[fabric.dst[climbs & is_used[fabric.src] & (fabric.bandwidth > 0)]] = True
-        up = np.flatnonzero(climbs & is_used[fabric.src] & (fabric.tier[fabric.src] == tier))
-        uplinks = min(uplinks, _least_share(fabric, up, fabric.src[up] * (tier == 1)))
-    return (
-        _least_share(fabric, inside, fabric.src[inside]),
-        _least_share(fabric, nics, owner),
-        uplinks,
+        uplinks = np.flatnonzero(climbs & is_used[fabric.src] & (fabric.tier[fabric.src] == tier))
+        # Each leaf counts separately, but traffic evens out over all switches of a higher tier.
+        groups = fabric.src[uplinks] if tier == 1 else np.zeros_like(uplinks)
+        uplink_share = min(uplink_share, _least_share(fabric, uplinks, groups))
+    return SharesLeft(
+        inside=_least_share(fabric, inside, fabric.src[inside]),
+        nics=_least_share(fabric, nics, nic_groups),
+        uplinks=uplink_share,
     )
 
 
-def _least_share(fabric: Fabric, links: Ints, owner: Ints) -> float:
-    """Of the owners of these links. One with nothing left doubles a neighbour's load."""
+def _least_share(fabric: Fabric, links: Ints, group_of_link: Ints) -> float:
+    """Returns the smallest share of its bandwidth that any group of these links has left.
+
+    A group with nothing left counts as half, because its traffic doubles the load of a neighbour.
+    """
     left, built = (
-        np.bincount(owner, column[links]) for column in (fabric.bandwidth, fabric.nominal)
+        np.bincount(group_of_link, column[links]) for column in (fabric.bandwidth, fabric.nominal)
     )
     shares = left[built > 0] / built[built > 0]
     return float(np.where(shares > 0, shares, 0.5).min(initial=1.0))
 
 
-def _numbers(fabric: Fabric, part: str, given: object) -> tuple[int, ...]:
-    if given is None:
+def _checked_numbers(fabric: Fabric, part: str, listed: object) -> tuple[int, ...]:
+    """Checks a user's list of parts of one kind. Returns their numbers, sorted and distinct."""
+    if listed is None:
         return ()
-    if isinstance(given, Mapping):
-        raise InputError(f"{shown(part, given)} is not a list. To give speeds, use degrade.")
-    if part == "switches" and is_list(given):
-        given = _switch_numbers(fabric, bounded_list(part, given, len(fabric.src)))
+    if isinstance(listed, Mapping):
+        raise InputError(f"{shown(part, listed)} is not a list. To give speeds, use degrade.")
+    if part == "switches" and is_list(listed):
+        listed = _switch_numbers(fabric, bounded_list(part, listed, len(fabric.src)))
     count = {
         "gpus": fabric.n_gpus,
         "nics": fabric.n_gpus,
@@ -135,31 +162,31 @@ def _numbers(fabric: Fabric, part: str, given: object) -> tuple[int, ...]:
         "domains": len(fabric.gpus_by_domain),
         "rails": int(fabric.rails.max()),
     }[part]
-    numbers = np.unique(indices(part, given, count))
+    numbers = np.unique(indices(part, listed, count))
     if numbers.size and part in ("nics", "rails") and not (fabric.zone == Zone.NETWORK).any():
         raise InputError(f"This cluster is a plain graph, with no {part}. Use links or switches.")
     return tuple(numbers.tolist())
 
 
-def _switch_numbers(fabric: Fabric, given: list[object]) -> list[object]:
-    """Names become numbers, and the rest stays as it is."""
-    if given and not len(fabric.radix):
+def _switch_numbers(fabric: Fabric, switches: list[object]) -> list[object]:
+    """Replaces each switch's name with its number. Other entries are left for the caller."""
+    if switches and not len(fabric.radix):
         raise InputError("This cluster has no switches. Use links or gpus.")
-    if not any(isinstance(one, str) for one in given):
-        return given
+    if not any(isinstance(switch, str) for switch in switches):
+        return switches
     nodes = np.flatnonzero(fabric.switch_of >= 0)
-    known = dict(zip(fabric.node_names[nodes], fabric.switch_of[nodes].tolist(), strict=True))
-    return [
-        known[one if one in known else one_of("switches", one, known)]
-        if isinstance(one, str)
-        else one
-        for one in given
-    ]
+    by_name = dict(zip(fabric.node_names[nodes], fabric.switch_of[nodes].tolist(), strict=True))
+
+    def number_of(name: str) -> object:
+        return by_name[name if name in by_name else one_of("switches", name, by_name)]
+
+    return [number_of(switch) if isinstance(switch, str) else switch for switch in switches]
 
 
-def _struck(fabric: Fabric, fault: Fault) -> tuple[Ints, Ints]:
-    """The GPUs whose compute, and the links whose bandwidth, a fault scales."""
-    numbers, none = ints(fault.numbers), ints([])
+def _affected_gpus_and_links(fabric: Fabric, fault: Fault) -> tuple[Ints, Ints]:
+    """Returns the GPUs whose compute a fault slows, and the links whose bandwidth it lowers."""
+    numbers = ints(fault.numbers)
+    none = ints([])
     match fault.part:
         case "gpus" | "domains":
             gpus = numbers if fault.part == "gpus" else fabric.gpus_by_domain.take(numbers).values

@@ -9,7 +9,7 @@ import numpy as np
 from railsim._base.checks import is_list, shown, string, whole_number
 from railsim._base.errors import InputError
 from railsim._base.units import parse_bandwidth, parse_time
-from railsim.fabric.border import Border, join, link_rows
+from railsim.fabric.border import Border, join_at_border, link_rows
 from railsim.fabric.cluster import Cluster, check_cluster
 from railsim.fabric.faults import Fault, damaged
 from railsim.fabric.graph import MAX_LINKS, Fabric
@@ -29,16 +29,38 @@ def mixed(
     tcp_bandwidth: float | str | None = None,
     name: str | None = None,
 ) -> Cluster:
-    """Two or more built clusters and a border network. GPUs are numbered part by part.
+    """Joins clusters of different vendors into one, through a border network.
+
+    Each part's top switches lead to the border, and only traffic between parts climbs that high.
+    Collectives cross it with HetCCL, Open MPI or Gloo. The GPUs are numbered part by part, and each
+    part keeps its faults.
 
     Args:
-        border_bandwidth: caps what a part can send to, and receive from, the others, over all its
-            NICs. One figure for all the parts, or a list of one for each.
-        border_nics: how many NICs of each domain reach the other parts; by default all. One count,
-            or a list.
-        border_latency: from one part's network to another's.
-        tcp_bandwidth: what the I/O thread of a Gloo rank sends and receives together; by default
-            the middle of what is measured.
+        parts: From 2 to 16 clusters, each made by `rs.rail_only`, `rs.rail_optimized` or
+            `rs.fat_tree`. They must agree in `relay`, `technology`, `queue_pairs` and `recover`,
+            and be all ideal or all not.
+        border_bandwidth: A cap on what a part can send to the others, and receive from them, over
+            all its NICs. It is in bytes per second, or text such as "100GB/s". Give one value for
+            all parts, or a list with one for each. By default only the NICs limit it.
+        border_nics: How many NICs of each domain reach the other parts. Give one count, or a list
+            with one for each part. By default all of them do.
+        border_latency: The latency from one part's network to another's, in seconds or as text such
+            as "5us". The default is 2 µs.
+        tcp_bandwidth: The bytes per second that the I/O thread of a Gloo rank sends and receives
+            together. The default is 4.1 GB/s, the middle of the measured range.
+        name: The cluster's name. By default it lists the parts' GPUs.
+
+    Returns:
+        The mixed cluster.
+
+    Raises:
+        InputError: If the parts do not agree, or if one is a graph or is mixed already.
+
+    Example:
+        >>> parts = [rs.rail_only("dgx-h100", gpus=32), rs.rail_only("mi300x", gpus=16)]
+        >>> both = rs.mixed(parts, border_bandwidth="100GB/s")
+        >>> both.name, both.n_gpus
+        ('32 h100 + 16 mi300x', 48)
     """
     clusters = _check_parts(parts)
     caps = for_each_part("border_bandwidth", border_bandwidth, len(clusters))
@@ -47,12 +69,12 @@ def mixed(
     tcp = hosts.usual_tcp_bandwidth() if tcp_bandwidth is None else tcp_bandwidth
     partitions = tuple(map(_partition, range(len(clusters)), clusters, nics, caps))
     border = Border(parse_time("border_latency", latency), parse_bandwidth("tcp_bandwidth", tcp))
-    fabric = join(border, partitions, [one.fabric for one in clusters])
+    fabric = join_at_border(border, partitions, [part.fabric for part in clusters])
     faults = _renumbered_faults(clusters, fabric)
-    label = " + ".join(f"{one.n_gpus:,} {one.domain.gpu.name}" for one in clusters)
+    label = " + ".join(f"{part.n_gpus:,} {part.domain.gpu.name}" for part in clusters)
     cluster = Cluster(
         name=label if name is None else string("name", name),
-        fabric=damaged(fabric, faults, all(one.fabric.recover for one in clusters)),
+        fabric=damaged(fabric, faults, all(part.fabric.recover for part in clusters)),
         partitions=partitions,
         faults=tuple(faults),
         border=border,
@@ -61,34 +83,48 @@ def mixed(
 
 
 def _check_parts(parts: object) -> list[Cluster]:
-    given = list(islice(parts, MAX_PARTS + 1)) if is_list(parts) else []
-    if not 2 <= len(given) <= MAX_PARTS:
+    listed = list(islice(parts, MAX_PARTS + 1)) if is_list(parts) else []
+    if not 2 <= len(listed) <= MAX_PARTS:
         raise InputError(
             f"parts is not a list of 2 to {MAX_PARTS} clusters. Use one such as "
             "[rs.rail_only('dgx-h100', gpus=32), rs.rail_only('mi300x', gpus=16)]."
         )
-    clusters = [check_cluster(part, f"parts[{number}]") for number, part in enumerate(given)]
-    if len({one.is_ideal for one in clusters}) > 1:
+    clusters = [check_cluster(part, f"parts[{number}]") for number, part in enumerate(listed)]
+    if len({cluster.is_ideal for cluster in clusters}) > 1:
         raise InputError(
-            "Some of the parts are ideal and some are not. Mix them as built, and call .ideal() "
-            "on the mix."
+            "Some of the parts are ideal and some are not. Join parts that are not ideal, and "
+            "call .ideal() on the mixed cluster."
         )
-    if len(relays := {one.relay for one in clusters}) > 1:
+    if len(relays := {cluster.relay for cluster in clusters}) > 1:
         raise InputError(
             f"The parts have different relay rules ({', '.join(sorted(relays))}), and a cluster "
             "has one. Build them with the same relay."
         )
-    if len({(one.technology, one.queue_pairs) for one in clusters if one.design}) > 1:
+    if (
+        len({(cluster.technology, cluster.queue_pairs) for cluster in clusters if cluster.design})
+        > 1
+    ):
         raise InputError(
-            "The parts differ in technology or in queue pairs, and a cluster has one of each. "
-            "Build them alike."
+            "The parts differ in technology or in queue pairs, which must be the same across "
+            "a cluster. Build them with the same technology and queue_pairs."
         )
-    if len({one.fabric.recover for one in clusters if one.faults or not one.fabric.recover}) > 1:
+    if (
+        len(
+            {
+                cluster.fabric.recover
+                for cluster in clusters
+                if cluster.faults or not cluster.fabric.recover
+            }
+        )
+        > 1
+    ):
         raise InputError(
             "Some of the parts recover from their faults and some do not, and a cluster does one "
             "or the other. Use the same recover for all."
         )
-    gpus, links = np.sum([(one.n_gpus, len(one.fabric.src)) for one in clusters], axis=0)
+    gpus, links = np.sum(
+        [(cluster.n_gpus, len(cluster.fabric.src)) for cluster in clusters], axis=0
+    )
     if gpus > MAX_GPUS or links > MAX_LINKS:
         raise InputError(
             f"The parts have {gpus:,} GPUs and {links:,} links, and the limits are {MAX_GPUS:,} "
@@ -98,10 +134,14 @@ def _check_parts(parts: object) -> list[Cluster]:
 
 
 def for_each_part(name: str, value: object, parts: int) -> list[object]:
-    each = list(islice(value, parts + 1)) if is_list(value) else [value] * parts
-    if len(each) != parts:
-        raise InputError(f"{shown(name, value)} will not do. Use one for all, or {parts}.")
-    return each
+    """Checks an argument that is one value for all parts, or a list. Returns a value per part."""
+    values = list(islice(value, parts + 1)) if is_list(value) else [value] * parts
+    if len(values) != parts:
+        raise InputError(
+            f"{shown(name, value)} has the wrong number of values. Use one for all the parts, or "
+            f"a list of {parts}."
+        )
+    return values
 
 
 def _partition(number: int, cluster: Cluster, nics: object, cap: object) -> Partition:
@@ -122,17 +162,25 @@ def _partition(number: int, cluster: Cluster, nics: object, cap: object) -> Part
     )
 
 
-def _renumbered_faults(clusters: list[Cluster], whole: Fabric) -> list[Fault]:
-    faults, first = [], dict.fromkeys(("gpus", "nics", "switches", "domains"), 0)
-    fabrics = [one.fabric for one in clusters]
-    for cluster, fabric, links in zip(clusters, fabrics, link_rows(fabrics, whole), strict=True):
+def _renumbered_faults(clusters: list[Cluster], joined: Fabric) -> list[Fault]:
+    """Returns the parts' faults, with the numbers that their hardware has in the joined fabric."""
+    faults = []
+    offset = dict.fromkeys(("gpus", "nics", "switches", "domains"), 0)
+    fabrics = [cluster.fabric for cluster in clusters]
+    for cluster, links in zip(clusters, link_rows(fabrics, joined), strict=True):
+        fabric = cluster.fabric
         for fault in cluster.faults:
-            part, numbers = fault.part, np.array(fault.numbers)
-            # On the mix a rail runs through every part, so one part's rail becomes its NICs.
+            part = fault.part
+            numbers = np.array(fault.numbers)
+            # A rail of the mixed cluster runs through all its partitions. So a fault on one
+            # partition's rail becomes a fault on that rail's NICs.
             if part == "rails":
-                part, numbers = "nics", np.flatnonzero(np.isin(fabric.wired_rail, numbers))
-            numbers = links[numbers] if part == "links" else numbers + first[part]
+                part = "nics"
+                numbers = np.flatnonzero(np.isin(fabric.wired_rail, numbers))
+            numbers = links[numbers] if part == "links" else numbers + offset[part]
             faults.append(replace(fault, part=part, numbers=tuple(numbers.tolist())))
-        counts = (fabric.gateway, fabric.gateway, fabric.radix, fabric.gpus_by_domain.lengths)
-        first = {part: first[part] + len(of) for part, of in zip(first, counts, strict=True)}
+        offset["gpus"] += fabric.n_gpus
+        offset["nics"] += fabric.n_gpus
+        offset["switches"] += len(fabric.radix)
+        offset["domains"] += len(fabric.gpus_by_domain)
     return faults

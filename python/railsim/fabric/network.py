@@ -1,4 +1,4 @@
-"""A graph of links, in the form that the bounds and the planners of schedules search."""
+"""A graph of links, in the form that the lower bounds and the schedule planners search."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,10 @@ from railsim._base.columns import Floats, Ints
 
 
 class Network(NamedTuple):
-    """Arcs between nodes, of which the GPUs come first. Several arcs may stand for one link."""
+    """A directed graph whose first nodes are the GPUs.
+
+    `src`, `dst` and `link` have an entry for each arc. Several arcs may stand for the same link.
+    """
 
     n_gpus: int
     n_nodes: int
@@ -14,8 +17,9 @@ class Network(NamedTuple):
     dst: Ints
     link: Ints
     bandwidth: Floats
-    """By link, as is `latency`."""
+    """The bandwidth of each link. Like `latency`, it is indexed by link and not by arc."""
     latency: Floats
 
     def reversed(self) -> "Network":
+        """Returns the same graph with every arc turned around."""
         return self._replace(src=self.dst, dst=self.src)

@@ -10,14 +10,16 @@ from railsim.hardware import Domain
 
 @dataclass(frozen=True)
 class Graph:
-    """What a network's links do not say of it."""
+    """The facts about a network of arbitrary links that the links alone do not show."""
 
     rails_meet: bool
+    """Whether the network joins every NIC to every other, whatever their rails."""
     sharp: bool = False
+    """Whether the network's switches can reduce."""
     network: str | None = None
-    """The name of the function that made it, unless it was read from a file."""
+    """The builder's name in a TOML file, such as "torus". None if the links came from a file."""
     options: dict[str, Any] = field(default_factory=dict)
-    """That function's arguments, but for its domain, its name and any table."""
+    """The builder's arguments, except the domain, the name and any table of links."""
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,15 @@ class Partition:
     name: str
     domain: Domain
     design: Design | None = None
-    """How its network was built, unless it was read as a graph."""
+    """The arguments of the Clos builder that made the network. None for any other network."""
     border_nics: int = 0
     """How many NICs of each domain reach the other partitions."""
     border_bandwidth: float | None = None
-    """A cap on what all those NICs carry together."""
+    """A cap on the bytes per second that all the border NICs carry together."""
     graph: Graph | None = None
-    """How its network was described, if it was as a graph with domains."""
+    """The description of a network that has domains, but that no Clos builder made."""
     notes: tuple[str, ...] = ()
-    """What was odd about its description."""
+    """Notes on anything that was odd or assumed in the description of the network."""
 
     @property
     def sharp(self) -> bool:
@@ -52,16 +54,17 @@ class Partition:
 
     @property
     def border_capacity(self) -> float:
-        """The bytes a second that it can send to the other partitions, and receive from them."""
+        """The bytes per second that it can exchange with the other partitions, each way."""
         domains = self.design.n_domains if self.design else 0
         nics = self.border_nics * domains * self.domain.nic_bandwidth
         return min(nics, self.border_bandwidth or nics)
 
     @property
     def border_cables(self) -> int:
+        """How many cables, at the speed of its NICs, it takes to carry `border_capacity`."""
         return math.ceil(self.border_capacity / self.domain.nic_bandwidth * (1 - 1e-12))
 
     def with_domain(self, domain: Domain) -> "Partition":
-        """The same network around a domain of the same shape."""
-        design = self.design and replace(self.design, domain=domain)
+        """Returns the partition with another domain, which must have the same shape."""
+        design = replace(self.design, domain=domain) if self.design else None
         return replace(self, domain=domain, design=design)

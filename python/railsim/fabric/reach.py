@@ -1,4 +1,4 @@
-"""Who can reach whom in a cluster, under its faults and its relay rule."""
+"""Which GPUs of a cluster can reach each other, given its faults and its relay rule."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,12 +21,12 @@ _FORWARDERS = {
 
 
 def relay_reach(cluster: Cluster, size: int) -> int:
-    """How many GPUs can forward for one another, if a job holds whole domains of this size."""
+    """Returns how many GPUs can forward for each other, if a job has `size` in each domain."""
     return {"nccl": cluster.domain.host_size, "none": 1}.get(cluster.relay, size)
 
 
 def may_need_framework(cluster: Cluster, gpus: Ints) -> bool:
-    """Whether NCCL may lack a route between these GPUs that a framework above it could make."""
+    """Whether NCCL may lack a route between these GPUs, so that a framework must forward."""
     return cluster.relay == "nccl" and not rails_meet(cluster, gpus)
 
 
@@ -36,26 +36,29 @@ def rails_meet(cluster: Cluster, gpus: Ints) -> bool:
 
 
 def must_change_rails(cluster: Cluster, gpus: Ints) -> bool:
-    """Whether sending straight between all these GPUs needs rails to meet that do not."""
+    """Whether direct sends among these GPUs must cross between rails that the network isolates."""
     fabric = cluster.fabric
-    crosses = np.ptp(fabric.domain_of[gpus]) and np.ptp(fabric.wired_rail[gpus])
-    return bool(crosses) and not rails_meet(cluster, gpus)
+    spans_domains_and_rails = np.ptp(fabric.domain_of[gpus]) and np.ptp(fabric.wired_rail[gpus])
+    return bool(spans_domains_and_rails) and not rails_meet(cluster, gpus)
 
 
 def reaches_every_rail(cluster: Cluster, gpus: Ints, job: Ints) -> bool:
-    """Whether these ranks can count on a route to any rail. `job` holds their job's GPUs."""
+    """Whether these GPUs are sure of a route to every rail. `job` lists all their job's GPUs."""
     if rails_meet(cluster, gpus):
         return True
     if cluster.relay == "job":
-        fabric, is_held = cluster.fabric, np.zeros(cluster.n_gpus, np.bool_)
-        is_held[job], rails = True, fabric.rails[gpus, None]
-        first = gpus[:, None] - fabric.rail_of[gpus, None] % rails
-        return bool(is_held[first + np.arange(rails.max()) % rails].all())
+        # The job must hold each rank's whole tray, which has one GPU on every rail.
+        fabric = cluster.fabric
+        is_in_job = np.zeros(cluster.n_gpus, np.bool_)
+        is_in_job[job] = True
+        rails = fabric.rails[gpus, None]
+        first_of_tray = gpus[:, None] - fabric.rail_of[gpus, None] % rails
+        return bool(is_in_job[first_of_tray + np.arange(rails.max()) % rails].all())
     return cluster.relay == "domain"
 
 
 def neighbours(cluster: Cluster, gpus: Ints) -> Ints:
-    """All the GPUs of the domains that these are in."""
+    """Returns every GPU of the domains that hold any of these GPUs."""
     fabric = cluster.fabric
     return fabric.gpus_by_domain.take(np.unique(fabric.domain_of[gpus])).values
 
@@ -63,47 +66,52 @@ def neighbours(cluster: Cluster, gpus: Ints) -> Ints:
 def connected_gpus(cluster: Cluster) -> Ints:
     """The largest set of surviving GPUs that working links still join, under the relay rule."""
     fabric = cluster.fabric
-    live = (fabric.bandwidth > 0) & (fabric.zone != Zone.HOST)
-    alive = fabric.gpu_speed > 0
+    is_working = (fabric.bandwidth > 0) & (fabric.zone != Zone.HOST)
+    is_alive = fabric.gpu_speed > 0
     if fabric.relay == "none" and len(fabric.gpus_by_domain) > 1:
-        ports = np.bincount(fabric.src[live & fabric.is_outside], minlength=fabric.n_gpus)
-        alive &= ports[fabric.gateway] > 0
-    gpus = np.flatnonzero(alive)
-    island = fabric.router.components(live)[gpus]
-    return ints(gpus[island == np.bincount(island, minlength=1).argmax()])
+        ports = np.bincount(fabric.src[is_working & fabric.is_outside], minlength=fabric.n_gpus)
+        is_alive &= ports[fabric.gateway] > 0
+    gpus = np.flatnonzero(is_alive)
+    component = fabric.router.components(is_working)[gpus]
+    return ints(gpus[component == np.bincount(component, minlength=1).argmax()])
 
 
 def with_best_drain(
     cluster: Cluster, play: Callable[[Cluster], T], time: Callable[[T], float]
 ) -> T:
-    """What `play` gives on the cluster, or with some slow links out of service if that is faster.
+    """Calls `play` on the cluster with and without its slow links, and returns the fastest result.
 
-    An operator who recovers from faults drains a slow link if traffic is better off without it.
-    The slowest third are tried, then all, and the slowest two thirds if the first try gained.
+    An operator who recovers from faults drains a slow link if traffic is faster without it. The
+    distinct speeds of the slow links are split into thirds. Draining the slowest third is always
+    tried, and so is draining all. Draining two thirds is tried only if draining one helped.
     """
-    fabric, best = cluster.fabric, play(cluster)
+    fabric = cluster.fabric
+    best = play(cluster)
     if not (fabric.recover and fabric.is_damaged):
         return best
     speed = _link_speeds(cluster).round(12)
-    speeds = np.unique(speed[(speed > 0) & (speed < 1)])
-    thirds, gained = [part[-1] for part in np.array_split(speeds, 3) if len(part)], True
-    for fastest in thirds:
-        if not gained and fastest != thirds[-1]:
+    slow_speeds = np.unique(speed[(speed > 0) & (speed < 1)])
+    thresholds = [third[-1] for third in np.array_split(slow_speeds, 3) if len(third)]
+    last_try_helped = True
+    for threshold in thresholds:
+        if not last_try_helped and threshold != thresholds[-1]:
             continue
-        bandwidth, gained = np.where(speed <= fastest, 0.0, fabric.bandwidth), False
+        bandwidth = np.where(speed <= threshold, 0.0, fabric.bandwidth)
+        last_try_helped = False
         # Without its slow links the cluster may fall apart, or grow too large to play.
         with suppress(InputError):
-            rival = play(replace(cluster, fabric=replace(fabric, bandwidth=bandwidth)))
-            gained = time(rival) < time(best) * (1 - 1e-12)
-            best = rival if gained else best
+            drained = play(replace(cluster, fabric=replace(fabric, bandwidth=bandwidth)))
+            last_try_helped = time(drained) < time(best) * (1 - 1e-12)
+            if last_try_helped:
+                best = drained
     return best
 
 
 def _link_speeds(cluster: Cluster) -> Floats:
-    """The share of its bandwidth that each link has left.
+    """Returns the share of its bandwidth that each link has left.
 
-    Without a spine, NCCL keeps sending to a NIC that has lost a port. So the other ports count as
-    slow too, and the whole NIC may be drained.
+    Without a spine, NCCL keeps sending to a NIC that has lost a port. So that NIC's other ports
+    count as slow too, which lets the whole NIC be drained.
     """
     fabric = cluster.fabric
     speed = fabric.bandwidth / fabric.nominal
@@ -111,18 +119,19 @@ def _link_speeds(cluster: Cluster) -> Floats:
         return speed
     gpu = np.minimum(fabric.src, fabric.dst)
     ports = np.flatnonzero((gpu < fabric.n_gpus) & (fabric.zone == Zone.NETWORK))
-    alive, built = (
+    working_ports, all_ports = (
         sum_by_bin(gpu[ports], counted, fabric.n_gpus)[gpu[ports]]
         for counted in (np.sign(speed[ports]), np.ones(len(ports)))
     )
-    speed[ports] *= alive / built
+    speed[ports] *= working_ports / all_ports
     return speed
 
 
 def no_route(cluster: Cluster, src: int, dst: int) -> NoRouteError:
-    """The error for two nodes that cannot reach each other, with its likely causes and cures."""
+    """Makes the error for two nodes that have no route, with the likely causes and remedies."""
     ends = [f"GPU {node}" if node < cluster.n_gpus else "a switch" for node in (src, dst)]
-    causes, cures = [], []
+    causes = []
+    cures = []
     if cluster.faults:
         causes.append("; ".join(map(str, cluster.faults)))
         cures.append("leave the cut-off GPUs out of the job")
@@ -145,5 +154,6 @@ def _cures_for_rule(cluster: Cluster) -> list[str]:
     if rails_meet(cluster, np.arange(cluster.n_gpus)):
         return []
     cures = ["give the job GPUs on the same rails in each of its domains"]
-    cures += ["leave the algorithm on 'auto'"] * (cluster.relay == "nccl")
-    return [*cures, "use a network whose rails meet", "assume relay='domain'"]
+    if cluster.relay == "nccl":
+        cures.append("leave the algorithm on 'auto'")
+    return [*cures, "use a network with a spine between the rails", "assume relay='domain'"]

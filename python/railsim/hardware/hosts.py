@@ -1,7 +1,8 @@
-"""What a host and its software add to traffic between vendors."""
+"""The rates and latencies of the hosts, through which traffic between vendors may pass."""
 
 import math
 from functools import cache
+from typing import NamedTuple
 
 from railsim._base.resources import data_table
 from railsim.hardware.catalogue import Gpu
@@ -9,33 +10,49 @@ from railsim.hardware.catalogue import Gpu
 _ON_PCIE_4 = ("a100", "a100-40gb", "a800", "a100-pcie", "l20", "ascend-910b")
 
 
+class HostLinkRates(NamedTuple):
+    """The bytes per second of each link between a GPU and its host, in the order of `HostLink`."""
+
+    pcie: float
+    copy: float
+    tcp: float
+    cpu: float
+    gloo_sum: float
+
+
 @cache
 def figure(name: str) -> float:
-    """A row of `transports.csv`, in seconds or in bytes per second."""
+    """Returns a named value of `transports.csv`, in seconds, bytes or bytes per second."""
     return float(data_table("transports.csv").filter(name=name)["value"].item())
 
 
 def tcp_range() -> tuple[float, float]:
-    """What Gloo's one I/O thread sends and receives together. Measurements only bracket it."""
+    """Returns the lowest and the highest measured rate of Gloo's single I/O thread.
+
+    The rate counts the bytes that the thread sends and the bytes that it receives.
+    """
     return figure("tcp_least"), figure("tcp_most")
 
 
 def usual_tcp_bandwidth() -> float:
-    """The middle of `tcp_range`, off by the same factor from both its ends."""
+    """Returns the geometric mean of `tcp_range`, which is the default rate of Gloo's thread."""
     return math.sqrt(math.prod(tcp_range()))
 
 
 def pcie_rate(gpu: Gpu) -> float:
-    """What a copy reaches over the GPU's PCIe link."""
+    """Returns the bytes per second that a copy reaches over the GPU's PCIe link."""
     return figure("pcie_4" if gpu.name in _ON_PCIE_4 else "pcie_5")
 
 
-def link_rates(gpu: Gpu, tcp_bandwidth: float, border_latency: float) -> tuple[float, ...]:
-    """Of each `HostLink` between a GPU and its host.
-
-    Gloo's ring has two segments in flight, so it cannot sum more than those in a hop's latency.
-    """
+def link_rates(gpu: Gpu, tcp_bandwidth: float, border_latency: float) -> HostLinkRates:
+    """Returns the rate of each link between a GPU and its host."""
     pcie = pcie_rate(gpu)
-    copy = pcie * figure("staged_copy") / figure("local_copy")
-    in_flight = figure("gloo_window") / (figure("tcp_latency") + border_latency)
-    return pcie, copy, tcp_bandwidth, figure("cpu_sum"), min(figure("gloo_sum"), in_flight)
+    # Gloo's ring keeps two segments in flight, so it sums at most two in the latency of one hop.
+    window_rate = figure("gloo_window") / (figure("tcp_latency") + border_latency)
+    return HostLinkRates(
+        pcie=pcie,
+        copy=pcie * figure("staged_copy") / figure("local_copy"),
+        tcp=tcp_bandwidth,
+        cpu=figure("cpu_sum"),
+        gloo_sum=min(figure("gloo_sum"), window_rate),
+    )

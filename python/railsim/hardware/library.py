@@ -1,25 +1,40 @@
-"""What a vendor's collective library adds to the data-sheet figures."""
+"""The overheads that a collective library, such as NCCL, adds to the data-sheet figures."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from railsim._base.checks import finite_number
 from railsim._base.resources import data_table
+from railsim._base.units import format_size
 
 CONSTANTS_FILE = "nccl_constants.csv"
 MOST_MEASURED_RANKS = 192
-"""The largest run that those constants were fitted to."""
+"""The number of ranks in the largest run that the constants were fitted to."""
 SAME_LINKS = {"dgx-h200": "dgx-h100", "dgx-a100-40gb": "dgx-a100", "gb300-nvl72": "gb200-nvl72"}
-# These have no runs of their own, and a nearer relative than the usual lender.
+"""Entries that share another entry's constants, because their domains have the same links."""
+# These entries were measured only on large collectives, which show rates but not latencies.
+# Each takes its latencies from the entry that it is mapped to.
+_LATENCY_LENDERS = {"gb200-nvl72": "dgx-b200", "mi300x": "dgx-h100", "mi355x": "dgx-h100"}
+# An entry with no measurements borrows all the constants of a similar entry, or of the default.
 _LENDERS = {"dgx-b300": "dgx-b200", "mi325x": "mi300x"} | dict.fromkeys(
     ("a800", "hgx-a100-4", "a100-pcie", "a100-pcie-bridged", "l20-pcie"), "dgx-a100"
 )
-_LENDER = "dgx-h100"
-# Nothing on these racks is measured, so their GPUs' kernels are the lender's too.
+_DEFAULT_LENDER = "dgx-h100"
+# Nothing at all is measured on these racks, so they also borrow the efficiency of GPU kernels.
 _DATA_SHEET_ONLY = {"vr200-nvl72": "gb200-nvl72", "mi455x-helios": "mi355x"}
 UNBACKED = "No measurement backs"
-"""How the caveat of borrowed constants begins."""
+"""The first words of every caveat that says that constants are borrowed."""
 
-_TIME, _SHARE = (1e-9, 1.0), (1e-4, 1.0)
+
+class ConstantRange(NamedTuple):
+    """The values between which a fit may move a constant."""
+
+    least: float
+    most: float
+
+
+_TIME = ConstantRange(1e-9, 1.0)
+_SHARE = ConstantRange(1e-4, 1.0)
 RANGES = {
     "launch": _TIME,
     "launch_ll128": _TIME,
@@ -28,14 +43,14 @@ RANGES = {
     "step_across": _TIME,
     "efficiency_inside": _SHARE,
     "efficiency_across": _SHARE,
-    "ll128_share": (1e-4, 120 / 128),
-    "ll_share": (1e-4, 0.5),
+    "ll128_share": ConstantRange(1e-4, 120 / 128),
+    "ll_share": ConstantRange(1e-4, 0.5),
     "switch_share": _SHARE,
-    "chunk": (1.0, 1e9),
-    "own_shard": (1e-4, 4.0),
+    "chunk": ConstantRange(1.0, 1e9),
+    "own_shard": ConstantRange(1e-4, 4.0),
     "message_inside": _TIME,
     "message_across": _TIME,
-    "ll_share_across": (1e-4, 0.5),
+    "ll_share_across": ConstantRange(1e-4, 0.5),
     "tree_share": _SHARE,
     "ll128_share_tree": _SHARE,
 }
@@ -43,62 +58,120 @@ RANGES = {
 
 @dataclass(frozen=True)
 class Library:
-    """Times are in seconds. The first five describe Simple, NCCL's protocol for large messages.
+    """The overheads of a domain's collective library, such as NCCL. It is `domain.library`.
 
-    The defaults are round figures from which the fits start.
+    NCCL has three protocols. Simple is for large messages. LL128 and LL mix flags into the data, so
+    they start sooner but carry less. Times are in seconds. The defaults of this class are only the
+    round figures from which a fit starts. To change a constant, use
+    `rs.domain("dgx-h100", library={"efficiency_across": 0.8})` or `rs.calibrate`.
+
+    Attributes:
+        launch: The fixed time of a call under Simple, to start the kernel and to fill and drain its
+            pipeline.
+        step_inside: The time that each successive hop inside a domain adds to the links' latency,
+            under Simple.
+        step_across: The time that each successive hop over the network adds, under Simple.
+        efficiency_inside: The share of the data-sheet bandwidth that Simple reaches inside a
+            domain.
+        efficiency_across: The share of the data-sheet bandwidth that Simple reaches over the
+            network.
+        launch_ll128: The fixed time of a call under LL128.
+        launch_ll: The fixed time of a call under LL.
+        ll128_share: LL128's rate inside a domain, as a share of Simple's. One word in sixteen is a
+            flag, and polling the flags takes time.
+        ll_share: LL's rate inside a domain, as a share of Simple's. Half of what LL sends is flags.
+        switch_share: The rate of a reduction in the domain's switch, as a share of Simple's.
+        chunk: The bytes that a rank has in one stage of a tree or of an in-switch reduction, summed
+            over all its channels.
+        own_shard: The time that a rank takes to copy its own shard, divided by the time to send
+            that shard.
+        caveat: A note that says which sizes no measurement backs, or which constants `rs.calibrate`
+            changed. It is empty for hardware that is measured at all sizes.
+        message_inside: The time to start a direct send to one peer in the same domain.
+        message_across: The time that a rank's proxy thread takes to post one message to the
+            network.
+        ll_share_across: LL's rate over the network, as a share of Simple's. It is low because a CPU
+            must read every flag.
+        tree_share: The share of its rate inside a domain that Simple keeps in a tree that spans
+            several domains.
+        ll128_share_tree: The share of its rate that LL128 keeps in a tree that spans several
+            domains, where it has fewer channels.
     """
 
     launch: float = 40e-6
-    """Once a call: starting the kernel, and filling and draining its pipeline."""
     step_inside: float = 0.3e-6
-    """For each hop in a row inside a domain, on top of the links' latency."""
     step_across: float = 14e-6
     efficiency_inside: float = 0.8
-    """The share of a link's data-sheet bandwidth that carries payload."""
     efficiency_across: float = 0.9
     launch_ll128: float = 14e-6
     launch_ll: float = 6.6e-6
     ll128_share: float = 0.8
-    """Of Simple's rate inside a domain. One word in sixteen is a flag, and polling takes time."""
     ll_share: float = 0.35
-    """Of Simple's rate inside a domain. Half of what LL sends is flags."""
     switch_share: float = 0.8
-    """Of Simple's rate inside a domain, when its switch reduces."""
     chunk: float = 4e6
-    """The bytes that a rank has in one stage of a tree or of a switch, over all its channels."""
     own_shard: float = 0.4
-    """The time that a rank takes to copy its own shard, over the time to send it."""
     caveat: str = ""
-    """What no measurement backs, or what `calibrate` moved."""
     message_inside: float = 0.3e-6
-    """For each peer in its domain that a rank sends to directly."""
     message_across: float = 2e-6
-    """For each message that a rank's proxy thread posts to the network."""
     ll_share_across: float = 0.1
-    """LL's share of Simple's rate over the network, where a CPU must read every flag."""
     tree_share: float = 1.0
-    """What Simple keeps of its rate inside a domain when a tree takes its sums on to others."""
     ll128_share_tree: float = 0.8
-    """What LL128 keeps of its rate in a tree across domains, which has fewer channels."""
 
     def __post_init__(self) -> None:
-        for name, limits in RANGES.items():
-            least = limits[0] if "efficiency" in name or "share" in name else 0.0
-            finite_number(name, getattr(self, name), least=least, most=limits[1])
+        for name, allowed in RANGES.items():
+            # A user may set an overhead to zero, but a rate of zero would carry nothing.
+            is_rate = "efficiency" in name or "share" in name
+            least = allowed.least if is_rate else 0.0
+            finite_number(name, getattr(self, name), least=least, most=allowed.most)
 
 
 def library_of(domain_name: str) -> Library:
-    """The fitted constants of a catalogue entry, or borrowed ones that say so."""
+    """Returns the constants of a catalogue entry, which are fitted to it or borrowed."""
     rows = {row["domain"]: row for row in data_table(CONSTANTS_FILE).to_dicts()}
-    own = rows.get(SAME_LINKS.get(domain_name, domain_name))
-    lender = (_LENDERS | _DATA_SHEET_ONLY).get(domain_name, _LENDER)
-    unbacked = (
-        f"{UNBACKED} {domain_name}: its collectives borrow the overheads of {lender}. "
-        "Fit them to your own runs with rs.calibrate."
+    family = SAME_LINKS.get(domain_name, domain_name)
+    if family in rows:
+        row = rows[family]
+        is_partly_measured = family in _LATENCY_LENDERS
+        caveat = small_sizes_caveat(domain_name) if is_partly_measured else ""
+    else:
+        lender = (_LENDERS | _DATA_SHEET_ONLY).get(domain_name, _DEFAULT_LENDER)
+        row = rows[lender]
+        caveat = _unmeasured_caveat(domain_name, lender)
+    return Library(**{name: row[name] for name in RANGES}, caveat=caveat)
+
+
+def small_sizes_caveat(domain_name: str) -> str:
+    """Writes the caveat of an entry that was measured only on large collectives."""
+    family = SAME_LINKS.get(domain_name, domain_name)
+    sentences = [
+        f"{UNBACKED} {domain_name} for collectives below {_smallest_measured_size(domain_name)}."
+    ]
+    if family != domain_name:
+        sentences.append(
+            f"It shares its constants with {family}, which has the same links and is measured "
+            f"from {_smallest_measured_size(family)} up."
+        )
+    sentences.append(
+        "The latencies, which set the time of a small collective, are borrowed from "
+        f"{_LATENCY_LENDERS[family]}."
+    )
+    return " ".join(sentences)
+
+
+def _unmeasured_caveat(domain_name: str, lender: str) -> str:
+    caveat = (
+        f"{UNBACKED} {domain_name} for collectives of any size, so it borrows the overheads of "
+        f"{lender}. Fit them to your own runs with rs.calibrate."
     )
     if domain_name in _DATA_SHEET_ONLY:
-        unbacked += (
-            f" Its kernels are assumed to reach the same shares of the data sheet as on {lender}."
+        caveat += (
+            f" Its GPU kernels are assumed to reach the same share of the data-sheet peak as "
+            f"the kernels of {lender} do."
         )
-    caveat = (own["caveat"] or "") if own else unbacked
-    return Library(**{name: (own or rows[lender])[name] for name in RANGES}, caveat=caveat)
+    return caveat
+
+
+def _smallest_measured_size(domain_name: str) -> str:
+    """Returns the smallest size in the published runs on an entry, as text such as "512 MiB"."""
+    runs = data_table("nccl_runs.csv").filter(domain=domain_name).select("run")
+    return format_size(min(data_table("nccl_times.csv").join(runs, on="run")["size_bytes"]))

@@ -1,4 +1,4 @@
-"""What the simulated fabric's parts cost and draw."""
+"""The price and the power of the parts in a cluster's network."""
 
 from railsim.pricing.bill import Cost, cost
 from railsim.pricing.prices import Prices, PricesLike, load_prices, radixes_on_sale

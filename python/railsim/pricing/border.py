@@ -13,27 +13,28 @@ from railsim.pricing.prices import Prices
 
 @dataclass(frozen=True)
 class BorderNetwork:
-    """One more Clos, which each partition reaches from ports of its own.
+    """A Clos that joins the partitions. Each partition reaches it from additional switch ports.
 
-    It is simulated as one switch. No floor plan has a place for it, so its cables have no length.
+    The simulation treats it as one switch. It is not on the floor plan, so its cables have no
+    length.
     """
 
     clos: Clos
-    """Its endpoints are the partitions' cables, in the partitions' order."""
+    """The Clos, whose endpoints are the partitions' cables in the order of the partitions."""
     speed: float
     family: str
     medium: Medium
     is_co_packaged: bool
-    """Whether its switches have their optics built in. The partitions' ports never have."""
+    """Whether its switches have co-packaged optics. The partitions' ports never do."""
 
     @staticmethod
     def of(partitions: Sequence[Partition], prices: Prices) -> "BorderNetwork":
-        designs = [one.design for one in partitions if one.design]
+        designs = [partition.design for partition in partitions if partition.design]
         radix = max(by_tier(design.radix)[-1] for design in designs)
-        speed = max(one.domain.nic_bandwidth for one in partitions)
+        speed = max(partition.domain.nic_bandwidth for partition in partitions)
         family = technology_of(designs[0].technology).switches
         medium = Medium.COPPER if "border" in prices.copper else Medium.MULTI_MODE
         if is_co_packaged := prices.is_co_packaged(radix, speed, family):
             medium = Medium.SINGLE_MODE
-        clos = Clos(sum(one.border_cables for one in partitions), (radix,))
+        clos = Clos(sum(partition.border_cables for partition in partitions), (radix,))
         return BorderNetwork(clos, speed, family, medium, is_co_packaged)

@@ -22,21 +22,25 @@ class Medium(IntEnum):
 
 
 def cables_of(fabric: Fabric, prices: Prices, optical: bool) -> pl.DataFrame:
-    """A row for each cable that is paid for. Both the bill and the cable list are made from it.
+    """Lists the cables that are paid for, from which the bill and the cable list are made.
 
-    The columns are `link`, `kind` (a place in `kind_names`), `speed`, `length`, `medium` and:
+    The columns are `link`, `kind` (an index into `kind_names`), `speed`, `length`, `medium` and:
 
-    - `is_long`: it is beyond the reach of multi-mode fibre. Without a floor plan, none is.
-    - `is_switched`: it passes an optical circuit switch. With `optical`, each cable of a NIC does.
-    - `src_transceiver` and `dst_transceiver`: that end plugs into a transceiver.
+    - `is_long`: the cable is too long for multi-mode fibre. Without a floor plan, no cable is.
+    - `is_switched`: the cable passes an optical circuit switch, as NICs' cables do with `optical`.
+    - `src_transceiver` and `dst_transceiver`: that end of the cable needs a transceiver.
     """
-    links, floor = np.flatnonzero(_is_billed(fabric)), prices.floor
-    src, dst, kind = fabric.src[links], fabric.dst[links], fabric.kind[links]
+    links = np.flatnonzero(_is_billed(fabric))
+    src = fabric.src[links]
+    dst = fabric.dst[links]
+    kind = fabric.kind[links]
     is_switched = (np.minimum(src, dst) < fabric.n_gpus) & optical
     is_copper = np.isin(fabric.kind_names, [*prices.copper])[kind]
-    is_copper |= fabric.copper is not None and fabric.copper[links]
-    length, is_long = None, np.zeros(len(links), np.bool_)
-    if floor:
+    if fabric.copper is not None:
+        is_copper |= fabric.copper[links]
+    length = None
+    is_long = np.zeros(len(links), np.bool_)
+    if floor := prices.floor:
         length = floor.lengths(fabric, links)
         is_copper |= length <= floor.copper_reach
         is_long = length > floor.multi_mode_reach
@@ -60,12 +64,12 @@ def cables_of(fabric: Fabric, prices: Prices, optical: bool) -> pl.DataFrame:
 
 
 def switch_family(fabric: Fabric) -> str | None:
-    """None if a switch of any family will do."""
+    """Returns the family of switch that the technology needs, or None if any will do."""
     return fabric.technology.switches if fabric.technology else None
 
 
 def _has_optics(fabric: Fabric, prices: Prices) -> Bools:
-    """Per node: whether it is a switch with co-packaged optics."""
+    """Marks the nodes that are switches with co-packaged optics."""
     of_switch = np.zeros(len(fabric.radix) + 1, np.bool_)
     if prices.co_packaged:
         for radix, speed in set(
@@ -77,7 +81,7 @@ def _has_optics(fabric: Fabric, prices: Prices) -> Bools:
 
 
 def _is_billed(fabric: Fabric) -> Bools:
-    """One link of each cable outside the servers, whether it is used both ways or one."""
+    """Marks one link of each cable outside the servers. A one-way link counts as a cable."""
     if fabric.is_outside.any():
         outside = fabric.is_outside
     elif size := server_size(fabric):

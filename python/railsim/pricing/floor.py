@@ -20,39 +20,55 @@ class Floor:
     gpus_per_rack: int
     rack_width: float
     row_pitch: float
+    """The distance from one row of racks to the next."""
     in_rack: float
     """The length of a cable within one rack."""
     risers: float
-    """What a cable between racks needs to reach the trays and come down again."""
+    """The extra length that a cable between racks needs, to go up to the trays and back down."""
     copper_reach: float
+    """The longest cable that is made of copper."""
     multi_mode_reach: float
+    """The longest cable that is multi-mode fibre. A longer cable is single-mode."""
     racks_per_row: int | None = None
-    """By default, as many as make the hall square."""
+    """The number of racks in a row. None means as many as make the hall square."""
 
     def lengths(self, fabric: Fabric, links: Ints) -> Floats:
-        """The shortest cable in stock for each link. Cables run along the rows and across them."""
+        """Returns the shortest stock length that suits each link.
+
+        Cables run along the rows and across them, never diagonally. Beyond the longest stock
+        length, they come in multiples of 500 m.
+        """
         rack, x, y = self._places(fabric, links)
-        src, dst = fabric.src[links], fabric.dst[links]
+        src = fabric.src[links]
+        dst = fabric.dst[links]
         apart = np.abs(x[src] - x[dst]) + np.abs(y[src] - y[dst]) + self.risers
-        needed = np.where((rack[src] == rack[dst]) & (rack[src] != _NO_RACK), self.in_rack, apart)
+        is_in_one_rack = (rack[src] == rack[dst]) & (rack[src] != _NO_RACK)
+        needed = np.where(is_in_one_rack, self.in_rack, apart)
         in_stock = np.append(_STOCK_LENGTHS, np.nan)[np.searchsorted(_STOCK_LENGTHS, needed - 1e-9)]
         return floats(np.where(np.isnan(in_stock), np.ceil(needed / 500) * 500, in_stock))
 
     def _places(self, fabric: Fabric, links: Ints) -> tuple[Ints, Floats, Floats]:
-        """Each node's rack and position. A switch stands amid what hangs from it.
+        """Returns each node's rack, and its positions along the rows and across them.
 
-        It is in a rack of GPUs only if it serves no other.
+        A switch stands at the mean position of the nodes below it. It is inside a rack of GPUs only
+        if it serves no other rack.
         """
-        gpus, nodes = fabric.n_gpus, fabric.n_nodes
-        rack, (x, y) = np.full(nodes, _NO_RACK), np.zeros((2, nodes))
+        gpus = fabric.n_gpus
+        nodes = fabric.n_nodes
+        rack = np.full(nodes, _NO_RACK)
+        x, y = np.zeros((2, nodes))
         rack[:gpus] = np.arange(gpus) // self._per_rack(int(fabric.gpus_by_domain.lengths[0]))
-        square = math.ceil(math.sqrt((rack.max() + 1) * self.row_pitch / self.rack_width))
-        row, place = np.divmod(rack[:gpus], self.racks_per_row or square)
-        x[:gpus], y[:gpus] = place * self.rack_width, row * self.row_pitch
-        ends = np.array([fabric.src[links], fabric.dst[links]])
-        ends, is_placed = np.hstack([ends, ends[::-1]]), np.arange(nodes) < gpus
-        while (reaching := is_placed[ends[0]] & ~is_placed[ends[1]]).any():
-            below, above = ends[:, reaching]
+        racks_if_square = math.ceil(math.sqrt((rack.max() + 1) * self.row_pitch / self.rack_width))
+        row, place = np.divmod(rack[:gpus], self.racks_per_row or racks_if_square)
+        x[:gpus] = place * self.rack_width
+        y[:gpus] = row * self.row_pitch
+        near = np.append(fabric.src[links], fabric.dst[links])
+        far = np.append(fabric.dst[links], fabric.src[links])
+        is_placed = np.arange(nodes) < gpus
+        # Each round places the switches that are one cable away from the nodes already placed.
+        while (reaching := is_placed[near] & ~is_placed[far]).any():
+            below = near[reaching]
+            above = far[reaching]
             count = np.bincount(above, minlength=nodes)
             new = np.flatnonzero(count)
             for axis in (x, y):
@@ -63,7 +79,7 @@ class Floor:
         return rack, x, y
 
     def _per_rack(self, domain_size: int) -> int:
-        """A rack holds whole domains, unless one is too large for any rack."""
+        """Returns the GPUs in a rack, which holds whole domains unless they are too large."""
         if domain_size > _LARGEST_RACK:
             return self.gpus_per_rack
         return max(self.gpus_per_rack // domain_size, 1) * domain_size

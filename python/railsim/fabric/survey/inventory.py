@@ -19,29 +19,37 @@ NICS = pl.Schema(
 
 @dataclass(frozen=True, eq=False)
 class Inventory:
+    """A survey with its findings, and the GPU numbers that its hosts have in the cluster."""
+
     survey: Survey
     findings: tuple[Finding, ...]
     gpus: Mapping[str, range]
-    """Of each host."""
+    """The GPU numbers of each host, by the host's name."""
     slot_owners: tuple[int, ...]
-    """For each slot, the place in its host of the GPU that it serves."""
+    """For each slot, the index within the host of the GPU that the slot serves."""
     absent_gpus: tuple[int, ...]
-    """Those that fill up the racks that have fewer hosts than the largest."""
+    """The GPU numbers that pad each smaller rack to the size of the largest rack."""
 
     def faults(self, repaired: Iterable[Finding] = ()) -> list[Fault]:
-        """The faults that stand for the findings and absent hosts. A cluster's own start so."""
+        """Returns the faults that model the absent hosts, and the findings not in `repaired`.
+
+        `Cluster.faults` starts with these, and the faults that the user adds follow them.
+        """
         skipped = set(repaired)
         by_speed: dict[float, list[int]] = defaultdict(list)
         for finding in self.findings:
             if finding.speed < 1 and finding not in skipped:
                 by_speed[finding.speed].extend(finding.links)
         faults = [Fault("links", tuple(sorted({*rows})), speed) for speed, rows in by_speed.items()]
-        return faults + ([Fault("gpus", self.absent_gpus, 0.0)] if self.absent_gpus else [])
+        if self.absent_gpus:
+            faults.append(Fault("gpus", self.absent_gpus, 0.0))
+        return faults
 
     def hosts_of(self, finding: Finding) -> set[str]:
-        """The hosts whose own cables a finding is about."""
+        """Returns the hosts whose NIC cables a finding is about."""
         if finding.peer is not None:
             return set()
+        # Each cable has two rows, and the first cables are those of every slot of every host.
         return {self.survey.hosts[row // 2 // self.survey.slots].name for row in finding.links}
 
     def hosts_table(self) -> pl.DataFrame:
@@ -49,15 +57,21 @@ class Inventory:
         return pl.DataFrame(rows, schema=HOSTS, orient="row")
 
     def nics_table(self) -> pl.DataFrame:
-        place = {host.name: number for number, host in enumerate(self.survey.hosts)}
+        host_number = {host.name: number for number, host in enumerate(self.survey.hosts)}
         rails = {owner: rail for rail, owner in enumerate(sorted(set(self.slot_owners)))}
-        rows = [
-            (
-                *(one.host, one.nic or None, rails[owner], self.gpus[one.host][owner]),
-                *(one.switch, one.port or None, one.rate or None),
-                2 * (place[one.host] * self.survey.slots + one.slot),
+        rows = []
+        for cable in self.survey.nics:
+            owner = self.slot_owners[cable.slot]
+            rows.append(
+                {
+                    "host": cable.host,
+                    "nic": cable.nic or None,
+                    "rail": rails[owner],
+                    "gpu": self.gpus[cable.host][owner],
+                    "switch": cable.switch,
+                    "port": cable.port or None,
+                    "rate": cable.rate or None,
+                    "link": 2 * (host_number[cable.host] * self.survey.slots + cable.slot),
+                }
             )
-            for one in self.survey.nics
-            for owner in [self.slot_owners[one.slot]]
-        ]
-        return pl.DataFrame(rows, schema=NICS, orient="row").sort("link")
+        return pl.DataFrame(rows, schema=NICS).sort("link")

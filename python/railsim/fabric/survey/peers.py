@@ -8,21 +8,28 @@ Number = TypeVar("Number", int, float)
 
 
 def peer_groups(switches_above: Mapping[str, Sequence[str]]) -> list[list[str]]:
-    """Groups the nodes that hang from mostly the same switches, each group in the given order.
+    """Groups the hosts or switches that are cabled to mostly the same switches above them.
 
-    The commonest sets of switches found the groups. A node then joins the group that has at
-    least half of its switches, so a stray cable neither splits a group nor merges two.
+    The most common sets of switches start the groups. A node joins an existing group if that group
+    has at least half of the node's switches. So one stray cable neither splits a group nor merges
+    two. Within a group, the nodes keep their order.
+
+    Example:
+        >>> peer_groups({"a": ["L0", "L1"], "b": ["L2", "L3"], "c": ["L0", "L9"]})
+        [['a', 'c'], ['b']]
     """
     sets = {node: tuple(sorted(switches)) for node, switches in switches_above.items() if switches}
     popularity = Counter(sets.values())
     group_of_switch: dict[str, int] = {}
     group_of_set: dict[tuple[str, ...], int] = {}
-    for switches in sorted(popularity, key=lambda one: (-popularity[one], -len(set(one)))):
-        known = Counter(group_of_switch[one] for one in switches if one in group_of_switch)
-        group, shared = known.most_common(1)[0] if known else (0, 0)
+    for switches in sorted(popularity, key=lambda names: (-popularity[names], -len(set(names)))):
+        votes = Counter(group_of_switch[switch] for switch in switches if switch in group_of_switch)
+        group, shared = votes.most_common(1)[0] if votes else (0, 0)
         if 2 * shared < len(switches):
             group = len(group_of_set)
-            group_of_switch |= {one: group for one in switches if one not in group_of_switch}
+            group_of_switch |= {
+                switch: group for switch in switches if switch not in group_of_switch
+            }
         group_of_set[switches] = group
     groups: dict[int, list[str]] = defaultdict(list)
     for node, switches in sets.items():
@@ -30,7 +37,10 @@ def peer_groups(switches_above: Mapping[str, Sequence[str]]) -> list[list[str]]:
     return list(groups.values())
 
 
-def usual(figures: Iterable[Number]) -> Number:
-    """The highest figure that a third of these reach. Faults only lower a speed or a count."""
-    ordered = sorted(figures, reverse=True)
+def usual(values: Iterable[Number]) -> Number:
+    """Returns the highest value that at least a third of the values reach.
+
+    A fault only ever lowers a speed or a count, so the healthy value is among the highest.
+    """
+    ordered = sorted(values, reverse=True)
     return ordered[(len(ordered) - 1) // 3]

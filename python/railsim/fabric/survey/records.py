@@ -8,7 +8,7 @@ from typing import NamedTuple
 class SurveyedHost(NamedTuple):
     name: str
     domain: str
-    """The name of its NVLink domain: its rack, or its own name if it is a domain by itself."""
+    """The name of the host's NVLink domain: its rack, or the host itself if it is a domain."""
 
 
 class NicCable(NamedTuple):
@@ -16,18 +16,18 @@ class NicCable(NamedTuple):
 
     host: str
     slot: int
-    """Which of the host's compute ports it is, in the order of the GPUs."""
+    """The index of the port among the host's compute ports, in the order of the GPUs."""
     nic: str
     switch: str
     port: int
-    """Of the switch, or 0 if the file does not say."""
+    """The number of the switch's port, or 0 if the file does not say."""
     bandwidth: float
     rate: str
-    """Its width and speed, such as `4xNDR`. Empty if the bandwidth is assumed."""
+    """The link's width and speed, such as `4xNDR`. It is empty if the bandwidth is assumed."""
 
 
 class Trunk(NamedTuple):
-    """A cable from a switch to a `peer` in its tier or above. The rest is as in `NicCable`."""
+    """A cable from a switch to a `peer` in its tier or above. Other fields are as in `NicCable`."""
 
     switch: str
     port: int
@@ -45,21 +45,21 @@ class Survey:
     """The GPU hosts of a fabric, its switches, and the cables that are up."""
 
     hosts: tuple[SurveyedHost, ...]
-    """In the order of their GPUs' numbers."""
+    """The hosts, in the order of their GPUs' numbers."""
     slots: int
     """How many compute ports a host has when none is missing."""
     switches: Mapping[str, int]
-    """The radix of each, or 0 if the file does not say."""
+    """The radix of each switch by name, or 0 if the file does not say."""
     nics: tuple[NicCable, ...]
     trunks: tuple[Trunk, ...]
     notes: tuple[str, ...] = ()
 
     @property
     def has_assumed_cables(self) -> bool:
-        """Whether its file only says what hangs from what, so that no cable can be judged."""
+        """Whether the file gives only a hierarchy and no cables, so there are none to check."""
         return not self.nics[0].rate
 
 
 def ports_per_nic(slots: int, host_size: int) -> int:
-    """A host with more compute ports than GPUs gives each GPU several."""
+    """Returns the ports of each NIC: more than one if a host has more ports than GPUs."""
     return max(slots // host_size, 1)

@@ -13,9 +13,9 @@ from railsim.fabric.survey.findings import Finding
 
 
 def repaired(cluster: Cluster, findings: Collection[Finding]) -> Cluster:
-    """The cluster with these findings put right. Faults that the user added stay.
+    """Returns the cluster with these findings repaired. Faults that the user added remain.
 
-    It is for timing only: its `inventory` still describes the fabric as wired.
+    Use the result only for timing, because its `inventory` still describes the fabric as wired.
     """
     if cluster.inventory is None or not findings:
         return cluster
@@ -25,22 +25,26 @@ def repaired(cluster: Cluster, findings: Collection[Finding]) -> Cluster:
 
 
 def rewired(fabric: Fabric, findings: Collection[Finding]) -> Fabric:
-    """An undamaged fabric with cables moved and added. All links and nodes keep their numbers."""
-    if not any(one.home or one.new_trunks for one in findings):
+    """Moves and adds cables in an undamaged fabric. Existing links and nodes keep their rows."""
+    if not any(finding.home or finding.new_trunks for finding in findings):
         return fabric
     switches = np.flatnonzero(fabric.switch_of >= 0)
     node = dict(zip(fabric.node_names.gather(switches), switches.tolist(), strict=True))
-    for leaf in (one.home for one in findings if one.home and one.home not in node):
-        node[leaf], fabric = fabric.n_nodes, _with_a_leaf(fabric, leaf)
-    src, dst = fabric.src.copy(), fabric.dst.copy()
+    for finding in findings:
+        if finding.home and finding.home not in node:
+            node[finding.home] = fabric.n_nodes
+            fabric = _with_a_leaf(fabric, finding.home)
+    src = fabric.src.copy()
+    dst = fabric.dst.copy()
     for finding in findings:
         if finding.home:
             rows = ints(finding.links)
             dst[rows] = src[rows + 1] = node[finding.home]
-    trunks = [trunk for one in findings for trunk in one.new_trunks]
-    ends = ints([(node[one.switch], node[one.peer]) for one in trunks]).reshape(-1, 2)
-    nominal = np.append(fabric.nominal, np.repeat([one.bandwidth for one in trunks], 2))
-    between_switches = fabric.tier[ends].max(axis=1) if fabric.is_clos else np.full(len(ends), 2)
+    trunks = [trunk for finding in findings for trunk in finding.new_trunks]
+    ends = ints([(node[trunk.switch], node[trunk.peer]) for trunk in trunks]).reshape(-1, 2)
+    nominal = np.append(fabric.nominal, np.repeat([trunk.bandwidth for trunk in trunks], 2))
+    # In a Clos, a link's kind is the tier that it climbs to. Elsewhere, kind 2 is "switch-switch".
+    trunk_kinds = fabric.tier[ends].max(axis=1) if fabric.is_clos else np.full(len(ends), 2)
     return replace(
         fabric,
         src=np.append(src, ends),
@@ -49,11 +53,12 @@ def rewired(fabric: Fabric, findings: Collection[Finding]) -> Fabric:
         bandwidth=nominal,
         latency=np.append(fabric.latency, np.full(ends.size, fabric.latency[0])),
         zone=np.append(fabric.zone, np.full(ends.size, Zone.NETWORK)),
-        kind=np.append(fabric.kind, np.repeat(between_switches, 2)),
+        kind=np.append(fabric.kind, np.repeat(trunk_kinds, 2)),
     )
 
 
 def _with_a_leaf(fabric: Fabric, name: str) -> Fabric:
+    """Adds a switch with no links, which has the tier and the radix of the first NIC's leaf."""
     return replace(
         fabric,
         tier=np.append(fabric.tier, fabric.tier[fabric.dst[0]]),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from railsim.fabric.survey.peers import peer_groups, usual
 from railsim.fabric.survey.switch_graph import SwitchGraph
 
-# A part-filled switch with at most this share of its peers' uplinks was thinned on purpose.
+# A part-filled switch with at most this share of its peers' uplinks was given fewer on purpose.
 _THINNED = 0.75
 
 
@@ -20,48 +20,66 @@ class Shortfall(NamedTuple):
     parent: str
     cables: int
     present: int
-    """The uplinks that the switch has, to all its parents."""
+    """How many uplinks the switch has, to all its parents together."""
     expected: int
+    """How many uplinks the switch should have."""
 
 
 class _UplinkPattern(NamedTuple):
-    """How a group of peers seems meant to be cabled."""
+    """How a group of peer switches seems meant to be cabled."""
 
     per_parent: Mapping[str, int]
+    """The usual number of cables from a switch to each parent."""
     uplinks: int
+    """The number of uplinks of a fully cabled switch."""
     full_load: float
+    """The usual load of a fully cabled switch. A load is the bandwidth of the NICs below."""
     least_cabled_load: float
-    """The least load of a switch that has all those uplinks."""
+    """The smallest load of any fully cabled switch."""
 
-    def uplinks_for(self, own: Counter[str], load: float) -> int:
-        """Some sites cable a part-filled switch in full, and others only for what it can send."""
+    def uplinks_for(self, cables: Counter[str], load: float) -> int:
+        """Returns how many uplinks a switch should have, given its cables to each parent.
+
+        Some sites cable a part-filled switch in full, and others only for what it can send.
+        """
         if load >= self.full_load:
             return self.uplinks
-        if len(own) > 1 and len({own[parent] for parent in self.per_parent}) == 1:
-            return own.total()
+        # The same number of cables to every parent looks deliberate.
+        if len(cables) > 1 and len({cables[parent] for parent in self.per_parent}) == 1:
+            return cables.total()
         if load >= self.least_cabled_load:
             return self.uplinks
-        share = math.ceil(self.uplinks * load / self.full_load - 1e-9)
-        is_to_measure = own.total() == share and self.least_cabled_load >= self.full_load
-        is_thinned = own.total() <= _THINNED * self.uplinks or len(self.per_parent) == 1
-        return share if is_to_measure or is_thinned else self.uplinks
+        proportional = math.ceil(self.uplinks * load / self.full_load - 1e-9)
+        is_proportional = (
+            cables.total() == proportional and self.least_cabled_load >= self.full_load
+        )
+        is_thinned = cables.total() <= _THINNED * self.uplinks or len(self.per_parent) == 1
+        return proportional if is_proportional or is_thinned else self.uplinks
 
 
 def shortfalls(graph: SwitchGraph, leaf_loads: Mapping[str, float]) -> list[Shortfall]:
-    """`leaf_loads` has the bandwidth of the NICs that belong on each leaf."""
+    """Lists the missing uplinks, tier by tier from the leaves up.
+
+    `leaf_loads` gives the total bandwidth of the NICs that belong on each leaf.
+    """
     found: list[Shortfall] = []
     loads = defaultdict(float, leaf_loads)
     for tier in range(1, max(graph.tiers.values())):
-        uplinks = {one: graph.parents(one) for one, at in graph.tiers.items() if at == tier}
+        uplinks = {
+            switch: graph.parents(switch)
+            for switch, switch_tier in graph.tiers.items()
+            if switch_tier == tier
+        }
         groups = peer_groups({switch: list(parents) for switch, parents in uplinks.items()})
         if tier == 1 and len(groups) == 1:
-            # A leaf with no uplink shows no peers, but here it can have no others.
+            # A leaf with no uplinks is in no group, but it can only belong to this one.
             groups = [list(uplinks)]
         for group in groups:
             found += _among_peers({switch: uplinks[switch] for switch in group}, loads)
-        for gap in found:
-            if gap.switch in uplinks:
-                uplinks[gap.switch][gap.parent] += gap.cables
+        # The next tier's loads are computed as if the missing cables were in place.
+        for shortfall in found:
+            if shortfall.switch in uplinks:
+                uplinks[shortfall.switch][shortfall.parent] += shortfall.cables
         for switch, parents in uplinks.items():
             for parent in parents:
                 loads[parent] += loads[switch]
@@ -71,21 +89,26 @@ def shortfalls(graph: SwitchGraph, leaf_loads: Mapping[str, float]) -> list[Shor
 def _among_peers(
     uplinks: Mapping[str, Counter[str]], loads: Mapping[str, float]
 ) -> Iterator[Shortfall]:
+    """Finds the missing uplinks in one group of peer switches."""
     totals = {switch: parents.total() for switch, parents in uplinks.items()}
     arriving = sum(uplinks.values(), Counter[str]())
     per_parent = {
-        parent: median_high(own[parent] for own in uplinks.values()) for parent in sorted(arriving)
+        parent: median_high(present[parent] for present in uplinks.values())
+        for parent in sorted(arriving)
     }
-    # Where many switches each lack another cable, the count to each parent still shows the plan.
+    # If many switches each lack a different cable, the medians per parent still show the plan.
     expected = max(usual(totals.values()), min(max(totals.values()), sum(per_parent.values())))
     cabled_loads = [loads[switch] for switch, total in totals.items() if total >= expected]
-    plan = _UplinkPattern(per_parent, expected, usual(cabled_loads), min(cabled_loads))
-    for switch, own in uplinks.items():
-        wanted, lacking = plan.uplinks_for(own, loads[switch]), Counter[str]()
+    pattern = _UplinkPattern(per_parent, expected, usual(cabled_loads), min(cabled_loads))
+    for switch, present in uplinks.items():
+        wanted = pattern.uplinks_for(present, loads[switch])
+        lacking = Counter[str]()
         for _ in range(wanted - totals[switch]):
+            # Each missing cable goes to the parent that this switch is furthest short of.
+            # A tie goes to the parent with the fewest cables from all the peers.
             need = {
-                one: (count - own[one] - lacking[one], -arriving[one])
-                for one, count in per_parent.items()
+                parent: (count - present[parent] - lacking[parent], -arriving[parent])
+                for parent, count in per_parent.items()
             }
             parent = max(need, key=need.__getitem__)
             lacking[parent] += 1

@@ -1,1 +1,1 @@
-"""The shapes of network: each is a function that gives a cluster."""
+"""The network topologies. Each has a builder function that returns a cluster."""

@@ -1,4 +1,8 @@
-"""A folded Clos network of any size: its tiers, and the cables between them."""
+"""A folded Clos network of any size: its tiers, and the cables between them.
+
+An endpoint is one NIC port. A level is a tier's index, from 0 for the leaves. A group is the set of
+switches in a tier that serve the same endpoints: a single leaf, or the spines of one pod.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,30 +12,34 @@ from typing import TypeVar
 import numpy as np
 
 from railsim._base.columns import Ints, ints
-from railsim._base.divisors import divisors
+from railsim._base.divisors import ceil_div, divisors
 
 T = TypeVar("T")
 _ROUNDING = 1e-9
 
 
 class DoesNotFitError(Exception):
-    """No switch of a tier can hold what was asked of it."""
+    """The switches of a tier have too few ports for what was asked of them.
+
+    A group at this `level` can serve any multiple of `step` endpoints, up to `most`.
+    """
 
     def __init__(self, level: int, most: int, step: int) -> None:
         self.level = level
-        self.most, self.step = most, step
-        """The endpoints under one group of that tier may be a multiple of `step`, up to `most`."""
+        self.most = most
+        self.step = step
 
 
 @dataclass(frozen=True)
 class Tier:
-    """A tier of switches: `groups` side by side, each of `width` over the same endpoints."""
+    """A tier of switches. It has `groups` groups, each of `width` switches."""
 
     groups: int
     width: int
     reach: int
-    """The endpoints under a full group."""
+    """The number of endpoints under a full group."""
     uplinks: int
+    """The number of uplinks on each switch of a full group."""
 
     @property
     def switches(self) -> int:
@@ -40,20 +48,28 @@ class Tier:
 
 @dataclass(frozen=True)
 class Clos:
-    """Tuples have a figure for each tier, from the leaves up.
+    """A folded Clos network. Each tuple has a value for each tier, from the leaves up.
 
-    A radix counts ports at the speed of a switch's fastest link. A slower link takes part of one.
+    A radix counts ports at the speed of a switch's fastest link. A slower link takes part of a
+    port.
+
+    Example:
+        With 4 ports on a switch, 16 endpoints need 8 leaves, 4 pods of 2 spines, and 4 cores.
+
+        >>> [(tier.groups, tier.width) for tier in Clos(16, radixes=(4,)).tiers]
+        [(8, 1), (4, 2), (1, 4)]
     """
 
     endpoints: int
     radixes: tuple[int, ...]
-    """The last holds for any tiers above, as does the last of `speeds`."""
+    """The last radix also applies to any higher tiers, as does the last of `speeds`."""
     oversubscriptions: tuple[float, ...] = ()
     speeds: tuple[float, ...] = (1.0,)
-    """Of the links that climb to each tier."""
+    """The bandwidth of a link that climbs to each tier."""
     reaches: tuple[int | None, ...] = ()
-    """The endpoints under one group, where that is not left to the switches' ports."""
+    """The endpoints under one group of each tier. None means as many as the ports allow."""
     needs_spines: bool = False
+    """Whether to build a second tier even if one switch could hold all the endpoints."""
 
     def radix(self, level: int) -> int:
         return self.radixes[min(level, len(self.radixes) - 1)]
@@ -63,23 +79,28 @@ class Clos:
 
     @cached_property
     def leaves(self) -> Tier:
-        """The first tier, as it is if there is another above it."""
-        return self._tier_over(Tier(self.endpoints, 1, 1, 1), 0)
+        """The tier of leaves, as it would be with another tier above it."""
+        endpoints_as_tier = Tier(groups=self.endpoints, width=1, reach=1, uplinks=1)
+        return self._tier_over(endpoints_as_tier, 0)
 
     @cached_property
     def tiers(self) -> list[Tier]:
+        """The tiers from the leaves up. Tiers are added until one group joins all below it."""
         if self._one_group_holds(self.endpoints, 0) and not self.needs_spines:
             return [Tier(groups=1, width=1, reach=self._reach_of_top(1, 0), uplinks=0)]
         tiers = [self.leaves]
-        while not self._one_group_holds((below := tiers[-1]).groups, level := len(tiers)):
-            tiers.append(self._tier_over(below, level))
+        while not self._one_group_holds(tiers[-1].groups, len(tiers)):
+            tiers.append(self._tier_over(tiers[-1], len(tiers)))
+        below = tiers[-1]
+        level = len(tiers)
         # Every switch below reaches each of its top switches by the same number of cables.
-        tops = next(
+        parents = next(
             count
             for count in divisors(below.uplinks)
-            if self._parallel(below, count).sum() <= self.radix(level)
+            if self._cables_per_parent(below, count).sum() <= self.radix(level)
         )
-        return [*tiers, Tier(1, below.width * tops, self._reach_of_top(below.reach, level), 0)]
+        reach = self._reach_of_top(below.reach, level)
+        return [*tiers, Tier(groups=1, width=below.width * parents, reach=reach, uplinks=0)]
 
     @property
     def capacity(self) -> int:
@@ -89,42 +110,46 @@ class Clos:
     @property
     def capacity_below(self) -> int:
         """The most endpoints that one tier fewer would hold."""
-        if (top := len(self.tiers) - 2) < self.needs_spines:
+        top = len(self.tiers) - 2
+        lowest_top = 1 if self.needs_spines else 0
+        if top < lowest_top:
             return 0
         return self._reach_of_top(self.tiers[top - 1].reach if top else 1, top)
 
     def thinning(self, level: int) -> float:
-        """What a full group's endpoints can send, over what its uplinks carry."""
+        """Returns what a full group's endpoints can send, divided by what its uplinks carry."""
         return self.tiers[level].reach * self.speed(0) / self._up_bandwidth(level)
 
     def leaf_of(self, endpoints: Ints) -> Ints:
         return endpoints // self.tiers[0].reach
 
     def cables(self, level: int) -> tuple[Ints, Ints]:
-        """The ends of the cables up from `tiers[level]`, numbered within their own tiers.
+        """Returns the lower and upper switch of each cable that climbs from `tiers[level]`.
 
-        A part-filled group has its share of them here, and any more in `extra_cables`.
+        Switches are numbered within their tiers. A part-filled group gets uplinks in proportion to
+        its endpoints here, and `extra_cables` lists any more that it needs.
         """
-        return self._ends(level, self._parallel(self.tiers[level], self._parents(level)))
+        return self._ends(level, self._cables_per_parent(self.tiers[level], self._parents(level)))
 
     def extra_cables(self, level: int) -> tuple[Ints, Ints]:
-        """What a part-filled group needs beyond its share, if its tier is oversubscribed.
+        """Returns the further uplinks that a part-filled group needs in an oversubscribed tier.
 
-        A ring sends as much out of a leaf with one server as out of a full one. So the group gets
-        uplinks for all that can reach it from below, up to a full group's, as far as the top
-        switches have ports left.
+        A ring sends as much out of a leaf with one server as out of a full leaf. So the group gets
+        enough uplinks for all the traffic that can reach it from below. It gets no more than a full
+        group has, and no more than the top switches have ports left for.
         """
-        tier, parents = self.tiers[level], self._parents(level)
-        share = self._parallel(tier, parents)
+        tier = self.tiers[level]
+        parents = self._parents(level)
+        regular = self._cables_per_parent(tier, parents)
         wanted = math.ceil(self._last_fill(level) * (tier.uplinks // parents) - _ROUNDING)
         if level == len(self.tiers) - 2:
-            wanted = min(wanted, self.radix(level + 1) - int(share[:-1].sum()))
-        extra = np.zeros_like(share)
-        extra[-1] = max(wanted - share[-1], 0)
+            wanted = min(wanted, self.radix(level + 1) - int(regular[:-1].sum()))
+        extra = np.zeros_like(regular)
+        extra[-1] = max(wanted - regular[-1], 0)
         return self._ends(level, extra)
 
     def _last_fill(self, level: int) -> float:
-        """The share of its uplinks that the last group of a tier can fill."""
+        """Returns the share of a full group's uplinks that the tier's last group can fill."""
         tier = self.tiers[level]
         if level == 0:
             arriving = (self.endpoints - (tier.groups - 1) * tier.reach) * self.speed(0)
@@ -135,59 +160,77 @@ class Clos:
         return min(arriving / self._up_bandwidth(level), 1.0)
 
     def _up_bandwidth(self, level: int) -> float:
-        """Of all the uplinks of a full group."""
+        """Returns the bandwidth of all the uplinks of a full group."""
         return self.tiers[level].width * self.tiers[level].uplinks * self.speed(level + 1)
 
     def _parents(self, level: int) -> int:
-        """How many switches of the next tier each switch is cabled to."""
+        """Returns how many switches of the next tier each switch is cabled to."""
         return self.tiers[level + 1].width // self.tiers[level].width
 
-    def _ends(self, level: int, parallel: Ints) -> tuple[Ints, Ints]:
-        """For so many cables from a switch of each group to each of its parents."""
-        (lower, upper), fan = self.tiers[level : level + 2], self._parents(level)
-        switch, branch = np.divmod(np.arange(lower.switches * fan), fan)
-        group, place = np.divmod(switch, lower.width)
-        parent = group * lower.reach // upper.reach * upper.width + place * fan + branch
-        return np.repeat(switch, parallel[group]), np.repeat(parent, parallel[group])
+    def _ends(self, level: int, cables_per_parent: Ints) -> tuple[Ints, Ints]:
+        """Lists the ends of cables, given how many a switch of each group has to each parent."""
+        lower, upper = self.tiers[level : level + 2]
+        parents = self._parents(level)
+        switch, branch = np.divmod(np.arange(lower.switches * parents), parents)
+        group, place_in_group = np.divmod(switch, lower.width)
+        upper_group = group * lower.reach // upper.reach
+        parent = upper_group * upper.width + place_in_group * parents + branch
+        counts = cables_per_parent[group]
+        return np.repeat(switch, counts), np.repeat(parent, counts)
 
     def _one_group_holds(self, groups_below: int, level: int) -> bool:
+        """Whether a single group at this level can join all the groups below it."""
         reach = _at(self.reaches, level, None) or self.endpoints
         return groups_below <= self.radix(level) and self.endpoints <= reach
 
     def _reach_of_top(self, reach_below: int, level: int) -> int:
+        """Returns the most endpoints that the network holds if this level is its top."""
         by_ports = reach_below * self.radix(level)
         return min(by_ports, _at(self.reaches, level, None) or by_ports)
 
     def _tier_over(self, below: Tier, level: int) -> Tier:
-        """A tier that has another above it."""
-        ratio, speedup = _at(self.oversubscriptions, level, 1.0), self._speedup(level)
-        # All is counted in downlinks' worth of bandwidth.
-        room = self.radix(level) * max(speedup, 1.0)
-        uplinks = math.floor(room / (1 + ratio) / speedup + _ROUNDING)
+        """Lays out the tier above `below`, leaving ports for a further tier above that."""
+        ratio = _at(self.oversubscriptions, level, 1.0)
+        speedup = self._speedup(level)
+        # A switch's capacity is counted in units of one downlink's bandwidth.
+        capacity = self.radix(level) * max(speedup, 1.0)
+        uplinks = math.floor(capacity / (1 + ratio) / speedup + _ROUNDING)
+        # `members` is the number of groups of the tier below that one new group joins.
         members = math.floor(uplinks * speedup * ratio + _ROUNDING)
-        fan, reach = below.uplinks, _at(self.reaches, level, None)
-        refusal = DoesNotFitError(level, members * below.reach, below.reach)
+        parents = below.uplinks
+        reach = _at(self.reaches, level, None)
+        does_not_fit = DoesNotFitError(level, members * below.reach, below.reach)
         if reach is not None:
-            members, rest = divmod(reach, below.reach)
-            for fan in divisors(below.uplinks):
-                downlinks = members * below.uplinks // fan
+            # The user chose the size of a group, so find the fewest switches that can serve it.
+            members, left_over = divmod(reach, below.reach)
+            for parents in divisors(below.uplinks):
+                downlinks = members * below.uplinks // parents
                 uplinks = max(round(downlinks / ratio / speedup), 1)
-                if not rest and downlinks + uplinks * speedup <= room + _ROUNDING:
+                if not left_over and downlinks + uplinks * speedup <= capacity + _ROUNDING:
                     break
             else:
-                raise refusal
+                raise does_not_fit
         elif members < 2:
-            raise refusal
-        return Tier(-(-below.groups // members), below.width * fan, below.reach * members, uplinks)
+            raise does_not_fit
+        return Tier(
+            groups=ceil_div(below.groups, members),
+            width=below.width * parents,
+            reach=below.reach * members,
+            uplinks=uplinks,
+        )
 
     def _speedup(self, level: int) -> float:
+        """Returns the speed of a switch's uplink divided by the speed of its downlink."""
         return self.speed(level + 1) / self.speed(level)
 
-    def _parallel(self, tier: Tier, parents: int) -> Ints:
-        """Cables from a switch of each group to each parent, in proportion to its endpoints."""
+    def _cables_per_parent(self, tier: Tier, parents: int) -> Ints:
+        """For each group, returns how many cables one of its switches has to each parent.
+
+        The count is in proportion to the endpoints that the group serves, rounded up.
+        """
         served = np.minimum(tier.reach, self.endpoints - np.arange(tier.groups) * tier.reach)
-        return ints(-(-served * (tier.uplinks // parents) // tier.reach))
+        return ceil_div(ints(served * (tier.uplinks // parents)), tier.reach)
 
 
-def _at(figures: tuple[T, ...], level: int, default: T) -> T:
-    return figures[level] if level < len(figures) else default
+def _at(values: tuple[T, ...], level: int, default: T) -> T:
+    return values[level] if level < len(values) else default

@@ -1,8 +1,8 @@
-"""The choices that make a built cluster."""
+"""The checked arguments of a Clos builder, and the sizes that follow from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar, get_args
+from typing import NamedTuple, TypeVar, get_args
 
 from railsim._base.choices import NetworkName, RelayRule, TechnologyName
 from railsim.fabric.topologies.clos import Clos
@@ -12,11 +12,26 @@ T = TypeVar("T")
 NETWORKS: tuple[NetworkName, ...] = get_args(NetworkName)
 
 
+class ThinnestTier(NamedTuple):
+    """The tier whose uplinks are the most oversubscribed."""
+
+    level: int
+    """The tier's index, from 0 for the leaves."""
+    oversubscription: float
+    """What the NICs under one of its groups can send, divided by what the uplinks carry."""
+    domains: float
+    """How many domains one of its groups serves."""
+
+
 @dataclass(frozen=True)
 class Design:
-    """A builder's arguments, checked. A tuple has a figure for each tier, from the leaves up."""
+    """The checked arguments of a Clos builder, which `rail_only` describes.
 
-    network: str
+    A tuple has a value for each tier, from the leaves up. The fields' names are the keys of a saved
+    cluster.
+    """
+
+    network: NetworkName
     domain: Domain
     gpus: int
     radix: int | tuple[int, ...]
@@ -47,38 +62,42 @@ class Design:
 
     @property
     def port_bandwidth(self) -> float:
-        """Of each of a NIC's links."""
+        """The bandwidth of each link that a NIC is split into."""
         return self.domain.nic_bandwidth / (self.planes * self.leaves_per_nic)
 
     @property
     def pods(self) -> tuple[int | None, ...]:
-        """The GPUs under one set of switches of each tier, where they were given."""
+        """The GPUs under one group of switches in each tier, or None where the user gave none."""
         return self.pod if isinstance(self.pod, tuple) else (None, self.pod)
 
     def ports_per_domain(self, level: int) -> int:
-        """How many of a domain's ports lie under one group of a tier. A leaf has one of a NIC's."""
+        """Returns how many of a domain's NIC ports are under one group at this level.
+
+        A leaf has only one port of each NIC, even if the NIC is split over several leaves.
+        """
         if level == 0:
             return self.domain.nics // (1 if self.network == "fat-tree" else self.n_rails)
         return self.domain.nics // self.copies_per_plane * self.leaves_per_nic
 
     @cached_property
     def clos(self) -> Clos:
-        uplinks = () if self.uplink_bandwidth is None else by_tier(self.uplink_bandwidth)
-        options = (
-            by_tier(self.radix),
-            by_tier(self.oversubscription),
-            (self.port_bandwidth, *uplinks),
-            tuple(
-                gpus and gpus // self.domain.size * self.ports_per_domain(level)
+        """One of the identical Clos networks that make up the cluster."""
+        uplink_speeds = () if self.uplink_bandwidth is None else by_tier(self.uplink_bandwidth)
+        clos = Clos(
+            endpoints=self.n_domains * self.domain.nics // self.copies_per_plane,
+            radixes=by_tier(self.radix),
+            oversubscriptions=by_tier(self.oversubscription),
+            speeds=(self.port_bandwidth, *uplink_speeds),
+            reaches=tuple(
+                gpus // self.domain.size * self.ports_per_domain(level) if gpus else None
                 for level, gpus in enumerate(self.pods)
             ),
         )
-        clos = Clos(self.n_domains * self.domain.nics // self.copies_per_plane, *options)
         if self.leaves_per_nic == 1:
             return clos
-        # A NIC's leaves are cabled alike, so the last of them get all their uplinks too.
+        # All the leaves of a NIC are cabled alike, so even part-filled leaves count as full.
         ports = clos.leaves.groups * clos.leaves.reach * self.leaves_per_nic
-        return Clos(ports, *options, needs_spines=True)
+        return replace(clos, endpoints=ports, needs_spines=True)
 
     @property
     def headroom(self) -> int:
@@ -91,14 +110,15 @@ class Design:
         return self.clos.capacity_below // self.ports_per_domain(1) * self.domain.size
 
     @property
-    def thinnest(self) -> tuple[int, float, float]:
-        """The tier whose uplinks are thinnest, their oversubscription, and the domains under it."""
+    def thinnest(self) -> ThinnestTier:
+        """The most oversubscribed tier. Of several that are equal, it is the lowest."""
         clos = self.clos
         ratios = [round(clos.thinning(level), 9) for level in range(len(clos.tiers) - 1)] or [1.0]
         level = ratios.index(max(ratios))
         reach = clos.tiers[level].reach if level else clos.leaves.reach
-        return level, ratios[level], reach / self.ports_per_domain(level)
+        return ThinnestTier(level, ratios[level], reach / self.ports_per_domain(level))
 
 
-def by_tier(figures: T | tuple[T, ...]) -> tuple[T, ...]:
-    return figures if isinstance(figures, tuple) else (figures,)
+def by_tier(values: T | tuple[T, ...]) -> tuple[T, ...]:
+    """Wraps a single value in a tuple, and returns a tuple unchanged."""
+    return values if isinstance(values, tuple) else (values,)

@@ -1,4 +1,4 @@
-"""The part of a fabric that comes with its domains, whatever network joins them."""
+"""The GPUs, NICs and inside links of the domains, which are the same under any network."""
 
 from typing import Any
 
@@ -6,11 +6,13 @@ import numpy as np
 
 from railsim._base.checks import whole_number
 from railsim._base.columns import Ints, ints
+from railsim._base.divisors import ceil_div
 from railsim._base.errors import InputError
 from railsim.hardware.catalogue import MAX_GPUS, Domain
 
 
 def whole_domains(name: str, gpus: object, domain: Domain) -> int:
+    """Checks for a number of GPUs that fills whole domains."""
     count = whole_number(name, gpus, most=MAX_GPUS)
     if count % domain.size:
         below = count - count % domain.size
@@ -23,11 +25,11 @@ def whole_domains(name: str, gpus: object, domain: Domain) -> int:
 
 
 def gpu_columns(domain: Domain, gpus: int, rails: int | None = None) -> dict[str, Any]:
-    """The columns of a `Fabric` that say where each GPU stands."""
+    """Returns the per-GPU columns of a `Fabric`, except `pxn`."""
     domain_of, place = np.divmod(np.arange(gpus), domain.size)
     return {
         "domain_of": domain_of,
-        "host_of": domain_of * -(-domain.size // domain.host_size) + place // domain.host_size,
+        "host_of": domain_of * ceil_div(domain.size, domain.host_size) + place // domain.host_size,
         "partition_of": np.zeros(gpus, np.int64),
         "gateway": gateways(domain, gpus, domain.nics),
         "gpu_speed": np.ones(gpus),
@@ -36,24 +38,28 @@ def gpu_columns(domain: Domain, gpus: int, rails: int | None = None) -> dict[str
 
 
 def gateways(domain: Domain, gpus: int, nics: int) -> Ints:
-    """The GPU whose NIC each GPU uses, where `nics` of each domain's are there to use."""
-    usable = nic_owners(domain)[-(-np.arange(nics) * domain.nics // nics)]
+    """Returns the GPU whose NIC each GPU uses, if `nics` evenly spaced NICs of a domain serve."""
+    usable = nic_owners(domain)[ceil_div(np.arange(nics) * domain.nics, nics)]
     return nearest_nics(usable, domain.size, gpus)
 
 
 def nearest_nics(owners: Ints, size: int, gpus: int) -> Ints:
-    """For each GPU, the last of its domain up to it that is at one of these places."""
+    """Returns the GPU whose NIC each GPU uses. `owners` lists the places in a domain with a NIC.
+
+    A GPU uses the nearest NIC at or before its place, or the domain's first NIC if there is none.
+    """
     place = np.arange(gpus) % size
     before = np.maximum(np.searchsorted(owners, place, side="right") - 1, 0)
     return ints(np.arange(gpus) - place + owners[before])
 
 
 def nic_owners(domain: Domain) -> Ints:
-    """The rail of each NIC: the first of the GPUs that share it."""
-    return -(-np.arange(domain.nics) * domain.size // domain.nics)
+    """Returns the place in the domain of each NIC, which is the first GPU that shares it."""
+    return ceil_div(np.arange(domain.nics) * domain.size, domain.nics)
 
 
 def domain_cables(domain: Domain, gpus: int, first_switch: int) -> tuple[Ints, Ints]:
+    """Returns the two ends of each cable inside the domains, to a switch or across a mesh."""
     if not domain.meshed:
         return np.arange(gpus), first_switch + np.arange(gpus) // domain.size
     low, high = np.triu_indices(domain.size, k=1)
@@ -62,8 +68,10 @@ def domain_cables(domain: Domain, gpus: int, first_switch: int) -> tuple[Ints, I
 
 
 def domain_link_bandwidth(domain: Domain) -> float:
+    """Returns the bandwidth of one link. A mesh splits a GPU's bandwidth among its peers."""
     return domain.hb_bandwidth / (max(domain.size - 1, 1) if domain.meshed else 1)
 
 
 def count_domain_links(domain: Domain, gpus: int) -> int:
+    """Returns an upper bound on the number of directed links inside the domains."""
     return gpus * (domain.size if domain.meshed else 2)

@@ -13,8 +13,9 @@ from railsim.fabric.cluster import Cluster
 from railsim.fabric.graph import Fabric, Zone
 from railsim.fabric.partition import Partition
 from railsim.fabric.topologies.domains import gpu_columns
-from railsim.fabric.topologies.link_tables import Nodes
+from railsim.fabric.topologies.link_tables import NumberedNodes
 
+# The kind of a link, indexed by how many of its two ends are switches.
 _KINDS = ("gpu-gpu", "gpu-switch", "switch-switch")
 
 
@@ -31,16 +32,19 @@ def graph_cluster(
     like: str | hardware.Domain,
     notes: tuple[str, ...] = (),
 ) -> Cluster:
-    """The whole graph is one domain. Its GPUs are those of `like`."""
+    """Makes a cluster in which the whole graph is one domain, with the GPU model of `like`."""
     table = pl.DataFrame(edges, schema=Edge._fields, orient="row")
-    nodes = Nodes.of(table)
-    src, dst, n_gpus = nodes.src, nodes.dst, nodes.n_gpus
+    nodes = NumberedNodes.of(table)
+    src = nodes.src
+    dst = nodes.dst
+    n_gpus = nodes.n_gpus
     if (missing := np.setdiff1d(np.arange(n_gpus), np.append(src, dst))).size:
         raise InputError(
             f"There is a gpu{n_gpus - 1}, but no link of gpu{missing[0]}. "
             "Number the GPUs from 0, with no gaps."
         )
-    bandwidth, latency = (table[column].cast(pl.Float64).to_numpy() for column in Edge._fields[2:])
+    bandwidth = table["bandwidth"].cast(pl.Float64).to_numpy()
+    latency = table["latency"].cast(pl.Float64).to_numpy()
     ports = np.maximum(*(np.bincount(ends, minlength=nodes.n_nodes) for ends in (src, dst)))
     domain = hardware.domain(
         like,

@@ -1,4 +1,4 @@
-"""Finds the domains of a plain graph that is servers and a network between them."""
+"""Recognizes the servers in a plain graph, and makes each server a domain."""
 
 from dataclasses import replace
 
@@ -9,24 +9,32 @@ from railsim._base.columns import Bools, sum_by_bin
 from railsim.fabric.cluster import Cluster
 from railsim.fabric.graph import Fabric
 from railsim.fabric.partition import Graph
-from railsim.fabric.topologies.tiers import islands_by_rail, with_tiers
+from railsim.fabric.topologies.tiers import components_by_rail, with_tiers
 
 _MAX_SPEEDS = 16
 
 
 def find_servers(graph: Cluster, *, switch_reduces: bool = False) -> Cluster:
-    """The graph with the domains that its fastest links make, if it has such."""
+    """Makes domains of the servers that the fastest links form, if the graph has any."""
     size = server_size(graph.fabric)
     return as_servers(graph, size, switch_reduces=switch_reduces) if size else graph
 
 
 def server_size(fabric: Fabric) -> int | None:
-    """The size of the equal runs of GPUs that faster links join and only slower ones leave."""
+    """Returns the number of GPUs in each of a graph's servers, or None if it has no servers.
+
+    Servers are equally long runs of consecutive GPUs. Fast links join the GPUs of a server, and
+    only slower links leave it.
+    """
     gpu = np.arange(fabric.n_gpus)
-    for speed in np.unique(fabric.nominal)[:0:-1][:_MAX_SPEEDS]:
-        first = fabric.router.components(fabric.nominal >= speed)[gpu]
-        size = int((first == 0).sum())
-        if 1 < size < len(gpu) and not len(gpu) % size and (first == gpu - gpu % size).all():
+    # The slowest speed is left out, because some links must be slower than a server's.
+    fastest_first = np.unique(fabric.nominal)[1:][::-1]
+    for speed in fastest_first[:_MAX_SPEEDS]:
+        # A component is labelled by its lowest node.
+        component = fabric.router.components(fabric.nominal >= speed)[gpu]
+        size = int((component == 0).sum())
+        divides_gpus = 1 < size < len(gpu) and len(gpu) % size == 0
+        if divides_gpus and (component == gpu - gpu % size).all():
             return size if _joins_each(fabric, within_servers(fabric, size), size) else None
     return None
 
@@ -34,28 +42,33 @@ def server_size(fabric: Fabric) -> int | None:
 def as_servers(
     graph: Cluster, size: int, *, switch_reduces: bool = False, any_clos: bool = False
 ) -> Cluster:
-    """The graph as domains of `size` GPUs, joined by the links that reach beyond one.
+    """Splits a plain graph into domains of `size` GPUs, and a network of the remaining links.
 
-    Algorithms and training plans can then tell near GPUs from far ones. A graph stays as it is
-    unless every GPU has a link to its like in all other domains, or with `any_clos` is in a Clos.
+    Algorithms and training plans can then tell near GPUs from far GPUs. The graph is returned
+    unchanged unless all its links are two-way and the network joins GPU i of every domain, for each
+    i. With `any_clos`, any network that is a Clos is accepted too.
     """
     fabric = graph.fabric
-    gpus, gpu = fabric.n_gpus, np.arange(fabric.n_gpus)
+    gpus = fabric.n_gpus
     if gpus % size or gpus == size:
         return graph
     inside = within_servers(fabric, size)
     outward, inward = (
-        sum_by_bin(fabric.src, fabric.nominal * on, gpus)[:gpus] for on in (~inside, inside)
+        sum_by_bin(fabric.src, fabric.nominal * is_counted, gpus)[:gpus]
+        for is_counted in (~inside, inside)
     )
     if not (outward.all() and _joins_each(fabric, inside, size)):
         return graph
-    places = {"domain_of": gpu // size, "host_of": gpu // size, "rails": np.full(gpus, size)}
-    servers = with_tiers(replace(fabric, **places), ~inside, any_clos=any_clos)  # type: ignore[arg-type]
-    islands = islands_by_rail(servers, size)
+    server_of = np.arange(gpus) // size
+    servers = replace(fabric, domain_of=server_of, host_of=server_of, rails=np.full(gpus, size))
+    servers = with_tiers(servers, ~inside, any_clos=any_clos)
+    components = components_by_rail(servers, size)
     is_two_way = (fabric.reverse != np.arange(len(inside))).all()
-    if not ((any_clos and servers.is_clos) or (is_two_way and (islands == islands[0]).all())):
+    rails_are_joined = is_two_way and (components == components[0]).all()
+    if not (rails_are_joined or (any_clos and servers.is_clos)):
         return graph
-    ports = fabric.dst[inside & (fabric.src < gpus)]
+    peers_inside = fabric.dst[inside & (fabric.src < gpus)]
+    is_switched = len(peers_inside) == gpus and bool((peers_inside >= gpus).all())
     domain = hardware.domain(
         graph.domain,
         size=size,
@@ -63,21 +76,29 @@ def as_servers(
         nics=size,
         hb_bandwidth=inward.min() or outward.min(),
         nic_bandwidth=outward.min(),
-        switch_reduces=switch_reduces and len(ports) == gpus and bool((ports >= gpus).all()),
+        switch_reduces=switch_reduces and is_switched,
     )
-    partition = replace(graph.partitions[0], domain=domain, graph=Graph(not np.ptp(islands)))
+    partition = replace(
+        graph.partitions[0], domain=domain, graph=Graph(rails_meet=not np.ptp(components))
+    )
     return replace(graph, fabric=servers, partitions=(partition,))
 
 
 def within_servers(fabric: Fabric, size: int) -> Bools:
-    """The links between a server's GPUs, and those of the switches that see only its GPUs."""
-    server = np.where(fabric.dst < fabric.n_gpus, fabric.dst // size, -1)
-    least, most = np.full(fabric.n_nodes, fabric.n_gpus), np.full(fabric.n_nodes, -1)
-    np.minimum.at(least, fabric.src, server)
-    np.maximum.at(most, fabric.src, server)
-    home = np.where(least == most, least, -1)
-    home[: fabric.n_gpus] = np.arange(fabric.n_gpus) // size
-    return np.asarray((home[fabric.src] == home[fabric.dst]) & (home[fabric.src] >= 0))
+    """Marks the links inside servers of `size` GPUs.
+
+    A switch is inside a server if all its links lead to GPUs of that server.
+    """
+    server_at_dst = np.where(fabric.dst < fabric.n_gpus, fabric.dst // size, -1)
+    least = np.full(fabric.n_nodes, fabric.n_gpus)
+    most = np.full(fabric.n_nodes, -1)
+    np.minimum.at(least, fabric.src, server_at_dst)
+    np.maximum.at(most, fabric.src, server_at_dst)
+    server_of = np.where(least == most, least, -1)
+    server_of[: fabric.n_gpus] = np.arange(fabric.n_gpus) // size
+    return np.asarray(
+        (server_of[fabric.src] == server_of[fabric.dst]) & (server_of[fabric.src] >= 0)
+    )
 
 
 def _joins_each(fabric: Fabric, inside: Bools, size: int) -> bool:
