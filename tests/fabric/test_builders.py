@@ -131,3 +131,10 @@ def test_the_clos_builders_describe_their_options_alike():
         return text.replace(builder.__name__.replace("_", "-"), "NAME")
 
     assert options(rs.rail_only) == options(rs.rail_optimized) == options(rs.fat_tree)
+
+
+@pytest.mark.parametrize("builder", [rs.rail_only, rs.rail_optimized, rs.fat_tree])
+def test_a_single_switch_needs_no_room_for_uplinks(builder):
+    cluster = builder("dgx-h100", gpus=16, radix=16, pod=(128,))
+    assert "1 of radix 16" in repr(cluster)
+    assert cluster.links.equals(builder("dgx-h100", gpus=16, radix=16).links)

@@ -83,6 +83,15 @@ class Clos:
         endpoints_as_tier = Tier(groups=self.endpoints, width=1, reach=1, uplinks=1)
         return self._tier_over(endpoints_as_tier, 0)
 
+    @property
+    def leaf_reach(self) -> int:
+        """The endpoints under a full leaf, leaving ports for uplinks wherever that is possible."""
+        try:
+            return self.leaves.reach
+        except DoesNotFitError:
+            # A network of one switch needs no uplinks, so it is valid even without room for any.
+            return self.tiers[0].reach
+
     @cached_property
     def tiers(self) -> list[Tier]:
         """The tiers from the leaves up. Tiers are added until one group joins all below it."""

@@ -115,7 +115,7 @@ class Design:
         clos = self.clos
         ratios = [round(clos.thinning(level), 9) for level in range(len(clos.tiers) - 1)] or [1.0]
         level = ratios.index(max(ratios))
-        reach = clos.tiers[level].reach if level else clos.leaves.reach
+        reach = clos.tiers[level].reach if level else clos.leaf_reach
         return ThinnestTier(level, ratios[level], reach / self.ports_per_domain(level))
 
 

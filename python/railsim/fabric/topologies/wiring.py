@@ -125,7 +125,7 @@ def _endpoints(design: Design, domain: Ints, nic: Ints) -> Ints:
     # A rail-optimized network is cabled in stripes. A stripe is as many domains as fill one leaf
     # for each rail. The last stripe of a pod may be shorter, and then its rails share leaves.
     # The sizes below all count the NICs of one rail.
-    leaf_size = design.clos.leaves.reach
+    leaf_size = design.clos.leaf_reach
     rail_size = design.n_domains * per_domain
     pod_gpus = design.pods[1] if len(design.pods) > 1 else None
     pod_size = (pod_gpus or design.gpus) // design.domain.size * per_domain
