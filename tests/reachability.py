@@ -7,16 +7,23 @@ from railsim.fabric import Zone
 
 
 def route_exists(cluster, src, dst, ranks, *, one_border_nic=False):
-    """Inside a domain, over the network, and inside again; or that twice, via a third domain."""
+    """Whether `src` can reach `dst`, where `ranks` are the GPUs of their job.
+
+    A route goes inside the sender's domain, over the network, and inside the receiver's domain.
+    Under `relay="domain"` it may also do that twice, through a third domain.
+    """
     fabric = cluster.fabric.with_one_border_nic if one_border_nic else cluster.fabric
-    domain, tier, rail = fabric.domain_of, fabric.tier, fabric.rail_of
+    domain = fabric.domain_of
+    tier = fabric.tier
+    rail = fabric.rail_of
     has_framework = cluster.relay == "nccl" and fabric.is_damaged
     steps = defaultdict(list)
     for link in (fabric.bandwidth > 0).nonzero()[0]:
         steps[fabric.zone[link], fabric.src[link]].append(fabric.dst[link])
 
     def reached(starts, zones, may_take):
-        found, frontier = set(starts), list(starts)
+        found = set(starts)
+        frontier = list(starts)
         while frontier:
             here = frontier.pop()
             new = {to for zone in zones for to in steps[zone, here] if may_take(here, to)} - found
@@ -47,8 +54,8 @@ def route_exists(cluster, src, dst, ranks, *, one_border_nic=False):
         }
         return relay == gpu or by_rule[cluster.relay]
 
-    def joins(one, other):
-        crosses = fabric.partition_of[one] != fabric.partition_of[other]
+    def joins(sender, receiver):
+        crosses = fabric.partition_of[sender] != fabric.partition_of[receiver]
         gateway = fabric.border_gateway if crosses else fabric.gateway
         zones = (Zone.NETWORK, Zone.BORDER) if crosses else (Zone.NETWORK,)
         exits, entries = (
@@ -57,19 +64,19 @@ def route_exists(cluster, src, dst, ranks, *, one_border_nic=False):
                 for nic in {*gateway[domain == domain[gpu]]}
                 if nic == gateway[gpu] or may_relay(gpu, nic) or (has_framework and nic in ranks)
             ]
-            for gpu in (one, other)
+            for gpu in (sender, receiver)
         )
-        partition = cluster.partitions[fabric.partition_of[one]]
+        partition = cluster.partitions[fabric.partition_of[sender]]
         if cluster.relay == "nccl" and not crosses and not partition.rails_meet:
-            # NCCL needs a relay on the receiver's rail, unless that one's NIC is dead.
-            wanted = one - rail[one] + rail[gateway[other]]
-            by_library = wanted == gateway[one] or may_relay(one, wanted)
+            # NCCL needs a relay on the receiver's rail, unless that relay's NIC is dead.
+            wanted = sender - rail[sender] + rail[gateway[receiver]]
+            by_library = wanted == gateway[sender] or may_relay(sender, wanted)
             if not by_library and steps[Zone.NETWORK, wanted]:
                 return False
         return any(
-            entry in network(nic, zones) and other in inside(entry, other)
+            entry in network(nic, zones) and receiver in inside(entry, receiver)
             for nic in exits
-            if nic in inside(one, one)
+            if nic in inside(sender, sender)
             for entry in entries
         )
 
@@ -83,7 +90,7 @@ def route_exists(cluster, src, dst, ranks, *, one_border_nic=False):
     return (
         dst in inside(src, src)
         or joins(src, dst)
-        or any(joins(src, g) and joins(g, dst) for g in thirds)
+        or any(joins(src, third) and joins(third, dst) for third in thirds)
     )
 
 

@@ -127,8 +127,9 @@ def test_extra_uplinks_leave_every_other_link_in_its_row():
 
 def test_the_clos_builders_describe_their_options_alike():
     def options(builder):
+        default_name = builder("dgx-h100", gpus=8).name
         text = builder.__doc__.split("Args:")[1].split("Example:")[0]
-        return text.replace(builder.__name__.replace("_", "-"), "NAME")
+        return text.replace(f'"{default_name}"', "NAME")
 
     assert options(rs.rail_only) == options(rs.rail_optimized) == options(rs.fat_tree)
 
