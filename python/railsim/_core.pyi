@@ -1,3 +1,5 @@
+"""The Rust extension. `rust/py/src` has the bindings, and names the Python class of each `object`."""
+
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
@@ -28,16 +30,23 @@ __all__ = [
 
 MAX_FLOWS: int
 
-class NoRoute(Exception): ...
-class TooLarge(Exception): ...
+class NoRoute(Exception):
+    """Two nodes are cut off from each other. The arguments are the sender and the receiver."""
+
+class TooLarge(Exception):
+    """The traffic is too large to route. The argument is its number of flows, or 0 if unknown."""
 
 @final
 class Crowd:
+    """The many flows that one transfer stands for. They stay on the Rust side."""
+
     @property
     def flows(self) -> int: ...
 
 @final
 class Router:
+    """Routes and folds traffic on one fabric."""
+
     def __new__(cls, fabric: object) -> Router: ...
     def lower(self, patterns: Sequence[object], options: object) -> dict[str, Any]: ...
     def shapes(self, groups: Ints) -> Ints: ...

@@ -1,9 +1,16 @@
-//! What loops over links, flows and chunks. This crate knows no Python.
+//! The core of railsim: all the code that loops over links, flows, chunks or requests.
+//!
+//! The main path runs from [`traffic`] patterns, through [`routing`] and [`lower`], to the
+//! transfers that the [`engine`] plays. This crate does not depend on Python.
 
 pub mod bounds;
 mod colour;
+pub mod direction;
 pub mod engine;
+#[cfg(test)]
+mod examples;
 pub mod fabric;
+mod float_key;
 mod fold;
 pub mod graph;
 mod loads;

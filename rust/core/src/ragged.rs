@@ -1,4 +1,4 @@
-//! Lists of lists in two flat columns.
+//! Lists of lists, stored in two flat columns (compressed sparse rows).
 
 use std::ops::{Index, Range};
 
@@ -23,7 +23,7 @@ impl<T> Default for Ragged<T> {
 }
 
 impl<T> Ragged<T> {
-    /// `None` unless the offsets climb from zero to the number of values.
+    /// Returns `None` unless the offsets ascend from zero to the number of values.
     pub fn new(values: Vec<T>, offsets: Vec<u32>) -> Option<Self> {
         let spans_values = offsets.first() == Some(&0)
             && offsets.last().is_some_and(|&end| end as usize == values.len());
@@ -43,7 +43,7 @@ impl<T> Ragged<T> {
         self.len() == 0
     }
 
-    /// Where a row lies in `values`, and in any column parallel to it.
+    /// Returns the range of a row in `values`, and in any column that is parallel to `values`.
     pub fn span(&self, row: usize) -> Range<usize> {
         self.offsets[row] as usize..self.offsets[row + 1] as usize
     }

@@ -1,7 +1,7 @@
 //! The threads that all parallel work shares: one for each core, or `RAYON_NUM_THREADS`.
 //!
-//! Callers cut their work by its size alone, and add up its results in order. So no result depends
-//! on how many threads there are.
+//! Callers divide their work by its size alone, and add up the results in order. So no result
+//! depends on the number of threads.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -13,25 +13,29 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::traffic::KeepGoing;
 
-const TIME_BETWEEN_QUESTIONS: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub fn count() -> usize {
     pool().current_num_threads()
 }
 
-/// A forked process inherits no threads, so each process makes a pool of its own.
+/// Returns this process's pool. A forked process inherits no threads, so it creates a new pool.
 fn pool() -> &'static ThreadPool {
-    static POOL: Mutex<Option<(u32, &ThreadPool)>> = Mutex::new(None);
-    let mut known = POOL.lock().unwrap_or_else(PoisonError::into_inner);
-    known.take_if(|(process, _)| *process != std::process::id());
-    let new = || {
+    struct ProcessPool {
+        process: u32,
+        pool: &'static ThreadPool,
+    }
+    static POOL: Mutex<Option<ProcessPool>> = Mutex::new(None);
+    let mut current = POOL.lock().unwrap_or_else(PoisonError::into_inner);
+    current.take_if(|current| current.process != std::process::id());
+    let create = || {
         let pool = ThreadPoolBuilder::new().build().expect("a process can start threads");
-        (std::process::id(), &*Box::leak(Box::new(pool)))
+        ProcessPool { process: std::process::id(), pool: Box::leak(Box::new(pool)) }
     };
-    known.get_or_insert_with(new).1
+    current.get_or_insert_with(create).pool
 }
 
-/// Does short work on each item, and gives the results in order.
+/// Does a short piece of work on each item in parallel, and returns the results in order.
 pub fn map<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
     if items.len() < 2 || count() == 1 {
         return items.into_iter().map(work).collect();
@@ -39,7 +43,8 @@ pub fn map<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec
     pool().install(|| items.into_par_iter().with_max_len(1).map(&work).collect())
 }
 
-/// As `map`, for long work. Only the calling thread asks `keep_going`, and it tells the others.
+/// Like `map`, for work that is long enough to need interrupting. Only the calling thread polls
+/// `keep_going`, and it passes the answer on to the workers.
 pub fn map_while<T: Send, R: Send>(
     items: Vec<T>,
     keep_going: KeepGoing,
@@ -48,15 +53,19 @@ pub fn map_while<T: Send, R: Send>(
     if items.len() < 2 || count() == 1 {
         return items.into_iter().map(|item| work(item, keep_going)).collect();
     }
-    let (has_stopped, mut results) = (AtomicBool::new(false), Vec::new());
+    let has_stopped = AtomicBool::new(false);
+    let mut results = Vec::new();
+    // Nothing is ever sent. The channel closes when the work is done, which ends the wait below.
     let (is_working, done) = channel::<()>();
     pool().in_place_scope(|scope| {
         scope.spawn(|_| {
             results = map(items, |item| work(item, &mut || !has_stopped.load(Ordering::Relaxed)));
             drop(is_working);
         });
-        while done.recv_timeout(TIME_BETWEEN_QUESTIONS) == Err(RecvTimeoutError::Timeout) {
-            has_stopped.fetch_or(!keep_going(), Ordering::Relaxed);
+        while done.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            if !keep_going() {
+                has_stopped.store(true, Ordering::Relaxed);
+            }
         }
     });
     results

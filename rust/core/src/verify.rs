@@ -1,4 +1,5 @@
-//! Replays a schedule chunk by chunk. It counts contributions, so one added twice shows.
+//! Verifies a schedule by replaying it chunk by chunk. The replay counts each rank's contribution
+//! to each chunk, so it also notices a contribution that is added twice.
 
 use std::ops::Range;
 
@@ -7,22 +8,29 @@ use thiserror::Error;
 
 use crate::colour::mix;
 
-/// The chunks of a rectangle of the data.
+/// A rectangle of the data, which is a grid of chunks.
 #[derive(Clone, Debug)]
-pub struct Region(pub Range<u32>, pub Range<u32>);
+pub struct Region {
+    pub rows: Range<u32>,
+    pub columns: Range<u32>,
+}
 
+/// The row and the column of a chunk.
 pub type Chunk = (u32, u32);
 
+/// What a send does with the data that it carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
+    /// The data replaces what the receiver holds.
     Copy,
+    /// The data is added to what the receiver holds.
     Add,
     /// A copy after which the sender no longer holds the chunk.
     Move,
 }
 
 #[derive(Clone, Debug)]
-pub struct Send {
+pub struct ChunkSend {
     /// A send reads what its sender held before its step.
     pub step: u32,
     pub src: u32,
@@ -31,14 +39,22 @@ pub struct Send {
     pub effect: Effect,
 }
 
-/// Who holds what before, and who must hold the sum of all contributions to what after.
+/// A region of the data on one rank.
+pub struct Holding {
+    pub rank: u32,
+    pub region: Region,
+}
+
+/// What a collective must achieve.
 pub struct Goal {
-    pub before: Vec<(u32, Region)>,
-    pub after: Vec<(u32, Region)>,
+    /// What each rank contributes at the start.
+    pub before: Vec<Holding>,
+    /// Where each rank must hold the sum of all contributions at the end.
+    pub after: Vec<Holding>,
 }
 
 #[derive(Debug, Error, PartialEq)]
-pub enum Flaw {
+pub enum ScheduleFlaw {
     #[error("step {step}: rank {src} sends chunk {chunk:?} to rank {dst} before it holds it")]
     TooEarly { step: u32, src: u32, dst: u32, chunk: Chunk },
     #[error("step {step}: rank {dst} gets chunk {chunk:?} twice, the second time from rank {src}")]
@@ -49,7 +65,7 @@ pub enum Flaw {
     Doubled { rank: u32, chunk: Chunk },
 }
 
-/// A multiset of contributors: how many, and the sum of their hashes.
+/// A multiset of contributing ranks, kept as their count and the sum of their hashes.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Contributors {
     count: u64,
@@ -65,33 +81,41 @@ impl Contributors {
 
 impl Region {
     fn chunks(&self) -> impl Iterator<Item = Chunk> {
-        self.0.clone().flat_map(|u| self.1.clone().map(move |v| (u, v)))
+        self.rows.clone().flat_map(|row| self.columns.clone().map(move |column| (row, column)))
     }
 }
 
-/// `sends` are in order of their steps. With `frugal`, a copy that changes nothing is a flaw too.
-pub fn verify(goal: &Goal, sends: &[Send], frugal: bool) -> Result<(), Flaw> {
+/// Checks that the sends reach the goal. They must be in order of their steps.
+///
+/// With `forbids_repeats`, a copy that changes nothing is also a flaw.
+pub fn verify(goal: &Goal, sends: &[ChunkSend], forbids_repeats: bool) -> Result<(), ScheduleFlaw> {
     let mut held = FxHashMap::<(u32, Chunk), Contributors>::default();
     let mut complete = FxHashMap::<Chunk, Contributors>::default();
-    for (rank, region) in &goal.before {
-        let own = Contributors { count: 1, hash: mix(0, (*rank).into()) };
+    for Holding { rank, region } in &goal.before {
+        let contribution = Contributors { count: 1, hash: mix(0, (*rank).into()) };
         for chunk in region.chunks() {
-            held.insert((*rank, chunk), own);
-            complete.entry(chunk).or_default().add(own);
+            held.insert((*rank, chunk), contribution);
+            complete.entry(chunk).or_default().add(contribution);
         }
     }
-    for together in sends.chunk_by(|a, b| a.step == b.step) {
-        play_step(together, &mut held, frugal)?;
+    for step_sends in sends.chunk_by(|a, b| a.step == b.step) {
+        play_step(step_sends, &mut held, forbids_repeats)?;
     }
-    for &(rank, ref region) in &goal.after {
+    for &Holding { rank, ref region } in &goal.after {
         for chunk in region.chunks() {
-            let has = held.get(&(rank, chunk)).copied().unwrap_or_default();
-            let wants = complete.get(&chunk).copied().unwrap_or(Contributors { count: 1, hash: 0 });
-            if has.count < wants.count {
-                return Err(Flaw::Missing { rank, chunk, held: has.count, needed: wants.count });
+            let actual = held.get(&(rank, chunk)).copied().unwrap_or_default();
+            let expected =
+                complete.get(&chunk).copied().unwrap_or(Contributors { count: 1, hash: 0 });
+            if actual.count < expected.count {
+                return Err(ScheduleFlaw::Missing {
+                    rank,
+                    chunk,
+                    held: actual.count,
+                    needed: expected.count,
+                });
             }
-            if has != wants {
-                return Err(Flaw::Doubled { rank, chunk });
+            if actual != expected {
+                return Err(ScheduleFlaw::Doubled { rank, chunk });
             }
         }
     }
@@ -99,25 +123,28 @@ pub fn verify(goal: &Goal, sends: &[Send], frugal: bool) -> Result<(), Flaw> {
 }
 
 fn play_step(
-    sends: &[Send],
+    sends: &[ChunkSend],
     held: &mut FxHashMap<(u32, Chunk), Contributors>,
-    frugal: bool,
-) -> Result<(), Flaw> {
+    forbids_repeats: bool,
+) -> Result<(), ScheduleFlaw> {
     let mut in_flight = Vec::new();
-    for send @ &Send { step, src, dst, .. } in sends {
+    for send @ &ChunkSend { step, src, dst, .. } in sends {
         for chunk in send.region.chunks() {
-            let data = held.get(&(src, chunk)).ok_or(Flaw::TooEarly { step, src, dst, chunk })?;
+            let data =
+                held.get(&(src, chunk)).ok_or(ScheduleFlaw::TooEarly { step, src, dst, chunk })?;
             in_flight.push((send, chunk, *data));
         }
     }
-    for &(send, chunk, _) in in_flight.iter().filter(|sent| sent.0.effect == Effect::Move) {
+    for &(send, chunk, _) in in_flight.iter().filter(|(send, ..)| send.effect == Effect::Move) {
         held.remove(&(send.src, chunk));
     }
-    for (&Send { step, src, dst, effect, .. }, chunk, data) in in_flight {
+    for (&ChunkSend { step, src, dst, effect, .. }, chunk, data) in in_flight {
         let buffer = held.entry((dst, chunk)).or_default();
         match effect {
             Effect::Add => buffer.add(data),
-            _ if frugal && *buffer == data => return Err(Flaw::Repeated { step, src, dst, chunk }),
+            _ if forbids_repeats && *buffer == data => {
+                return Err(ScheduleFlaw::Repeated { step, src, dst, chunk });
+            }
             _ => *buffer = data,
         }
     }

@@ -1,4 +1,4 @@
-//! The flow engine. Runs leave the GIL to other threads, and listen for Ctrl-C.
+//! Bindings of the flow engine. A run releases the GIL to other threads, and listens for Ctrl-C.
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
@@ -15,28 +15,31 @@ const TIME_BETWEEN_REPORTS: Duration = Duration::from_millis(100);
 
 type Floats<'py> = Bound<'py, PyArray1<f64>>;
 
-/// Flows that one transfer stands for. They are too many to cross into Python.
-#[pyclass(frozen, module = "railsim._core")]
-pub struct Crowd(pub Arc<engine::Crowd>);
+/// The many flows that one transfer stands for. They stay in Rust, because they are too many to
+/// convert.
+#[pyclass(frozen, name = "Crowd", module = "railsim._core")]
+pub struct PyCrowd(pub Arc<engine::Crowd>);
 
 #[pymethods]
-impl Crowd {
+impl PyCrowd {
+    /// The number of flows.
     #[getter]
     fn flows(&self) -> usize {
         self.0.count_flows()
     }
 }
 
-/// A `railsim.engine.transfers.Accuracy`.
+/// Reads a `railsim.engine.transfers.Accuracy`.
 fn read_accuracy(accuracy: &Bound<'_, PyAny>) -> PyResult<Accuracy> {
     Ok(Accuracy {
         tolerance: accuracy.getattr("tolerance")?.extract()?,
-        least_crowd: accuracy.getattr("least_crowd")?.extract()?,
+        min_crowd: accuracy.getattr("least_crowd")?.extract()?,
     })
 }
 
+/// Reads a `railsim.engine.transfers.Transfers`.
 fn read_transfers(transfers: &Bound<'_, PyAny>) -> PyResult<Transfers> {
-    let crowds: HashMap<u32, Py<Crowd>> = transfers.getattr("crowds")?.extract()?;
+    let crowds: HashMap<u32, Py<PyCrowd>> = transfers.getattr("crowds")?.extract()?;
     Ok(Transfers {
         capacity: column(transfers, "capacity")?,
         size: column(transfers, "size")?,
@@ -61,7 +64,8 @@ fn read_spraying(spraying: Bound<'_, PyAny>) -> PyResult<Spraying> {
 
 fn read_lossless(lossless: Bound<'_, PyAny>) -> PyResult<Lossless> {
     let streams = lossless.getattr("streams")?;
-    let (first, end) = (indices(&lossless, "first_stream")?, indices(&lossless, "end_stream")?);
+    let first = indices(&lossless, "first_stream")?;
+    let end = indices(&lossless, "end_stream")?;
     Ok(Lossless {
         buffer: lossless.getattr("buffer")?.extract()?,
         free_visits: lossless.getattr("free_visits")?.extract()?,
@@ -69,21 +73,28 @@ fn read_lossless(lossless: Bound<'_, PyAny>) -> PyResult<Lossless> {
         paths: ragged(&streams, "paths")?,
         weight: column(&streams, "weight")?,
         part: column(&streams, "part")?,
-        streams: first.into_iter().zip(end).map(|(a, b)| a as usize..b as usize).collect(),
+        streams: first
+            .into_iter()
+            .zip(end)
+            .map(|(first, end)| first as usize..end as usize)
+            .collect(),
         efficiency: column(&lossless, "efficiency")?,
         in_flight: column(&lossless, "in_flight")?,
     })
 }
 
-/// Calls `play` without the GIL, and `report` with the number of transfers done as it goes.
-fn watched<T: Send>(
+/// Calls `play` without the GIL. Meanwhile it calls `report` now and then with the number of
+/// transfers that are done.
+fn play_without_gil<T: Send>(
     transfers: &Bound<'_, PyAny>,
     report: &Py<PyAny>,
     play: impl FnOnce(&Transfers, Watcher) -> Result<T, EngineError> + Send,
 ) -> PyResult<T> {
-    let (py, transfers) = (transfers.py(), read_transfers(transfers)?);
+    let py = transfers.py();
+    let transfers = read_transfers(transfers)?;
     py.detach(|| {
-        let (mut reported, mut raised) = (Instant::now(), None);
+        let mut reported = Instant::now();
+        let mut raised = None;
         let outcome = play(&transfers, &mut |done| {
             if reported.elapsed() >= TIME_BETWEEN_REPORTS {
                 let call = |py: Python| py.check_signals().and_then(|()| report.call1(py, (done,)));
@@ -96,6 +107,8 @@ fn watched<T: Send>(
     })
 }
 
+/// Plays the transfers. Returns when each began, was sent and arrived, and the estimated error if
+/// the run took steps of time.
 #[pyfunction]
 fn engine_run<'py>(
     transfers: &Bound<'py, PyAny>,
@@ -103,15 +116,16 @@ fn engine_run<'py>(
     report: Py<PyAny>,
 ) -> PyResult<(Floats<'py>, Floats<'py>, Floats<'py>, Option<f64>)> {
     let accuracy = read_accuracy(accuracy)?;
-    let times = watched(transfers, &report, |transfers, watcher| {
+    let times = play_without_gil(transfers, &report, |transfers, watcher| {
         engine::run(transfers, accuracy, watcher)
     })?;
     let py = transfers.py();
     let [began, sent, arrived] =
-        [times.began, times.sent, times.arrived].map(|one| one.into_pyarray(py));
-    Ok((began, sent, arrived, times.doubt))
+        [times.began, times.sent, times.arrived].map(|column| column.into_pyarray(py));
+    Ok((began, sent, arrived, times.error_estimate))
 }
 
+/// Returns the bytes that each transfer has yet to send at the time `at`.
 #[pyfunction]
 fn engine_bytes_left<'py>(
     transfers: &Bound<'py, PyAny>,
@@ -120,12 +134,14 @@ fn engine_bytes_left<'py>(
     report: Py<PyAny>,
 ) -> PyResult<Floats<'py>> {
     let accuracy = read_accuracy(accuracy)?;
-    let left = watched(transfers, &report, |transfers, watcher| {
+    let left = play_without_gil(transfers, &report, |transfers, watcher| {
         engine::bytes_left(transfers, at, accuracy, watcher)
     })?;
     Ok(left.into_pyarray(transfers.py()))
 }
 
+/// Returns the bytes that each link has carried by each of the ascending `times`, with one row
+/// after another.
 #[pyfunction]
 fn engine_link_bytes_until<'py>(
     transfers: &Bound<'py, PyAny>,
@@ -134,14 +150,14 @@ fn engine_link_bytes_until<'py>(
     report: Py<PyAny>,
 ) -> PyResult<Floats<'py>> {
     let accuracy = read_accuracy(accuracy)?;
-    let rows = watched(transfers, &report, |transfers, watcher| {
+    let rows = play_without_gil(transfers, &report, |transfers, watcher| {
         engine::link_bytes_until(transfers, &times, accuracy, watcher)
     })?;
     Ok(rows.into_pyarray(transfers.py()))
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<Crowd>()?;
+    module.add_class::<PyCrowd>()?;
     module.add_function(wrap_pyfunction!(engine_run, module)?)?;
     module.add_function(wrap_pyfunction!(engine_bytes_left, module)?)?;
     module.add_function(wrap_pyfunction!(engine_link_bytes_until, module)?)

@@ -1,4 +1,5 @@
-//! Bindings that only convert: whole numpy columns in, whole numpy columns out.
+//! The Python extension `railsim._core`. The bindings only convert: whole numpy columns go in, and
+//! whole numpy columns come out.
 
 mod columns;
 mod engine;
@@ -11,11 +12,11 @@ mod verify;
 
 use pyo3::prelude::*;
 
-// Large fabrics spend a quarter of their time in page faults under the system's allocator.
+// Under the system's allocator, large fabrics spend a quarter of their time in page faults.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// How many threads parallel work may use.
+/// Returns how many threads parallel work may use.
 #[pyfunction]
 fn count_threads() -> usize {
     railsim_core::threads::count()

@@ -1,4 +1,4 @@
-//! The top-level `data/` and `notebooks/` folders, embedded.
+//! Embeds the top-level `data/` and `notebooks/` folders in the extension.
 
 use include_dir::{Dir, DirEntry, include_dir};
 use pyo3::prelude::*;
@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 static DATA: Dir = include_dir!("$CARGO_MANIFEST_DIR/../../data");
 static NOTEBOOKS: Dir = include_dir!("$CARGO_MANIFEST_DIR/../../notebooks");
 
-/// The name and content of every file directly in `data` or `notebooks`.
+/// Returns the name and the content of every file directly in `data` or in `notebooks`.
 #[pyfunction]
 fn embedded_files(folder: &str) -> Vec<(String, &'static [u8])> {
     let entries = if folder == "data" { DATA.entries() } else { NOTEBOOKS.entries() };

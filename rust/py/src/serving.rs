@@ -1,10 +1,10 @@
-//! The loop over requests, and the time of one step.
+//! Bindings of the loop over requests, and of the time of one step.
 
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray2};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use railsim_core::serving::{
-    Batch, Curve, Demands, Policy, Pool, ReplicaCosts, Requests, StepCosts, Usage, serve,
+    Batch, Curve, Policy, Pool, PoolUsage, ReplicaCosts, RequestDemands, Requests, StepCosts, serve,
 };
 
 use crate::columns::{InputError, column, indices};
@@ -12,18 +12,22 @@ use crate::signals::Signals;
 
 type Object<'py> = Bound<'py, PyAny>;
 
-/// A `railsim.serving.steps.Curves`: one curve for each row of its seconds.
+/// Reads a `railsim.serving.traffic.Curves`, which has one curve for each row of its seconds.
 fn read_curves(owner: &Object, name: &str) -> PyResult<Vec<Curve>> {
     let curves = owner.getattr(name)?;
     let counts: Vec<f64> = column(&curves, "counts")?;
     let seconds: PyReadonlyArray2<f64> = curves.getattr("seconds")?.extract()?;
     let rows = seconds.as_array();
-    let read: Option<_> =
+    let curves: Option<_> =
         rows.outer_iter().map(|row| Curve::new(counts.clone(), row.to_vec())).collect();
-    read.ok_or_else(|| InputError::new_err(format!("The counts of {name} do not rise.")))
+    curves.ok_or_else(|| {
+        InputError::new_err(format!(
+            "{name} needs at least two counts that rise, with a time for each."
+        ))
+    })
 }
 
-/// A `railsim.serving.steps.StepCosts`.
+/// Reads a `railsim.serving.steps.StepCosts`.
 fn read_costs(costs: &Object) -> PyResult<(StepCosts, Vec<ReplicaCosts>)> {
     let number = |name: &str| costs.getattr(name)?.extract::<f64>();
     let shared = StepCosts {
@@ -31,7 +35,7 @@ fn read_costs(costs: &Object) -> PyResult<(StepCosts, Vec<ReplicaCosts>)> {
         dense: read_curves(costs, "dense")?.remove(0),
         head: read_curves(costs, "head")?.remove(0),
         experts: read_curves(costs, "experts")?.remove(0),
-        is_paced_by_busiest: costs.getattr("is_paced_by_busiest")?.extract()?,
+        waits_for_busiest_worker: costs.getattr("is_paced_by_busiest")?.extract()?,
         host_decoding: number("host_decoding")?,
         host_prompt: number("host_prompt")?,
         host_request: number("host_request")?,
@@ -52,15 +56,16 @@ fn read_costs(costs: &Object) -> PyResult<(StepCosts, Vec<ReplicaCosts>)> {
     Ok((shared, replicas.collect()))
 }
 
-/// A `railsim.serving.playback.LoadedPool`.
+/// Reads a `railsim.serving.playback.LoadedPool`.
 fn read_pool(pool: &Object) -> PyResult<Pool> {
-    let (demands, policy) = (pool.getattr("demands")?, pool.getattr("policy")?);
+    let demands = pool.getattr("demands")?;
+    let policy = pool.getattr("policy")?;
     let bytes = |name: &str| -> PyResult<Vec<u64>> {
         Ok(column::<i64>(&demands, name)?.into_iter().map(i64::unsigned_abs).collect())
     };
     let (costs, replicas) = read_costs(&pool.getattr("costs")?)?;
     Ok(Pool {
-        demands: Demands {
+        demands: RequestDemands {
             prompt_tokens: indices(&demands, "prompt_tokens")?,
             prompt_attention: column(&demands, "prompt_attention")?,
             step_attention: column(&demands, "step_attention")?,
@@ -80,8 +85,10 @@ fn read_pool(pool: &Object) -> PyResult<Pool> {
     })
 }
 
-fn usage_of<'py>(py: Python<'py>, usage: &Usage) -> PyResult<Bound<'py, PyDict>> {
-    let (time, seconds, fields) = (&usage.time, PyDict::new(py), PyDict::new(py));
+fn usage_of<'py>(py: Python<'py>, usage: &PoolUsage) -> PyResult<Bound<'py, PyDict>> {
+    let time = &usage.time;
+    let seconds = PyDict::new(py);
+    let fields = PyDict::new(py);
     seconds.set_item("dense", time.dense)?;
     seconds.set_item("attention", time.attention)?;
     seconds.set_item("experts", time.experts)?;
@@ -93,7 +100,7 @@ fn usage_of<'py>(py: Python<'py>, usage: &Usage) -> PyResult<Bound<'py, PyDict>>
     Ok(fields)
 }
 
-/// The fields of a `railsim.serving.playback.Outcome`.
+/// Serves the requests, and returns the fields of a `railsim.serving.playback.Outcome`.
 #[pyfunction]
 fn serve_requests<'py>(
     requests: &Object<'py>,
@@ -107,22 +114,24 @@ fn serve_requests<'py>(
         steps: indices(requests, "steps")?,
         clients: requests.getattr("clients")?.extract()?,
     };
-    let (decode, prefill) = (read_pool(decode)?, prefill.map(read_pool).transpose()?);
+    let decode = read_pool(decode)?;
+    let prefill = prefill.map(read_pool).transpose()?;
     let mut signals = Signals::new();
     let outcome =
         py.detach(|| serve(&requests, &decode, prefill.as_ref(), || signals.keep_going()));
     signals.raised?;
-    let (outcome, fields) = (outcome.expect("only a signal stops the loop"), PyDict::new(py));
+    let outcome = outcome.expect("only a signal stops the loop");
+    let fields = PyDict::new(py);
     fields.set_item("arrival", outcome.arrival.into_pyarray(py))?;
     fields.set_item("first_token", outcome.first_token.into_pyarray(py))?;
     fields.set_item("finish", outcome.finish.into_pyarray(py))?;
     fields.set_item("replica", outcome.replica.into_pyarray(py))?;
-    let usage: PyResult<Vec<_>> = outcome.usage.iter().map(|one| usage_of(py, one)).collect();
+    let usage: PyResult<Vec<_>> = outcome.usage.iter().map(|usage| usage_of(py, usage)).collect();
     fields.set_item("usage", usage?)?;
     Ok(fields)
 }
 
-/// For each replica, the seconds of a step in which all its workers have the same batch.
+/// Returns, for each replica, the seconds of a step in which all its workers have the same batch.
 #[pyfunction]
 fn serving_step_seconds<'py>(
     costs: &Object<'py>,

@@ -1,13 +1,17 @@
-//! The tightest cut for data that every rank wants, by maximum flows.
+//! Finds the tightest cut for data that every rank wants, using maximum flows.
 //!
-//! All the data on one side of a cut must cross it if a rank is on the other. So no schedule beats
-//! max supply(S) / capacity(out of S) over the sets S that leave a rank out. That is at most T
-//! exactly if, with T × bandwidth on each link, all the supply can flow to each rank in turn. Where
-//! it cannot, the minimum cut is a tighter one, and T rises to its time (Dinkelbach's method).
+//! If a rank lies outside a set of nodes S, all the data that starts in S must leave S. So no
+//! schedule is faster than the maximum of supply(S) / capacity(out of S) over all such sets. That
+//! maximum is at most T exactly if all the supply can flow to each rank in turn, with T × bandwidth
+//! on each link. Where the supply cannot, the minimum cut is a tighter cut, and T rises to the time
+//! that this cut needs (Dinkelbach's method).
 
 use crate::graph::{MaxFlow, Network};
 
-/// The time that the tightest cut needs: infinite where a rank is cut off. `supply` is by node.
+/// Returns the time that the tightest cut needs, which is infinite if a rank is cut off.
+///
+/// `supply` gives the bytes that start at each node. In this ring of three nodes, the bytes of
+/// nodes 0 and 1 can reach node 2 only over the link of 1 byte per second, which takes 2 seconds:
 ///
 /// ```
 /// use railsim_core::bounds::cuts::tightest_cut;
@@ -22,16 +26,19 @@ pub fn tightest_cut(network: &Network, supply: &[f64], ranks: &[u32]) -> f64 {
     let mut time = 0.0;
     for &sink in ranks {
         loop {
-            let stuck = flow.stuck_side(supply, sink, time);
-            let held: f64 = supply.iter().zip(&stuck).filter(|side| *side.1).map(|s| s.0).sum();
-            let leaving = network.arcs.iter();
-            let capacity: f64 = leaving
+            let stuck = flow.source_side(supply, sink, time);
+            let supplies = supply.iter().zip(&stuck);
+            let stuck_bytes: f64 =
+                supplies.filter(|(_, is_stuck)| **is_stuck).map(|(bytes, _)| bytes).sum();
+            let capacity: f64 = network
+                .arcs
+                .iter()
                 .filter(|arc| stuck[arc.src as usize] && !stuck[arc.dst as usize])
                 .fold(0.0, |sum, arc| sum + network.bandwidth[arc.link as usize]);
-            if held <= time * capacity * (1.0 + 1e-12) {
+            if stuck_bytes <= time * capacity * (1.0 + 1e-12) {
                 break;
             }
-            time = held / capacity;
+            time = stuck_bytes / capacity;
             if time.is_infinite() {
                 return time;
             }

@@ -1,4 +1,4 @@
-//! What lower bounds need of a graph: its cuts and its quickest paths.
+//! The graph computations behind lower bounds: cuts, and the paths of least latency.
 
 pub mod cuts;
 pub mod lengths;
@@ -7,63 +7,89 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use crate::colour::Classes;
-use crate::fabric::{Fabric, NodeId, Zone};
+use crate::direction::Direction;
+use crate::fabric::{Fabric, Link, NodeId, Zone};
+use crate::float_key::FloatKey;
 use crate::graph::components;
 use crate::ragged::Ragged;
 use crate::routing::Router;
 
-/// A split of the nodes into sides: the side of each GPU, and what each side sends and receives.
-pub struct Cuts {
+/// A division of the nodes into sides, with a cut around each side.
+pub struct CutLevel {
+    /// By GPU: the side that it is on.
     pub side: Vec<u32>,
-    pub out: Vec<f64>,
-    pub into: Vec<f64>,
+    /// By side: the bandwidth of the links that leave it.
+    pub bandwidth_out: Vec<f64>,
+    /// By side: the bandwidth of the links that enter it.
+    pub bandwidth_in: Vec<f64>,
 }
 
-/// Starts from single nodes, and joins sides along the links of each level but the last in turn.
-pub fn nested_cuts(fabric: &Fabric, levels: &[u32]) -> Vec<Cuts> {
+/// A link between two different sides.
+struct CutLink {
+    src: u32,
+    dst: u32,
+    level: u32,
+    bandwidth: f64,
+}
+
+/// Returns ever coarser divisions of the fabric, one for each level.
+///
+/// `levels` gives the level of each link. In the first division each node is a side. Each later
+/// division merges the sides that the links of the previous level join.
+pub fn nested_cuts(fabric: &Fabric, levels: &[u32]) -> Vec<CutLevel> {
     let routed = fabric.links.iter().zip(levels).filter(|(link, _)| link.zone != Zone::Host);
-    let mut links: Vec<_> = routed.map(|(l, &level)| (l.src, l.dst, level, l.bandwidth)).collect();
+    let cut_link = |(link, &level): (&Link, &u32)| CutLink {
+        src: link.src,
+        dst: link.dst,
+        level,
+        bandwidth: link.bandwidth,
+    };
+    let mut links: Vec<CutLink> = routed.map(cut_link).collect();
     let mut side: Vec<u32> = (0..fabric.gpus.len() as u32).collect();
-    let (mut sides, mut all) = (fabric.tier.len(), Vec::new());
+    let mut sides = fabric.tier.len();
+    let mut divisions = Vec::new();
     for level in 0..=levels.iter().copied().max().unwrap_or(0) {
-        let (mut out, mut into) = (vec![0.0; sides], vec![0.0; sides]);
-        for &(src, dst, _, bandwidth) in &links {
-            out[src as usize] += bandwidth;
-            into[dst as usize] += bandwidth;
+        let mut bandwidth_out = vec![0.0; sides];
+        let mut bandwidth_in = vec![0.0; sides];
+        for link in &links {
+            bandwidth_out[link.src as usize] += link.bandwidth;
+            bandwidth_in[link.dst as usize] += link.bandwidth;
         }
-        all.push(Cuts { side: side.clone(), out, into });
-        let joining = links.iter().filter(|link| link.2 == level).map(|link| (link.0, link.1));
+        divisions.push(CutLevel { side: side.clone(), bandwidth_out, bandwidth_in });
+        let joining =
+            links.iter().filter(|link| link.level == level).map(|link| (link.src, link.dst));
         let joined = Classes::of(components(sides, joining).into_iter().map(u64::from));
         let renumber = |side: &mut u32| *side = joined.class_of[*side as usize];
         side.iter_mut().for_each(renumber);
-        links.retain_mut(|(src, dst, ..)| {
+        links.retain_mut(|CutLink { src, dst, .. }| {
             renumber(src);
             renumber(dst);
             src != dst
         });
         sides = joined.first.len();
     }
-    all
+    divisions
 }
 
-/// The least latency from `gpu` to every GPU, or from every GPU to it, if any node may forward.
-pub fn least_latencies(router: &Router, gpu: NodeId, inward: bool) -> Vec<f64> {
+/// Returns the least latency between `gpu` and every GPU, if any node may forward.
+///
+/// The paths lead from `gpu` if the direction is forward, and to `gpu` if it is backward.
+pub fn least_latencies(router: &Router, gpu: NodeId, direction: Direction) -> Vec<f64> {
     let nodes = router.fabric.tier.len();
     let steps = router.bundles.all.iter().map(|bundle| {
-        let (near, far) = bundle.ends(inward);
-        (near, (far, bundle.least_latency))
+        let (near, far) = bundle.ends(direction);
+        (near, (far, bundle.min_latency))
     });
     let steps = Ragged::grouped(nodes, steps);
     let mut least = vec![f64::INFINITY; nodes];
     least[gpu as usize] = 0.0;
-    // Floats that are not negative sort as their bits do.
-    let mut queue = BinaryHeap::from([Reverse((0, gpu))]);
+    let mut queue = BinaryHeap::from([Reverse((FloatKey::new(0.0), gpu))]);
     while let Some(Reverse((_, node))) = queue.pop() {
         for &(next, latency) in &steps[node as usize] {
             let reached = least[node as usize] + latency;
             if reached < least[next as usize] {
                 least[next as usize] = reached;
-                queue.push(Reverse((reached.to_bits(), next)));
+                queue.push(Reverse((FloatKey::new(reached), next)));
             }
         }
     }

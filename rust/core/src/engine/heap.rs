@@ -1,22 +1,23 @@
 //! A min-heap whose items can be found again, to be removed or given a new key.
 
-/// Children per node: four keys and items fill one cache line.
-const WIDTH: usize = 4;
+/// The number of children of a node. Four entries fill one cache line.
+const ARITY: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Entry {
+pub struct HeapEntry {
     pub key: f64,
     pub item: u32,
 }
 
-/// The place of each item is kept in a column outside, so that many heaps can share one.
+/// The position of each item is kept in a column that the caller passes in, so that many heaps can
+/// share one column.
 #[derive(Clone, Debug, Default)]
 pub struct Heap {
-    entries: Vec<Entry>,
+    entries: Vec<HeapEntry>,
 }
 
 impl Heap {
-    pub fn entries(&self) -> &[Entry] {
+    pub fn entries(&self) -> &[HeapEntry] {
         &self.entries
     }
 
@@ -28,70 +29,74 @@ impl Heap {
         self.entries.is_empty()
     }
 
-    pub fn least(&self) -> Option<Entry> {
+    pub fn least(&self) -> Option<HeapEntry> {
         self.entries.first().copied()
     }
 
-    pub fn push(&mut self, entry: Entry, places: &mut [u32]) {
+    pub fn push(&mut self, entry: HeapEntry, positions: &mut [u32]) {
         self.entries.push(entry);
-        self.rise(self.entries.len() - 1, entry, places);
+        self.sift_up(self.entries.len() - 1, entry, positions);
     }
 
-    /// Returns the key that the item had.
-    pub fn remove(&mut self, item: u32, places: &mut [u32]) -> f64 {
-        let place = places[item as usize] as usize;
-        let removed = self.entries.swap_remove(place);
-        if let Some(&filler) = self.entries.get(place) {
-            self.replace(place, removed.key, filler, places);
+    /// Removes an item, and returns the key that it had.
+    pub fn remove(&mut self, item: u32, positions: &mut [u32]) -> f64 {
+        let position = positions[item as usize] as usize;
+        let removed = self.entries.swap_remove(position);
+        if let Some(&filler) = self.entries.get(position) {
+            self.replace(position, removed.key, filler, positions);
         }
         removed.key
     }
 
-    pub fn update(&mut self, entry: Entry, places: &mut [u32]) {
-        let place = places[entry.item as usize] as usize;
-        self.replace(place, self.entries[place].key, entry, places);
+    /// Gives an item that is in the heap a new key.
+    pub fn update(&mut self, entry: HeapEntry, positions: &mut [u32]) {
+        let position = positions[entry.item as usize] as usize;
+        self.replace(position, self.entries[position].key, entry, positions);
     }
 
-    pub fn lower_all(&mut self, by: f64) {
-        self.entries.iter_mut().for_each(|entry| entry.key -= by);
+    /// Subtracts the same amount from every key.
+    pub fn lower_all(&mut self, amount: f64) {
+        self.entries.iter_mut().for_each(|entry| entry.key -= amount);
     }
 
-    fn replace(&mut self, place: usize, old_key: f64, entry: Entry, places: &mut [u32]) {
+    fn replace(&mut self, position: usize, old_key: f64, entry: HeapEntry, positions: &mut [u32]) {
         if entry.key < old_key {
-            self.rise(place, entry, places);
+            self.sift_up(position, entry, positions);
         } else {
-            self.sink(place, entry, places);
+            self.sift_down(position, entry, positions);
         }
     }
 
-    fn rise(&mut self, mut place: usize, entry: Entry, places: &mut [u32]) {
-        while place > 0 && entry.key < self.entries[(place - 1) / WIDTH].key {
-            let parent = (place - 1) / WIDTH;
-            self.put(place, self.entries[parent], places);
-            place = parent;
+    fn sift_up(&mut self, mut position: usize, entry: HeapEntry, positions: &mut [u32]) {
+        while position > 0 && entry.key < self.entries[(position - 1) / ARITY].key {
+            let parent = (position - 1) / ARITY;
+            self.put(position, self.entries[parent], positions);
+            position = parent;
         }
-        self.put(place, entry, places);
+        self.put(position, entry, positions);
     }
 
-    fn sink(&mut self, mut place: usize, entry: Entry, places: &mut [u32]) {
+    fn sift_down(&mut self, mut position: usize, entry: HeapEntry, positions: &mut [u32]) {
         loop {
-            let first = place * WIDTH + 1;
-            let (mut least, mut key) = (place, entry.key);
-            for child in first..self.entries.len().min(first + WIDTH) {
+            let first = position * ARITY + 1;
+            let mut least = position;
+            let mut key = entry.key;
+            for child in first..self.entries.len().min(first + ARITY) {
                 if self.entries[child].key < key {
-                    (least, key) = (child, self.entries[child].key);
+                    least = child;
+                    key = self.entries[child].key;
                 }
             }
-            if least == place {
-                return self.put(place, entry, places);
+            if least == position {
+                return self.put(position, entry, positions);
             }
-            self.put(place, self.entries[least], places);
-            place = least;
+            self.put(position, self.entries[least], positions);
+            position = least;
         }
     }
 
-    fn put(&mut self, place: usize, entry: Entry, places: &mut [u32]) {
-        self.entries[place] = entry;
-        places[entry.item as usize] = place as u32;
+    fn put(&mut self, position: usize, entry: HeapEntry, positions: &mut [u32]) {
+        self.entries[position] = entry;
+        positions[entry.item as usize] = position as u32;
     }
 }

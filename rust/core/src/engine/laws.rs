@@ -1,5 +1,6 @@
-//! The engine against progressive filling from scratch, on runs large enough to reach its
-//! shortcuts: big groups, many changes of bottleneck, monitors that are seldom made afresh.
+//! Tests the engine against progressive filling from scratch. The runs are large enough to reach
+//! the engine's shortcuts: big groups, many changes of bottleneck, and monitors that are seldom
+//! recomputed.
 
 use std::ops::ControlFlow;
 
@@ -9,6 +10,7 @@ use proptest::test_runner::RngSeed;
 use super::accuracy::finishes;
 use super::{Accuracy, EngineError, Transfers, run, unwatched};
 
+/// Returns the max-min fair rates of the `rising` flows, by progressive filling.
 fn fair_rates(transfers: &Transfers, mut rising: Vec<usize>) -> Vec<f64> {
     let mut rates = vec![0.0; transfers.size.len()];
     let mut spare = transfers.capacity.clone();
@@ -19,7 +21,7 @@ fn fair_rates(transfers: &Transfers, mut rising: Vec<usize>) -> Vec<f64> {
         let (level, full) = (0..spare.len())
             .filter(|&link| load[link] > 0.0)
             .map(|link| (spare[link] / load[link], link as u32))
-            .min_by(|a, b| a.0.total_cmp(&b.0))
+            .min_by(|(a, _), (b, _)| a.total_cmp(b))
             .unwrap();
         for flow in rising.extract_if(.., |flow| transfers.links[*flow].contains(&full)) {
             rates[flow] = level;
@@ -29,6 +31,7 @@ fn fair_rates(transfers: &Transfers, mut rising: Vec<usize>) -> Vec<f64> {
     rates
 }
 
+/// Returns when each flow is sent, recomputing all rates at every event.
 fn sent_from_scratch(transfers: &Transfers) -> Vec<f64> {
     let mut left = transfers.size.clone();
     let mut sent = vec![0.0; left.len()];
@@ -36,10 +39,10 @@ fn sent_from_scratch(transfers: &Transfers) -> Vec<f64> {
     let mut now = 0.0;
     while !open.is_empty() {
         let has_begun = |flow: usize| transfers.start[flow] <= now;
-        let rates = fair_rates(transfers, open.iter().copied().filter(|&f| has_begun(f)).collect());
-        let due = |flow: usize, left: f64| match has_begun(flow) {
-            true => now + left / rates[flow],
-            false => transfers.start[flow],
+        let rates =
+            fair_rates(transfers, open.iter().copied().filter(|&flow| has_begun(flow)).collect());
+        let due = |flow: usize, left: f64| {
+            if has_begun(flow) { now + left / rates[flow] } else { transfers.start[flow] }
         };
         let next = open.iter().map(|&flow| due(flow, left[flow])).fold(f64::INFINITY, f64::min);
         open.retain(|&flow| {
@@ -61,15 +64,16 @@ fn workloads() -> impl Strategy<Value = Transfers> {
         prop::collection::vec(flow, 1..300).prop_map(move |flows| {
             let mut transfers = Transfers { capacity: capacity.clone(), ..Transfers::default() };
             flows.iter().for_each(|(size, _, route)| transfers.push(*size, route));
-            transfers.start = flows.iter().map(|flow| flow.1).collect();
+            transfers.start = flows.iter().map(|&(_, start, _)| start).collect();
             transfers
         })
     })
 }
 
-/// By task: how far, relatively, its finish is from the exact one if even few flows take steps.
+/// Returns the relative error in each task's finish, when even tasks with few flows are played in
+/// steps.
 fn gaps(transfers: &Transfers, tolerance: f64) -> Vec<f64> {
-    let [quick, exact] = [Accuracy { tolerance, least_crowd: 12 }, Accuracy::EXACT]
+    let [quick, exact] = [Accuracy { tolerance, min_crowd: 12 }, Accuracy::EXACT]
         .map(|accuracy| finishes(transfers, &run(transfers, accuracy, &mut unwatched).unwrap()));
     quick.iter().zip(exact).map(|(quick, exact)| (quick / exact - 1.0).abs()).collect()
 }
@@ -85,8 +89,8 @@ proptest! {
     #[test]
     fn local_repair_agrees_with_filling_from_scratch(transfers in workloads()) {
         let sent = run(&transfers, Accuracy::EXACT, &mut unwatched).unwrap().sent;
-        for (ours, expected) in sent.iter().zip(sent_from_scratch(&transfers)) {
-            prop_assert!((ours / expected - 1.0).abs() < 1e-9, "{ours} is not {expected}");
+        for (actual, expected) in sent.iter().zip(sent_from_scratch(&transfers)) {
+            prop_assert!((actual / expected - 1.0).abs() < 1e-9, "{actual} is not {expected}");
         }
     }
 
@@ -94,16 +98,16 @@ proptest! {
     fn each_task_ends_within_the_tolerance(
         mut transfers in workloads(),
         tolerance in 0.001..0.2,
-        lone in 0..6_u32,
+        single_flow_tasks in 0..6_u32,
     ) {
-        transfers.task = (0..transfers.size.len() as u32).map(|flow| flow.min(lone)).collect();
+        transfers.task = (0..transfers.size.len() as u32).map(|flow| flow.min(single_flow_tasks)).collect();
         for gap in gaps(&transfers, tolerance) {
             prop_assert!(gap <= tolerance, "a task is {gap} off");
         }
     }
 
     #[test]
-    fn steps_bear_figures_that_lie_far_apart(
+    fn steps_handle_sizes_and_bandwidths_that_lie_far_apart(
         mut transfers in workloads(),
         powers in prop::collection::vec(-40..40, 324),
         spread in prop_oneof![Just(1), Just(4), Just(10)],

@@ -1,4 +1,4 @@
-//! The fair rate on one link, given what its guests can take.
+//! Finds a link's *level*: the max-min fair rate of the flows that the link limits.
 
 /// A flow that crosses a link and has its bottleneck elsewhere.
 #[derive(Clone, Copy, Debug)]
@@ -8,29 +8,48 @@ pub struct Guest {
     pub coefficient: f64,
 }
 
-/// The x for which `own` × x + Σ coefficient × min(rate, x) = `capacity`; infinite if the link
-/// cannot be filled. A guest within `tie` of x counts as held to it, which is the reading that
-/// rounding cannot upset.
+/// Returns the x for which `member_load` × x + Σ coefficient × min(rate, x) = `capacity`, or
+/// infinity if the link cannot be filled.
 ///
-/// The left side is concave, so Newton's steps climb to x from zero and end there exactly.
-pub fn fair_level(capacity: f64, own: f64, tie: f64, mut guests: &mut [Guest]) -> f64 {
-    let (mut spare, mut level) = (capacity, 0.0_f64);
+/// A guest whose rate is within the relative distance `tie` of x counts as limited to x, because
+/// that choice is stable under rounding. The left side is concave, so Newton's steps climb to x
+/// from zero and end there exactly.
+///
+/// For example, take a link of capacity 10 with one member, and guests at rates 1 and 8. An even
+/// split gives 10 / 3. The slow guest cannot use that much, so the next step gives (10 − 1) / 2 =
+/// 4.5. The fast guest can use that, so 4.5 is the level.
+pub fn fair_level(capacity: f64, member_load: f64, tie: f64, mut guests: &mut [Guest]) -> f64 {
+    let mut spare = capacity;
+    let mut level = 0.0_f64;
     loop {
-        let load = own + guests.iter().map(|guest| guest.coefficient).sum::<f64>();
+        let load = member_load + guests.iter().map(|guest| guest.coefficient).sum::<f64>();
         if load == 0.0 {
             return f64::INFINITY;
         }
         level = level.max(spare / load);
-        let mut held = 0;
-        for place in 0..guests.len() {
-            let is_held = guests[place].rate >= level * (1.0 - tie);
-            guests.swap(held, place);
-            held += usize::from(is_held);
+        // Move the guests that this level limits to the front. Whether one is limited cannot be
+        // predicted, so nothing branches on it.
+        let mut limited = 0;
+        for index in 0..guests.len() {
+            let is_limited = guests[index].rate >= level * (1.0 - tie);
+            guests.swap(limited, index);
+            limited += usize::from(is_limited);
         }
-        if held == guests.len() {
+        if limited == guests.len() {
             return level;
         }
-        spare -= guests[held..].iter().map(|guest| guest.coefficient * guest.rate).sum::<f64>();
-        guests = &mut guests[..held];
+        spare -= guests[limited..].iter().map(|guest| guest.coefficient * guest.rate).sum::<f64>();
+        guests = &mut guests[..limited];
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Guest, fair_level};
+
+    #[test]
+    fn a_slow_guest_leaves_the_rest_of_its_share_to_the_others() {
+        let mut guests = [1.0, 8.0].map(|rate| Guest { flow: 0, rate, coefficient: 1.0 });
+        assert_eq!(fair_level(10.0, 1.0, 0.0, &mut guests), 4.5);
     }
 }

@@ -1,8 +1,9 @@
-//! What one link knows of the flows that cross it.
+//! The state that exact sharing keeps for each link.
 
 use super::group::Group;
 
-/// A sum that keeps what rounding would lose, so that adding and taking away leaves no residue.
+/// A sum that also keeps what rounding would lose, so that adding a term and subtracting it again
+/// leaves no residue.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CompensatedSum {
     rounded: f64,
@@ -12,8 +13,8 @@ pub struct CompensatedSum {
 impl CompensatedSum {
     pub fn add(&mut self, term: f64) {
         let rounded = self.rounded + term;
-        let taken = rounded - self.rounded;
-        self.lost += (self.rounded - (rounded - taken)) + (term - taken);
+        let absorbed = rounded - self.rounded;
+        self.lost += (self.rounded - (rounded - absorbed)) + (term - absorbed);
         self.rounded = rounded;
     }
 
@@ -22,29 +23,32 @@ impl CompensatedSum {
     }
 }
 
+/// A flow that crosses a link.
 #[derive(Clone, Copy, Debug)]
 pub struct Crossing {
     pub flow: u32,
     pub coefficient: f64,
 }
 
-/// All that a repair reads, in two cache lines.
+/// All that a repair reads about a link. It fits in two cache lines.
 #[derive(Clone, Debug, Default)]
 #[repr(align(128))]
-pub struct Link {
+pub struct LinkState {
     pub capacity: f64,
-    /// The flows whose bottleneck this is, and their summed coefficients.
+    /// The flows whose bottleneck is this link.
     pub group: Group,
-    pub own: CompensatedSum,
-    /// The flows under way on the link, whether members or guests...
+    /// The summed coefficients of those members.
+    pub member_load: CompensatedSum,
+    /// The number of flows under way on the link, whether members or guests.
     pub flows: u32,
-    /// ...and their summed coefficients, roughly. It serves only to guess.
-    pub total: f64,
+    /// The approximate sum of their coefficients, which is used only for guesses and error bounds.
+    pub total_load: f64,
     /// The bandwidth that guests take is this plus the excess on the link's monitor.
-    pub expected: f64,
+    pub expected_guest_load: f64,
     /// A bound on the rounding error in that bandwidth, in units of the machine's precision.
     pub error_bound: f64,
     /// How many repairs there had been when the monitor was last armed.
     pub armed_at: usize,
-    pub is_delicate: bool,
+    /// Whether the link's coefficients lie so far apart that its running sums cannot be trusted.
+    pub is_ill_conditioned: bool,
 }

@@ -1,9 +1,13 @@
 //! Max-min fair sharing of links among a DAG of transfers and delays.
 //!
-//! `player` follows the dependencies and tells `sharing` when transfers begin; `sharing` keeps
-//! the rates fair and says when each has been sent. Where very many flows of one task are under
-//! way and a tolerance is given, `stepping` takes its place. `spraying` and `pauses` add the waits
-//! that packets cause, for transfers that ask for them. The engine knows nothing of GPUs.
+//! `player` follows the dependencies, and tells `sharing` when transfers begin. `sharing` keeps the
+//! rates fair, and says when each transfer has been sent. Where very many flows of one task are
+//! under way and a tolerance is given, `stepping` takes the place of `sharing`. `spraying` and
+//! `pauses` add the waits that packets cause, for transfers that ask for them. The engine knows
+//! nothing about GPUs.
+//!
+//! Here two transfers share a link of 10 bytes per second. Each gets 5 until the first ends after 2
+//! seconds, and the second then sends its last 20 bytes at the full rate:
 //!
 //! ```
 //! use railsim_core::engine::{Accuracy, Transfers, run, unwatched};
@@ -17,8 +21,8 @@
 mod accuracy;
 pub mod crowd;
 mod crowding;
-mod footprint;
 mod group;
+mod group_loads;
 mod heap;
 mod level;
 mod link;
@@ -38,28 +42,29 @@ mod laws;
 use std::ops::ControlFlow;
 
 pub use accuracy::Accuracy;
-use accuracy::Stepping;
+use accuracy::{PlayedRun, StepSettings};
 pub use crowd::Crowd;
 pub use pauses::Lossless;
 use player::Player;
 pub use spraying::Spraying;
 pub use transfers::{EngineError, Transfers};
 
-/// When each transfer began, sent its last byte, and had it arrive.
+/// By transfer: when it began, when it sent its last byte, and when that byte arrived.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Timeline {
     pub began: Vec<f64>,
     pub sent: Vec<f64>,
     pub arrived: Vec<f64>,
-    /// If any of it was played in steps: how far, relatively, a task's finish moved at most when
-    /// their length was last halved.
-    pub doubt: Option<f64>,
+    /// If any of the run was played in steps: the largest relative change in a task's finish when
+    /// the steps were last halved.
+    pub error_estimate: Option<f64>,
 }
 
-/// Hears, every few milliseconds of a long run, how many transfers are done. It may stop the run.
+/// A callback that is told how many transfers are done, every few milliseconds of a long run. It
+/// may stop the run.
 pub type Watcher<'a> = &'a mut dyn FnMut(usize) -> ControlFlow<()>;
 
-/// The watcher that lets every run finish.
+/// A watcher that lets every run finish.
 pub fn unwatched(_done: usize) -> ControlFlow<()> {
     ControlFlow::Continue(())
 }
@@ -74,12 +79,12 @@ pub fn run(
     accuracy.refine(transfers, |stepping| {
         let mut player = Player::new(transfers, &routes, stepping)?;
         player.play_until(f64::MAX, watcher)?;
-        Ok((player.stepped_from, player.into_timeline()))
+        Ok(PlayedRun { stepped_from: player.stepped_from, timeline: player.into_timeline() })
     })
 }
 
-/// The bytes that each transfer has yet to send at a moment. A crowd has as much of its size left
-/// as its slowest flow has.
+/// Returns the bytes that each transfer has yet to send at a moment. For a crowd, that is the same
+/// share of its size as its slowest flow has left.
 pub fn bytes_left(
     transfers: &Transfers,
     at: f64,
@@ -96,7 +101,8 @@ pub fn bytes_left(
     Ok(left)
 }
 
-/// For each of the ascending `times`, a row of the bytes that each link has carried by then.
+/// Returns the bytes that each link has carried by each of the ascending `times`, with one row
+/// after another.
 pub fn link_bytes_until(
     transfers: &Transfers,
     times: &[f64],

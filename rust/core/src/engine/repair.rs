@@ -1,24 +1,26 @@
 //! Makes one dirty link fair again.
 //!
-//! A repair finds the link's fair level, gives its group that rate and takes in every faster
-//! guest, which may make further links dirty. In any order this ends: no repair sets a level below the
-//! lowest true one, so the link that has that level is soon right for good, and then the next.
+//! A repair finds the link's fair level, gives its group that rate, and takes every faster guest
+//! into the group. That may make further links dirty. The repairs end in whatever order they are
+//! made: no repair sets a level below the lowest true level, so the link with that level is soon
+//! right for good, and then the link with the next lowest.
 
 use std::hint::black_box;
 
 use super::group::Group;
 use super::level::{Guest, fair_level};
-use super::link::{CompensatedSum, Crossing, Link};
+use super::link::{CompensatedSum, Crossing, LinkState};
 use super::sharing::Sharing;
 
-/// Rates this close, relatively, are the same rate.
+/// Rates within this relative distance count as equal.
 const TIE: f64 = 1e-13;
-/// A monitor is made afresh when its error bound passes this multiple of the bandwidth left to members.
+/// A monitor's sum is recomputed when its error bound exceeds this multiple of the bandwidth left
+/// to members.
 const MAX_ERROR_BOUND: f64 = 2e4;
-/// So many terms can be added plainly before their rounding counts.
+/// This many terms can be added without compensation before their rounding matters.
 const SHORT_SUM: usize = 64;
-/// Smaller groups are walked member by member.
-const FEWEST_FOR_A_FOOTPRINT: usize = 8;
+/// A group with fewer members than this keeps no summed loads, and is visited member by member.
+const MIN_MEMBERS_FOR_LOADS: usize = 8;
 
 impl Sharing<'_> {
     pub(super) fn repair(&mut self, link: usize) {
@@ -26,9 +28,9 @@ impl Sharing<'_> {
         self.work += 16;
         let tie = self.tie();
         self.guests.clear();
-        let level = match self.gauged_level(link) {
+        let level = match self.monitored_level(link) {
             Some(level) if self.monitors.by_link[link].fastest <= level * (1.0 + tie) => level,
-            _ => self.survey(link, tie),
+            _ => self.recompute_level(link, tie),
         };
         let rate = self.monitors.rates[link];
         if self.links[link].group.members.is_empty() && self.guests.is_empty() {
@@ -42,9 +44,11 @@ impl Sharing<'_> {
         self.arm(link, tie);
     }
 
-    /// Should rounding ever make links dirty each other in a circle, ties widen until it stops.
+    /// Returns the relative distance within which rates count as equal. If rounding ever makes
+    /// links dirty each other in a circle, the distance grows until they stop.
     fn tie(&self) -> f64 {
-        let (repairs, patience) = (self.repairs - self.fair_at, 256 * self.links.len());
+        let repairs = self.repairs - self.fair_at;
+        let patience = 256 * self.links.len();
         if repairs < patience {
             TIE
         } else {
@@ -52,89 +56,110 @@ impl Sharing<'_> {
         }
     }
 
-    /// The level that fills the link if no guest is slowed, where the monitor can be trusted.
-    fn gauged_level(&mut self, link: usize) -> Option<f64> {
-        let (taken, fastest) = (self.taken(link), self.monitors.by_link[link].fastest);
+    /// Returns the level that fills the link if no guest is slowed, or `None` if the monitor's
+    /// running sum cannot be trusted.
+    fn monitored_level(&mut self, link: usize) -> Option<f64> {
+        let guest_load = self.guest_load(link);
+        let fastest = self.monitors.by_link[link].fastest;
         let link = &mut self.links[link];
-        let spare = link.capacity - taken;
+        let spare = link.capacity - guest_load;
         // No sum that the monitor has held since it was armed was much larger than this.
-        link.error_bound += link.total * fastest;
-        if link.expected == 0.0 {
-            // It held all that guests take, and any repair may have added to it.
-            link.error_bound += taken.abs() * (self.repairs - link.armed_at) as f64;
+        link.error_bound += link.total_load * fastest;
+        if link.expected_guest_load == 0.0 {
+            // The monitor held the whole load of the guests, and any repair may have added an error
+            // to it.
+            link.error_bound += guest_load.abs() * (self.repairs - link.armed_at) as f64;
         }
-        if link.is_delicate {
+        if link.is_ill_conditioned {
             None
         } else if link.group.members.is_empty() {
             let has_room = spare >= -TIE * link.capacity;
             (has_room && link.error_bound < MAX_ERROR_BOUND * link.capacity)
                 .then_some(f64::INFINITY)
         } else {
-            (link.error_bound < MAX_ERROR_BOUND * spare).then(|| spare / link.own.value())
+            (link.error_bound < MAX_ERROR_BOUND * spare).then(|| spare / link.member_load.value())
         }
     }
 
-    /// The link's fair level, from its flows. Leaves in `guests` those that are too fast, and
-    /// sets the monitor afresh.
-    fn survey(&mut self, link: usize, tie: f64) -> f64 {
-        let floor = if self.links[link].is_delicate {
-            self.links[link].own = self.members_load(link);
+    /// Computes the link's fair level from its flows, and resets the monitor. Leaves in `guests`
+    /// the guests that are too fast.
+    fn recompute_level(&mut self, link: usize, tie: f64) -> f64 {
+        let floor = if self.links[link].is_ill_conditioned {
+            self.links[link].member_load = self.recompute_member_load(link);
             0.0
         } else {
             self.likely_floor(link)
         };
-        self.survey_above(link, floor, tie)
+        self.recompute_level_above(link, floor, tie)
     }
 
-    /// Guests no faster than `floor` are only summed. If it proves too high, all are looked at.
-    fn survey_above(&mut self, link: usize, floor: f64, tie: f64) -> f64 {
-        let (mut taken, mut fastest) = self.sift_guests(link, floor);
-        let Link { capacity, own, expected, error_bound, .. } = &mut self.links[link];
-        let level = fair_level(*capacity - taken.value(), own.value(), tie, &mut self.guests);
+    /// Like `recompute_level`, but guests no faster than `floor` are only summed. If `floor` proves
+    /// too high, it starts again with all the guests.
+    fn recompute_level_above(&mut self, link: usize, floor: f64, tie: f64) -> f64 {
+        let (mut guest_load, mut fastest) = self.list_fast_guests(link, floor);
+        let LinkState { capacity, member_load, expected_guest_load, error_bound, .. } =
+            &mut self.links[link];
+        let level =
+            fair_level(*capacity - guest_load.value(), member_load.value(), tie, &mut self.guests);
         if level < fastest {
-            return self.survey_above(link, 0.0, tie);
+            return self.recompute_level_above(link, 0.0, tie);
         }
         self.guests.retain(|guest| {
-            taken.add(guest.coefficient * guest.rate);
+            guest_load.add(guest.coefficient * guest.rate);
             let is_too_fast = guest.rate > level * (1.0 + tie);
             fastest = if is_too_fast { fastest } else { fastest.max(guest.rate) };
             is_too_fast
         });
         let monitor = &mut self.monitors.by_link[link];
-        (*expected, monitor.excess, monitor.fastest) = (taken.value(), 0.0, fastest);
-        // The guests that are too fast are about to be subtracted again, and may dwarf the rest.
-        *error_bound = *expected;
+        *expected_guest_load = guest_load.value();
+        monitor.excess = 0.0;
+        monitor.fastest = fastest;
+        // The guests that are too fast are about to be subtracted again, and they may dwarf the
+        // rest.
+        *error_bound = *expected_guest_load;
         level
     }
 
-    /// The level is no lower than an even share, nor than what the guests leave.
+    /// Returns a likely lower bound on the level, which is no lower than an even share, nor than
+    /// what the guests leave.
     fn likely_floor(&self, link: usize) -> f64 {
-        let Link { capacity, own, total, .. } = self.links[link];
-        let left =
-            if own.value() > 0.0 { (capacity - self.taken(link)) / own.value() } else { 0.0 };
-        (capacity / total).max(left).max(0.0) * (1.0 - 1e-9)
+        let LinkState { capacity, member_load, total_load, .. } = self.links[link];
+        let left = if member_load.value() > 0.0 {
+            (capacity - self.guest_load(link)) / member_load.value()
+        } else {
+            0.0
+        };
+        (capacity / total_load).max(left).max(0.0) * (1.0 - 1e-9)
     }
 
-    fn members_load(&self, link: usize) -> CompensatedSum {
+    /// Recomputes the summed coefficients of a link's members.
+    fn recompute_member_load(&self, link: usize) -> CompensatedSum {
         let mut load = CompensatedSum::default();
-        let is_member = |crossing: &&Crossing| self.home[crossing.flow as usize] as usize == link;
-        self.crossings[link].iter().filter(is_member).for_each(|own| load.add(own.coefficient));
+        let is_member =
+            |crossing: &&Crossing| self.bottleneck[crossing.flow as usize] as usize == link;
+        self.crossings[link]
+            .iter()
+            .filter(is_member)
+            .for_each(|member| load.add(member.coefficient));
         load
     }
 
-    /// Lists the guests faster than `floor`. Returns what the others take, and their top rate.
-    fn sift_guests(&mut self, link: usize, floor: f64) -> (CompensatedSum, f64) {
-        let (rates, crossings) = (&mut self.monitors.rates[..], &self.crossings[link]);
+    /// Lists in `guests` the guests faster than `floor`. Returns the bandwidth that the other
+    /// guests take, and the highest of their rates.
+    fn list_fast_guests(&mut self, link: usize, floor: f64) -> (CompensatedSum, f64) {
+        let rates = &mut self.monitors.rates[..];
+        let crossings = &self.crossings[link];
         self.work += crossings.len();
         self.guests.clear();
         // At a rate of zero the members drop out of the sums, with no branch to mispredict.
         let members_rate = std::mem::take(&mut rates[link]);
-        let (mut taken, mut fastest) = (CompensatedSum::default(), 0.0);
-        let home = &self.home[..];
+        let mut guest_load = CompensatedSum::default();
+        let mut fastest = 0.0;
+        let bottleneck = &self.bottleneck[..];
         for batch in crossings.chunks(SHORT_SUM) {
             let mut sum = 0.0;
             for &Crossing { flow, coefficient } in batch {
-                let rate = rates[home[flow as usize] as usize];
+                let rate = rates[bottleneck[flow as usize] as usize];
                 if rate > floor {
                     self.guests.push(Guest { flow, rate, coefficient });
                 } else {
@@ -142,21 +167,21 @@ impl Sharing<'_> {
                     fastest = if rate > fastest { rate } else { fastest };
                 }
             }
-            taken.add(sum);
+            guest_load.add(sum);
         }
         rates[link] = members_rate;
-        (taken, fastest)
+        (guest_load, fastest)
     }
 
     /// Changes the rate of a link's group, and tells every link on which its members are guests.
     fn set_rate(&mut self, link: usize, rate: f64) {
-        let old = std::mem::replace(&mut self.monitors.rates[link], rate);
-        self.links[link].group.advance(old, self.now);
-        let Group { members, footprint, .. } = &mut self.links[link].group;
-        let change = rate - old;
-        if members.len() >= FEWEST_FOR_A_FOOTPRINT {
-            let footprint = footprint.get_or_insert_default();
-            let loads = footprint.loads(link as u32, members, self.routes, &mut self.scratch);
+        let old_rate = std::mem::replace(&mut self.monitors.rates[link], rate);
+        self.links[link].group.advance(old_rate, self.now);
+        let Group { members, group_loads, .. } = &mut self.links[link].group;
+        let change = rate - old_rate;
+        if members.len() >= MIN_MEMBERS_FOR_LOADS {
+            let group_loads = group_loads.get_or_insert_default();
+            let loads = group_loads.loads(link as u32, members, self.routes, &mut self.scratch);
             self.monitors.record_loads(loads, change, rate);
             self.work += loads.len();
             return;
@@ -172,12 +197,13 @@ impl Sharing<'_> {
         self.monitors.by_link[link] = before;
     }
 
+    /// Makes members of the listed guests that are faster than `too_fast`.
     fn take_in_guests(&mut self, link: u32, too_fast: f64) {
         // Reading all their routes first lets the cache misses overlap.
         let first_link = |guest: &Guest| self.routes.hops(guest.flow as usize)[0].link;
         black_box(self.guests.iter().map(first_link).max());
-        for place in 0..self.guests.len() {
-            let Guest { flow, rate, .. } = self.guests[place];
+        for index in 0..self.guests.len() {
+            let Guest { flow, rate, .. } = self.guests[index];
             if rate > too_fast {
                 self.take_in(flow, link);
             } else {
@@ -186,34 +212,39 @@ impl Sharing<'_> {
         }
     }
 
-    /// Makes a guest of `link` its member.
+    /// Makes a guest of `link` a member of its group.
     fn take_in(&mut self, flow: u32, link: u32) {
-        let from = self.home[flow as usize];
-        let (old, rate) = (self.monitors.rates[from as usize], self.monitors.rates[link as usize]);
+        let from = self.bottleneck[flow as usize];
+        let old_rate = self.monitors.rates[from as usize];
+        let rate = self.monitors.rates[link as usize];
         let bytes_left = self.leave(flow);
         self.join(flow, link, bytes_left);
         for hop in self.routes.hops(flow as usize) {
             if hop.link == link {
-                self.links[link as usize].own.add(hop.coefficient);
-                self.monitors.record(link, -hop.coefficient * old, 0.0);
+                self.links[link as usize].member_load.add(hop.coefficient);
+                self.monitors.record(link, -hop.coefficient * old_rate, 0.0);
             } else if hop.link == from {
-                self.links[from as usize].own.add(-hop.coefficient);
+                self.links[from as usize].member_load.add(-hop.coefficient);
                 self.monitors.record(from, hop.coefficient * rate, rate);
             } else {
-                self.monitors.record(hop.link, hop.coefficient * (rate - old), rate);
+                self.monitors.record(hop.link, hop.coefficient * (rate - old_rate), rate);
             }
         }
     }
 
-    /// Sets the bounds within which whatever guests do leaves the link as good as fair.
+    /// Sets the monitor's bounds, within which any change by guests leaves the link as good as
+    /// fair.
     pub(super) fn arm(&mut self, link: usize, tie: f64) {
-        let (taken, rate) = (self.taken(link), self.monitors.rates[link]);
-        let (monitor, link) = (&mut self.monitors.by_link[link], &mut self.links[link]);
-        let used = link.own.value() * rate;
-        link.expected = if rate > 0.0 { link.capacity - used } else { 0.0 };
-        (monitor.excess, link.armed_at) = (taken - link.expected, self.repairs);
-        if link.is_delicate {
-            // No excess is within a negative leeway: every change marks it dirty.
+        let guest_load = self.guest_load(link);
+        let rate = self.monitors.rates[link];
+        let monitor = &mut self.monitors.by_link[link];
+        let link = &mut self.links[link];
+        let used = link.member_load.value() * rate;
+        link.expected_guest_load = if rate > 0.0 { link.capacity - used } else { 0.0 };
+        monitor.excess = guest_load - link.expected_guest_load;
+        link.armed_at = self.repairs;
+        if link.is_ill_conditioned {
+            // No excess is within a negative leeway, so every change marks the link dirty.
             monitor.arm(-1.0, 0.0);
         } else if rate > 0.0 {
             monitor.arm(used * tie, rate * (1.0 + tie));

@@ -1,4 +1,4 @@
-//! What the engine plays, and what it refuses.
+//! The engine's input, and the checks on it.
 
 use std::sync::Arc;
 
@@ -7,48 +7,53 @@ use rustc_hash::FxHashMap;
 use super::routes::{Routes, row_of};
 use super::{Crowd, Lossless, Spraying};
 use crate::ragged::Ragged;
+use crate::traffic::LinkUse;
 
-/// Figures stay within this factor of one, so that no product of them overflows.
+/// All numbers stay within this factor of 1, so that no product of them overflows.
 pub(super) const RANGE: f64 = 1e50;
 
-/// Links, and transfers over them. Every column but `capacity` and `coefficient` is by transfer.
+/// Links, and transfers over them. Every column except `capacity` and `coefficient` is by transfer.
 #[derive(Clone, Debug, Default)]
 pub struct Transfers {
+    /// By link, in bytes per second.
     pub capacity: Vec<f64>,
-    /// A transfer with no bytes or no links is a pure delay.
+    /// In bytes. A transfer with no bytes or no links is a pure delay.
     pub size: Vec<f64>,
-    /// From the last byte sent to the last byte arrived. It occupies no link.
+    /// The seconds from sending the last byte to its arrival. The latency occupies no link.
     pub latency: Vec<f64>,
-    /// The least time from the beginning to the last byte sent. It may be left empty.
+    /// The least time from the beginning to sending the last byte. This column may be left empty.
     pub least_time: Vec<f64>,
-    /// The earliest moment to begin.
+    /// The earliest time at which the transfer may begin.
     pub start: Vec<f64>,
-    /// A row for each transfer, or if there are `copies` of the same transfers, for those of one.
+    /// The links of each transfer. If there are several `copies`, only the first copy has rows
+    /// here.
     pub links: Ragged<u32>,
     /// Parallel to the values of `links`: at rate r a transfer uses `coefficient` × r of the link.
     pub coefficient: Vec<f64>,
+    /// The transfers that must have been sent before each transfer begins.
     pub after_sent: Ragged<u32>,
+    /// The transfers that must have arrived before each transfer begins.
     pub after_arrived: Ragged<u32>,
-    /// How many times the transfers repeat, with the same links and sizes. 0 stands for 1.
+    /// How many times the transfers repeat, with the same links and sizes. Both 0 and 1 mean once.
     pub copies: usize,
-    /// Of the transfers of one task, only the last finish is held to a tolerance. If this is left
-    /// empty, each is a task of its own.
+    /// The task of each transfer. A tolerance applies only to the last finish in each task. If this
+    /// column is left empty, each transfer is a separate task.
     pub task: Vec<u32>,
     /// The transfers that stand for many flows.
     pub crowds: FxHashMap<u32, Arc<Crowd>>,
-    /// Without these two, the flows are pure fluid.
+    /// Without this and `lossless`, the flows are purely fluid.
     pub spraying: Option<Spraying>,
     pub lossless: Option<Lossless>,
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum EngineError {
-    #[error("{column} has {found} rows, not {wanted}. Give it one for each.")]
+    #[error("{column} has {found} rows, not {wanted}. Make the lengths match.")]
     Length { column: &'static str, found: usize, wanted: usize },
     #[error("Link {link} has the bandwidth {value}. Use a number from 1e-50 to 1e50.")]
     Capacity { link: usize, value: f64 },
     #[error("Flow {flow} has the {column} {value}. Use a finite number from 0 to 1e50.")]
-    Figure { flow: usize, column: &'static str, value: f64 },
+    OutOfRange { flow: usize, column: &'static str, value: f64 },
     #[error("Flow {flow} names link {link}, but there are {links} links. Number them from 0.")]
     NoSuchLink { flow: usize, link: u32, links: usize },
     #[error(
@@ -66,24 +71,24 @@ pub enum EngineError {
 
 impl Transfers {
     /// Adds a transfer over `(link, coefficient)` pairs that starts at once and has no latency.
-    pub fn push(&mut self, size: f64, hops: &[(u32, f64)]) {
+    pub fn push(&mut self, size: f64, hops: &[LinkUse]) {
         self.size.push(size);
         self.latency.push(0.0);
         self.start.push(0.0);
-        self.links.push(hops.iter().map(|hop| hop.0));
-        self.coefficient.extend(hops.iter().map(|hop| hop.1));
+        self.links.push(hops.iter().map(|&(link, _)| link));
+        self.coefficient.extend(hops.iter().map(|&(_, coefficient)| coefficient));
         self.after_sent.push([]);
         self.after_arrived.push([]);
     }
 
-    /// The `(link, coefficient)` pairs of a transfer.
-    pub fn hops(&self, transfer: usize) -> impl Iterator<Item = (u32, f64)> + Clone {
+    /// Returns the `(link, coefficient)` pairs of a transfer.
+    pub fn hops(&self, transfer: usize) -> impl Iterator<Item = LinkUse> + Clone {
         let row = row_of(transfer, self.links.len());
         let coefficients = &self.coefficient[self.links.span(row)];
         self.links[row].iter().copied().zip(coefficients.iter().copied())
     }
 
-    /// Adds to a figure for each link what so many bytes of a transfer put on it.
+    /// Adds to `by_link` the load that this many bytes of a transfer put on each link.
     pub(super) fn carry(&self, transfer: usize, bytes: f64, by_link: &mut [f64]) {
         self.hops(transfer).for_each(|(link, share)| by_link[link as usize] += share * bytes);
     }
@@ -100,11 +105,13 @@ impl Transfers {
         self.crowds.get(&transfer).map(Arc::as_ref)
     }
 
-    /// The transfers that one waits for, in either way.
+    /// Returns the transfers that a transfer waits for, whether until they are sent or until they
+    /// arrive.
     pub(super) fn awaited(&self, transfer: usize) -> impl Iterator<Item = u32> {
         self.after_sent[transfer].iter().chain(&self.after_arrived[transfer]).copied()
     }
 
+    /// Checks the input, and prepares its routes for exact sharing.
     pub(super) fn checked_routes(&self) -> Result<Routes, EngineError> {
         self.check_lengths()?;
         let is_capacity = |value: f64| value == 0.0 || value >= 1.0 / RANGE;
@@ -133,15 +140,19 @@ impl Transfers {
     }
 
     fn check_transfer(&self, flow: usize) -> Result<(), EngineError> {
-        let figure = |column, value| match (0.0..=RANGE).contains(&value) {
-            true => Ok(()),
-            false => Err(EngineError::Figure { flow, column, value }),
+        let check_range = |column, value| {
+            if (0.0..=RANGE).contains(&value) {
+                Ok(())
+            } else {
+                Err(EngineError::OutOfRange { flow, column, value })
+            }
         };
-        figure("size", self.size[flow])?;
-        figure("latency", self.latency[flow])?;
-        figure("start", self.start[flow])?;
+        check_range("size", self.size[flow])?;
+        check_range("latency", self.latency[flow])?;
+        check_range("start", self.start[flow])?;
+        // Later copies have the same links as the first, which have been checked.
         for (link, coefficient) in self.hops(flow).take_while(|_| flow < self.links.len()) {
-            figure("coefficient", coefficient)?;
+            check_range("coefficient", coefficient)?;
             let Some(&capacity) = self.capacity.get(link as usize) else {
                 return Err(EngineError::NoSuchLink { flow, link, links: self.capacity.len() });
             };
@@ -155,7 +166,7 @@ impl Transfers {
         }
     }
 
-    /// Whether a hop takes any time at all.
+    /// Returns whether a hop takes any time at all.
     pub(super) fn can_slow(&self, transfer: usize, link: u32, coefficient: f64) -> bool {
         self.size[transfer] > 0.0
             && coefficient >= 1.0 / RANGE

@@ -2,7 +2,7 @@
 
 use crate::fabric::NodeId;
 
-/// For each node, the lowest node that the edges connect it to.
+/// Returns, for each node, the lowest node that the edges connect it to.
 ///
 /// ```
 /// assert_eq!(railsim_core::graph::components(4, [(3, 1), (0, 2)]), [0, 1, 0, 1]);
@@ -17,7 +17,8 @@ pub fn components(nodes: usize, edges: impl IntoIterator<Item = (NodeId, NodeId)
     }
     let mut parent: Vec<NodeId> = (0..nodes as NodeId).collect();
     for (a, b) in edges {
-        let (a, b) = (root(&mut parent, a), root(&mut parent, b));
+        let a = root(&mut parent, a);
+        let b = root(&mut parent, b);
         parent[a.max(b) as usize] = a.min(b);
     }
     (0..nodes as NodeId).map(|node| root(&mut parent, node)).collect()

@@ -11,7 +11,8 @@ pub use shortest_paths::Dijkstra;
 
 const MAX_CHANNELS: u32 = 8;
 
-/// Several arcs may stand for one link, which is how a caller forbids some paths over it.
+/// A directed edge. Several arcs may stand for one link, which lets a caller forbid some paths over
+/// that link.
 #[derive(Clone, Copy, Debug)]
 pub struct Arc {
     pub src: u32,
@@ -20,15 +21,18 @@ pub struct Arc {
 }
 
 pub struct Network {
-    /// The first nodes. They store and copy; the rest are switches.
+    /// The number of GPUs, which are the first nodes. They can store and copy data. The other nodes
+    /// are switches, which only forward.
     pub gpus: usize,
     pub nodes: usize,
     pub arcs: Vec<Arc>,
+    /// By node: the arcs that leave it.
     pub leaving: Ragged<u32>,
-    /// By link, as is `latency`.
+    /// By link, in bytes per second.
     pub bandwidth: Vec<f64>,
+    /// By link, in seconds.
     pub latency: Vec<f64>,
-    /// By link: the most that one send is planned to take of it.
+    /// By link: the highest rate that is planned for one send.
     pub channel: Vec<f64>,
 }
 
@@ -44,11 +48,12 @@ impl Network {
         Self { gpus, nodes, arcs, leaving, channel: bandwidth.clone(), bandwidth, latency }
     }
 
-    /// Splits the links around each group of switches into channels of one width.
+    /// Splits the links around each connected group of switches into channels of equal bandwidth.
     ///
-    /// Sends of unequal rates cannot fill a port between them, because fair sharing evens them out.
-    /// Sends that each take one channel can, and fair sharing gives each at least its channel.
-    pub fn in_channels(mut self) -> Self {
+    /// Sends of unequal rates cannot fill a port together, because fair sharing evens out their
+    /// rates. Sends that each take one channel can fill it, and fair sharing gives each at least
+    /// its channel.
+    pub fn split_into_channels(mut self) -> Self {
         let inner = self.arcs.iter().filter(|arc| !self.is_gpu(arc.src.min(arc.dst)));
         let group = components(self.nodes, inner.map(|arc| (arc.src, arc.dst)));
         let switched = self.arcs.iter().filter(|arc| !self.is_gpu(arc.src.max(arc.dst)));
@@ -65,12 +70,14 @@ impl Network {
         (node as usize) < self.gpus
     }
 
+    /// Returns the node that an arc leads to.
     pub fn head(&self, arc: u32) -> u32 {
         self.arcs[arc as usize].dst
     }
 }
 
-/// The part of the slowest rate that leaves least of any rate unused, in few channels.
+/// Divides the slowest rate by a small whole number, chosen so that whole channels leave the least
+/// of any rate unused. Of two equally good widths, the one with fewer channels wins.
 fn channel_width(rates: &[f64]) -> f64 {
     let slowest = rates.iter().copied().fold(f64::INFINITY, f64::min);
     let loss = |channels: u32| {

@@ -1,150 +1,184 @@
-//! Sums what many senders have for many receivers within one zone, without a route for each pair.
+//! Sums the traffic from many senders to many receivers within one zone, without routing each pair.
 //!
-//! Demand comes in blocks, in which each sender has something for each receiver. Paths depend only
-//! on the switches that a NIC is wired to, so one search for each receiving leaf serves all the
-//! senders. The searches run on all cores.
+//! Demand comes in *blocks*, in which every sender has traffic for every receiver. Paths depend
+//! only on the switches that a NIC is wired to, so one search for each receiving leaf serves all
+//! the senders. The searches run on all cores.
 
 use std::ops::Range;
 
 use super::twins::Twins;
+use crate::direction::{FlowEnd, PerEnd};
 use crate::fabric::{NodeId, Zone};
 use crate::ragged::Ragged;
-use crate::routing::hashing::{Choices, Hashing};
-use crate::routing::segments::{Segments, Sender, Steering, cross};
+use crate::routing::hashing::{Hashing, PortChoices};
+use crate::routing::segments::{PatternRouting, SegmentSender, Segments, cross};
 use crate::routing::{Router, Routing};
 use crate::threads;
 use crate::traffic::{KeepGoing, LowerError, Tally};
 
-/// Blocks are routed once they hold this many ends, which bounds the memory.
+/// Blocks are routed once they hold this many senders and receivers, which bounds the memory.
 const MAX_WAITING: usize = 4_000_000;
-/// The work is cut the same way on any machine, so that its sums are too.
+/// The work is divided into the same shards on any machine, so that the sums are rounded the same
+/// way.
 const SHARDS: usize = 16;
 const PAIRS_WORTH_THREADS: usize = 500_000;
-/// What is left of a sum after this much of it is taken away is a rounding error.
-const ALL_OF_IT: f64 = 1.0 - 1e-12;
+/// If at least this share of a sum is taken away, the remainder is a rounding error.
+const NEARLY_ALL: f64 = 1.0 - 1e-12;
 
-/// Past this many paths, one queue pair is hashed for each pair of NICs. With q of them, a link's
-/// load has the same mean and 1/√q of the deviation, so it is drawn in toward its sprayed load.
+/// Above this many paths, only one queue pair is hashed for each pair of NICs. With q queue pairs,
+/// a link's load has the same mean and 1/√q of the standard deviation. So the hashed load's
+/// distance from the sprayed load is scaled by 1/√q.
 const MAX_HASHED_PATHS: usize = 20_000_000;
 
-/// A GPU, and its weight. A pair of a block sends the product of its weights.
-pub type End = (NodeId, f64);
+/// A sender or a receiver of a block. The amount between two of them is the product of their
+/// weights.
+#[derive(Clone, Copy, Default)]
+pub struct WeightedGpu {
+    pub gpu: NodeId,
+    pub weight: f64,
+}
 
-/// The weight of a list of ends, less that in any one domain.
-pub struct Elsewhere {
+/// Gives the total weight of some GPUs outside any one domain.
+pub struct RemoteWeight {
     total: f64,
     by_domain: Tally,
 }
 
-impl Elsewhere {
+impl RemoteWeight {
     pub fn new(router: &Router) -> Self {
         let domains = router.fabric.gpus.last().map_or(0, |gpu| gpu.domain as usize + 1);
         Self { total: 0.0, by_domain: Tally::new(domains) }
     }
 
-    pub fn set(&mut self, router: &Router, ends: impl Iterator<Item = End>) {
-        self.by_domain.drain().for_each(drop);
+    pub fn set(&mut self, router: &Router, gpus: &[WeightedGpu]) {
+        self.by_domain.clear();
         self.total = 0.0;
-        for (gpu, weight) in ends {
+        for &WeightedGpu { gpu, weight } in gpus {
             self.by_domain.add([(router.fabric.gpus[gpu as usize].domain, weight)]);
             self.total += weight;
         }
     }
 
-    pub fn than(&self, router: &Router, gpu: NodeId) -> f64 {
-        less(self.total, self.by_domain.get(router.fabric.gpus[gpu as usize].domain))
+    pub fn outside_domain_of(&self, router: &Router, gpu: NodeId) -> f64 {
+        subtract(self.total, self.by_domain.get(router.fabric.gpus[gpu as usize].domain))
     }
 }
 
-fn less(whole: f64, part: f64) -> f64 {
-    if part < whole * ALL_OF_IT { whole - part } else { 0.0 }
+/// Subtracts a part from a sum, and returns exactly zero if only a rounding error is left.
+fn subtract(whole: f64, part: f64) -> f64 {
+    if part < whole * NEARLY_ALL { whole - part } else { 0.0 }
 }
 
+/// A receiver, with the number of its block.
+#[derive(Clone, Copy, Default)]
+struct BlockReceiver {
+    block: u32,
+    gpu: NodeId,
+    weight: f64,
+}
+
+/// The blocks that wait to be routed.
 #[derive(Default)]
-struct Blocks {
-    senders: Ragged<End>,
-    /// The same, with each set of twins as its first.
-    senders_as_twins: Ragged<End>,
-    /// What each block's traffic takes outside this zone.
+struct DemandBlocks {
+    senders: Ragged<WeightedGpu>,
+    /// The same senders, with each set of twins merged into its first member.
+    senders_as_twins: Ragged<WeightedGpu>,
+    /// By block: the latency that its traffic has outside this zone.
     latency: Vec<f64>,
-    /// Each with the number of its block.
-    receivers: Vec<(u32, End)>,
+    receivers: Vec<BlockReceiver>,
     pairs: usize,
 }
 
-/// Pairs within one domain are left out of a block, except in the zone inside domains.
-pub struct Demand<'a> {
+/// The demand in one zone. In the network, the pairs of a block that lie within one domain are left
+/// out.
+pub struct ZoneDemand<'a> {
     router: &'a Router,
     routing: Routing,
-    steering: Steering,
-    /// How many queue pairs each hashed one stands for.
+    pattern_routing: PatternRouting,
+    /// The number of queue pairs that each hashed queue pair stands for.
     sampling: u32,
     zone: Zone,
     twins: Twins,
-    waiting: Blocks,
-    /// Per GPU: all that it sends, and all that it receives.
-    totals: [Vec<f64>; 2],
-    elsewhere: Elsewhere,
+    waiting: DemandBlocks,
+    /// By GPU: all that it sends, and all that it receives.
+    totals: PerEnd<Vec<f64>>,
+    remote_weight: RemoteWeight,
     by_twin: Tally,
-    shards: Vec<Shard<'a>>,
+    shards: Vec<DemandShard<'a>>,
 }
 
-impl<'a> Demand<'a> {
-    /// It will be given about so many `pairs`.
+impl<'a> ZoneDemand<'a> {
+    /// `pairs` is roughly the number of pairs that will be added.
     pub fn new(
         router: &'a Router,
         routing: Routing,
-        mut steering: Steering,
+        mut pattern_routing: PatternRouting,
         zone: Zone,
         pairs: usize,
     ) -> Self {
         let gpus = router.fabric.gpus.len();
-        let is_large = pairs * steering.queue_pairs as usize > MAX_HASHED_PATHS;
+        let is_large = pairs * pattern_routing.queue_pairs as usize > MAX_HASHED_PATHS;
         let is_sampled = (is_large && router.has_tiers) || !router.is_network(zone);
-        let sampling = if is_sampled { std::mem::replace(&mut steering.queue_pairs, 1) } else { 1 };
+        let sampling =
+            if is_sampled { std::mem::replace(&mut pattern_routing.queue_pairs, 1) } else { 1 };
         Self {
             router,
             routing,
-            steering,
+            pattern_routing,
             sampling,
             zone,
             twins: Twins::of(router, zone),
-            waiting: Blocks::default(),
-            totals: [vec![0.0; gpus], vec![0.0; gpus]],
-            elsewhere: Elsewhere::new(router),
+            waiting: DemandBlocks::default(),
+            totals: PerEnd::from_fn(|_| vec![0.0; gpus]),
+            remote_weight: RemoteWeight::new(router),
             by_twin: Tally::new(gpus),
             shards: Vec::new(),
         }
     }
 
-    /// Adds a block. Its senders come in the order of their domains.
+    /// Adds a block. Its senders must be in the order of their domains.
     pub fn add(
         &mut self,
-        ends @ [senders, receivers]: [&[End]; 2],
+        senders: &[WeightedGpu],
+        receivers: &[WeightedGpu],
         latency: f64,
         keep_going: KeepGoing,
     ) -> Result<(), LowerError> {
-        for side in (0..2).filter(|_| self.zone != Zone::Inside) {
-            self.elsewhere.set(self.router, ends[1 - side].iter().copied());
-            for &(gpu, weight) in ends[side] {
-                self.totals[side][gpu as usize] += weight * self.elsewhere.than(self.router, gpu);
+        if self.zone != Zone::Inside {
+            let gpus = PerEnd { sender: senders, receiver: receivers };
+            for end in FlowEnd::BOTH {
+                self.remote_weight.set(self.router, gpus[end.other()]);
+                for &WeightedGpu { gpu, weight } in gpus[end] {
+                    self.totals[end][gpu as usize] +=
+                        weight * self.remote_weight.outside_domain_of(self.router, gpu);
+                }
             }
         }
-        let (blocks, twins) = (&mut self.waiting, &self.twins);
-        let number = blocks.latency.len() as u32;
-        self.by_twin.add(senders.iter().map(|&(gpu, weight)| (twins.first(gpu), weight)));
-        blocks.senders_as_twins.push(self.by_twin.drain());
+        let blocks = &mut self.waiting;
+        let twins = &self.twins;
+        let block = blocks.latency.len() as u32;
+        self.by_twin.add(senders.iter().map(|sender| (twins.first(sender.gpu), sender.weight)));
+        blocks
+            .senders_as_twins
+            .push(self.by_twin.drain().map(|(gpu, weight)| WeightedGpu { gpu, weight }));
         blocks.senders.push(senders.iter().copied());
         blocks.latency.push(latency);
-        blocks.receivers.extend(receivers.iter().map(|&end| (number, end)));
+        blocks.receivers.extend(
+            receivers.iter().map(|&WeightedGpu { gpu, weight }| BlockReceiver {
+                block,
+                gpu,
+                weight,
+            }),
+        );
         blocks.pairs += senders.len() * receivers.len();
-        match blocks.senders.values().len() + blocks.receivers.len() > MAX_WAITING {
-            true => self.route(keep_going),
-            false => Ok(()),
+        if blocks.senders.values().len() + blocks.receivers.len() > MAX_WAITING {
+            self.route(keep_going)
+        } else {
+            Ok(())
         }
     }
 
-    /// Adds the loads to `total`, and gives the longest latency if anything was sent.
+    /// Adds the loads to `total`. Returns the longest latency, or `None` if nothing was sent.
     pub fn finish(
         mut self,
         total: &mut Tally,
@@ -152,25 +186,27 @@ impl<'a> Demand<'a> {
     ) -> Result<Option<f64>, LowerError> {
         self.route(keep_going)?;
         let latency = self.shards.iter().filter_map(|shard| shard.latency).reduce(f64::max);
-        let (router, mut uses) = (self.router, Vec::new());
-        let mut sprayed = summed(self.shards.iter().map(|shard| &shard.sprayed));
+        let router = self.router;
+        let mut uses = Vec::new();
+        let mut sprayed = sum_columns(self.shards.iter().map(|shard| &shard.sprayed));
         if matches!(self.routing, Routing::Ecmp { .. }) {
-            let hashed = summed(self.shards.iter().map(|shard| &shard.hashed));
-            let (gpus, deviation) = (router.fabric.gpus.len(), f64::from(self.sampling).sqrt());
+            let hashed = sum_columns(self.shards.iter().map(|shard| &shard.hashed));
+            let gpus = router.fabric.gpus.len();
+            let sampling_factor = f64::from(self.sampling).sqrt();
             for (id, load) in (0..).zip(sprayed) {
                 let bundle = router.bundle(id);
                 let is_trunk = bundle.from.min(bundle.to) as usize >= gpus;
-                let kept = if is_trunk { 1.0 / deviation } else { 1.0 };
+                let hashed_share = if is_trunk { 1.0 / sampling_factor } else { 1.0 };
                 let ports = &hashed[router.bundles.links.span(id as usize)];
                 let links = router.bundles.links[id as usize].iter().zip(ports);
-                uses.extend(links.map(|(&link, hashed)| (link, hashed * kept)));
-                if kept < 1.0 {
-                    cross(router, self.routing, id, load * (1.0 - kept), &mut uses);
+                uses.extend(links.map(|(&link, hashed)| (link, hashed * hashed_share)));
+                if hashed_share < 1.0 {
+                    cross(router, self.routing, id, load * (1.0 - hashed_share), &mut uses);
                 }
                 total.add(uses.drain(..));
             }
         } else if latency.is_some() {
-            self.twins.share_out(router, &self.totals, &mut sprayed);
+            self.twins.distribute(router, &self.totals, &mut sprayed);
             for (id, load) in (0..).zip(sprayed).filter(|&(_, load)| load > 0.0) {
                 cross(router, self.routing, id, load, &mut uses);
             }
@@ -179,149 +215,176 @@ impl<'a> Demand<'a> {
         Ok(latency)
     }
 
+    /// Routes the waiting blocks.
     fn route(&mut self, keep_going: KeepGoing) -> Result<(), LowerError> {
         let blocks = std::mem::take(&mut self.waiting);
-        let (router, routing, zone, twins) = (self.router, self.routing, self.zone, &self.twins);
-        let by_twin = blocks.receivers.iter().map(|&one| (twins.last(one.1.0), one));
+        let router = self.router;
+        let routing = self.routing;
+        let zone = self.zone;
+        let twins = &self.twins;
+        let by_twin = blocks.receivers.iter().map(|&receiver| (twins.last(receiver.gpu), receiver));
         let by_twin = Ragged::grouped(router.fabric.gpus.len(), by_twin);
-        let ends: Vec<_> = (0..).zip(by_twin.rows()).filter(|(_, all)| !all.is_empty()).collect();
+        let searches: Vec<_> =
+            (0..).zip(by_twin.rows()).filter(|(_, receivers)| !receivers.is_empty()).collect();
         let count = if blocks.pairs < PAIRS_WORTH_THREADS { 1 } else { SHARDS };
         while self.shards.len() < count {
-            self.shards.push(Shard::new(router, routing, self.steering.clone()));
+            self.shards.push(DemandShard::new(router, routing, self.pattern_routing.clone()));
         }
-        let parts = self.shards.iter_mut().zip(ends.chunks(ends.len().div_ceil(count).max(1)));
-        let finished =
-            threads::map_while(parts.collect(), keep_going, |(shard, ends), keep_going| {
-                ends.iter().all(|&(to, receivers)| {
-                    shard.route(&blocks, twins, zone, to, receivers);
-                    keep_going()
-                })
-            });
+        let searches_per_shard = searches.len().div_ceil(count).max(1);
+        let work = self.shards.iter_mut().zip(searches.chunks(searches_per_shard)).collect();
+        let finished = threads::map_while(work, keep_going, |(shard, searches), keep_going| {
+            searches.iter().all(|&(to, receivers)| {
+                shard.route(&blocks, twins, zone, to, receivers);
+                keep_going()
+            })
+        });
+        if finished.contains(&false) {
+            return Err(LowerError::Interrupted);
+        }
         match self.shards.iter().find_map(|shard| shard.cut_off) {
-            _ if finished.contains(&false) => Err(LowerError::Interrupted),
             Some((src, dst)) => Err(LowerError::NoRoute { src, dst }),
             None => Ok(()),
         }
     }
 }
 
-/// The sum of some equally long columns.
-fn summed<'c>(mut columns: impl Iterator<Item = &'c Vec<f64>>) -> Vec<f64> {
+/// Returns the element-wise sum of some equally long columns.
+fn sum_columns<'c>(mut columns: impl Iterator<Item = &'c Vec<f64>>) -> Vec<f64> {
     let mut sum = columns.next().cloned().unwrap_or_default();
     columns.for_each(|more| sum.iter_mut().zip(more).for_each(|(load, more)| *load += more));
     sum
 }
 
-/// What one thread works with.
-struct Shard<'a> {
+/// The buffers and the sums of one share of the searches, which one thread works on.
+struct DemandShard<'a> {
     router: &'a Router,
     routing: Routing,
     segments: Segments<'a>,
-    choices: Choices,
-    /// The loads by bundle.
+    choices: PortChoices,
+    /// By bundle: the load if the traffic is sprayed.
     sprayed: Vec<f64>,
-    /// The loads by port, under hashing.
+    /// By port: the load if the traffic is hashed. It is empty under spraying.
     hashed: Vec<f64>,
     latency: Option<f64>,
+    /// A sender and a receiver that were found to have no route.
     cut_off: Option<(NodeId, NodeId)>,
-    /// By first twin, toward the receivers at hand: the demand of their blocks, the part of that
-    /// which stays in a domain, and its latency outside the zone.
+    // These three are by first twin, and are about the traffic to the current receivers.
+    /// The demand of the receivers' blocks.
     gross: Tally,
-    at_home: Tally,
-    before: Vec<f64>,
+    /// The part of `gross` that stays within a domain.
+    within_domain: Tally,
+    /// The longest latency outside this zone.
+    outside_latency: Vec<f64>,
 }
 
-impl<'a> Shard<'a> {
-    fn new(router: &'a Router, routing: Routing, steering: Steering) -> Self {
-        let (gpus, bundles) = (router.fabric.gpus.len(), &router.bundles);
+impl<'a> DemandShard<'a> {
+    fn new(router: &'a Router, routing: Routing, pattern_routing: PatternRouting) -> Self {
+        let gpus = router.fabric.gpus.len();
+        let bundles = &router.bundles;
         let is_hashed = matches!(routing, Routing::Ecmp { .. });
         let mut segments = Segments::new(router, if is_hashed { routing } else { Routing::Spray });
-        segments.steering = steering;
+        segments.pattern_routing = pattern_routing;
         Self {
             router,
             routing,
             segments,
-            choices: Choices::default(),
+            choices: PortChoices::default(),
             sprayed: vec![0.0; bundles.all.len()],
             hashed: vec![0.0; if is_hashed { bundles.links.values().len() } else { 0 }],
             latency: None,
             cut_off: None,
             gross: Tally::new(gpus),
-            at_home: Tally::new(gpus),
-            before: vec![0.0; gpus],
+            within_domain: Tally::new(gpus),
+            outside_latency: vec![0.0; gpus],
         }
     }
 
-    /// Routes all that goes to some twins, of which `to` is the last.
+    /// Routes all the traffic to one set of twins, of which `to` is the last.
     fn route(
         &mut self,
-        blocks: &Blocks,
+        blocks: &DemandBlocks,
         twins: &Twins,
         zone: Zone,
         to: NodeId,
-        ends: &[(u32, End)],
+        receivers: &[BlockReceiver],
     ) {
-        let senders = self.senders(blocks, twins, zone, ends);
+        let senders = self.senders(blocks, twins, zone, receivers);
         if senders.is_empty() {
             return;
         }
-        let (router, add) = (self.router, |id, share| self.sprayed[id as usize] += share);
-        match self.segments.travel_together(&senders, to, zone, add) {
+        let router = self.router;
+        let add = |id, share| self.sprayed[id as usize] += share;
+        match self.segments.route_many_to_one(&senders, to, zone, add) {
             Ok(latency) => self.latency = Some(self.latency.unwrap_or(0.0).max(latency)),
-            Err(src) => return self.cut_off = Some((src, to)),
+            Err(src) => {
+                self.cut_off = Some((src, to));
+                return;
+            }
         }
         let Routing::Ecmp { seed } = self.routing else { return };
-        let hashing = Hashing { seed, queue_pairs: self.segments.steering.queue_pairs };
+        let hashing = Hashing { seed, queue_pairs: self.segments.pattern_routing.queue_pairs };
         self.choices.set(router, &self.segments.shares(), to);
-        for same in ends.chunk_by(|a, b| a.0 == b.0) {
-            let senders = &blocks.senders[same[0].0 as usize];
-            let start =
-                |&(src, weight): &End| (self.choices.start(router, src, twins.first(src)), weight);
+        for same_block in receivers.chunk_by(|a, b| a.block == b.block) {
+            let senders = &blocks.senders[same_block[0].block as usize];
+            let start = |&WeightedGpu { gpu, weight }: &WeightedGpu| {
+                self.choices.start(router, gpu, twins.first(gpu), weight)
+            };
             let starts: Vec<_> = senders.iter().map(start).collect();
-            for &(_, (dst, weight)) in same {
-                self.choices.aim(router, dst);
-                let home = at_home(router, zone, senders, dst);
-                for others in [&starts[..home.start], &starts[home.end..]] {
+            for &BlockReceiver { gpu: dst, weight, .. } in same_block {
+                self.choices.retarget(router, dst);
+                let local = local_senders(router, zone, senders, dst);
+                for others in [&starts[..local.start], &starts[local.end..]] {
                     self.choices.walk(router, hashing, others, weight, &mut self.hashed);
                 }
             }
         }
     }
 
+    /// Returns what each set of twins sends to these receivers in all.
     fn senders(
         &mut self,
-        blocks: &Blocks,
+        blocks: &DemandBlocks,
         twins: &Twins,
         zone: Zone,
-        ends: &[(u32, End)],
-    ) -> Vec<Sender> {
-        for same in ends.chunk_by(|a, b| a.0 == b.0) {
-            let (block, weight) = (same[0].0 as usize, same.iter().map(|one| one.1.1).sum::<f64>());
-            for &(src, share) in &blocks.senders_as_twins[block] {
-                self.gross.add([(src, share * weight)]);
-                self.before[src as usize] = self.before[src as usize].max(blocks.latency[block]);
+        receivers: &[BlockReceiver],
+    ) -> Vec<SegmentSender> {
+        for same_block in receivers.chunk_by(|a, b| a.block == b.block) {
+            let block = same_block[0].block as usize;
+            let receiving: f64 = same_block.iter().map(|receiver| receiver.weight).sum();
+            for &WeightedGpu { gpu: src, weight } in &blocks.senders_as_twins[block] {
+                self.gross.add([(src, weight * receiving)]);
+                self.outside_latency[src as usize] =
+                    self.outside_latency[src as usize].max(blocks.latency[block]);
             }
-            for &(_, (dst, weight)) in same {
+            for receiver in same_block {
                 let senders = &blocks.senders[block];
-                let home = &senders[at_home(self.router, zone, senders, dst)];
-                self.at_home
-                    .add(home.iter().map(|&(src, share)| (twins.first(src), share * weight)));
+                let local = &senders[local_senders(self.router, zone, senders, receiver.gpu)];
+                let amounts = local
+                    .iter()
+                    .map(|sender| (twins.first(sender.gpu), sender.weight * receiver.weight));
+                self.within_domain.add(amounts);
             }
         }
-        let senders = self.gross.drain().map(|(gpu, gross)| Sender {
+        let senders = self.gross.drain().map(|(gpu, gross)| SegmentSender {
             gpu,
-            share: less(gross, self.at_home.get(gpu)),
-            latency: std::mem::take(&mut self.before[gpu as usize]),
+            share: subtract(gross, self.within_domain.get(gpu)),
+            latency: std::mem::take(&mut self.outside_latency[gpu as usize]),
         });
         let senders = senders.filter(|sender| sender.share > 0.0).collect();
-        self.at_home.drain().for_each(drop);
+        self.within_domain.clear();
         senders
     }
 }
 
-/// The places of the senders that a receiver gets nothing from.
-fn at_home(router: &Router, zone: Zone, senders: &[End], dst: NodeId) -> Range<usize> {
-    let home = if zone == Zone::Inside { dst..dst + 1 } else { router.domain(dst) };
-    let place = |gpu| senders.partition_point(|end| end.0 < gpu);
-    place(home.start)..place(home.end)
+/// Returns the range of `senders` that send nothing to `dst` in this zone: those of its domain or,
+/// inside a domain, `dst` itself.
+fn local_senders(
+    router: &Router,
+    zone: Zone,
+    senders: &[WeightedGpu],
+    dst: NodeId,
+) -> Range<usize> {
+    let local = if zone == Zone::Inside { dst..dst + 1 } else { router.domain(dst) };
+    let first_from = |gpu| senders.partition_point(|sender| sender.gpu < gpu);
+    first_from(local.start)..first_from(local.end)
 }

@@ -3,31 +3,35 @@
 use super::resources::Resources;
 use crate::fabric::LinkId;
 use crate::ragged::Ragged;
-use crate::routing::Walker;
+use crate::routing::RouteWalker;
 use crate::traffic::{
-    Budget, Exchange, Flow, Hop, KeepGoing, LowerError, MAX_USES, Routed, Stream, Streams, Tally,
+    Budget, Exchange, Flow, Hop, KeepGoing, LinkUse, LowerError, MAX_USES, RoutedFlows, Stream,
+    Streams, Tally,
 };
 
-pub struct Lister<'a, 'r, 'k> {
-    pub walker: Walker<'a>,
+/// Collects the routed flows of all patterns.
+pub struct FlowLister<'a, 'r, 'k> {
+    pub walker: RouteWalker<'a>,
+    /// The uses of the current flow, summed by resource.
     pub tally: Tally,
-    pub routed: Routed,
+    pub routed: RoutedFlows,
     pub streams: Streams,
-    /// Whether to list the streams of the pattern at hand.
+    /// Whether to list the streams of the current pattern.
     pub lists_streams: bool,
     pub keep_going: KeepGoing<'k>,
     resources: &'r Resources<'a>,
+    /// The hops routed so far, which sets how often `keep_going` is polled.
     hops: usize,
 }
 
-impl<'a, 'r, 'k> Lister<'a, 'r, 'k> {
+impl<'a, 'r, 'k> FlowLister<'a, 'r, 'k> {
     pub fn new(resources: &'r Resources<'a>, keep_going: KeepGoing<'k>) -> Self {
-        let walker = Walker::new(resources.router, resources.routing);
+        let walker = RouteWalker::new(resources.router, resources.routing);
         let tally = Tally::new(resources.count());
         Self {
             walker,
             tally,
-            routed: Routed::default(),
+            routed: RoutedFlows::default(),
             streams: Streams::default(),
             lists_streams: false,
             keep_going,
@@ -36,7 +40,7 @@ impl<'a, 'r, 'k> Lister<'a, 'r, 'k> {
         }
     }
 
-    /// `numbers` gives the pattern number of each flow.
+    /// Routes listed flows. `numbers` gives the pattern number of each flow.
     pub fn list_flows(
         &mut self,
         numbers: impl Iterator<Item = u32>,
@@ -54,6 +58,7 @@ impl<'a, 'r, 'k> Lister<'a, 'r, 'k> {
         Ok(())
     }
 
+    /// Routes each flow of an exchange. In lockstep, they all become the hops of one flow.
     pub fn list_exchange(
         &mut self,
         number: u32,
@@ -63,7 +68,7 @@ impl<'a, 'r, 'k> Lister<'a, 'r, 'k> {
         let router = self.resources.router;
         self.walker.start_flow();
         exchange.for_each_flow(router, |src, dst, size| {
-            if exchange.paced {
+            if exchange.lockstep {
                 return budget.spend_on_route(self.hop(src, dst, size / exchange.size)?);
             }
             budget.spend_on_route(self.hop(src, dst, 1.0)?)?;
@@ -71,10 +76,10 @@ impl<'a, 'r, 'k> Lister<'a, 'r, 'k> {
             self.walker.start_flow();
             Ok(())
         })?;
-        if exchange.paced { self.finish_flow(number, exchange.size, &[]) } else { Ok(()) }
+        if exchange.lockstep { self.finish_flow(number, exchange.size, &[]) } else { Ok(()) }
     }
 
-    /// Gives how many uses the hop has.
+    /// Adds a hop to the current flow, and returns how many uses the hop has.
     fn hop(&mut self, src: u32, dst: u32, weight: f64) -> Result<usize, LowerError> {
         self.hops += 1;
         if self.hops.is_multiple_of(1024) && !(self.keep_going)() {
@@ -89,34 +94,37 @@ impl<'a, 'r, 'k> Lister<'a, 'r, 'k> {
         Ok(count)
     }
 
-    /// A hashed route lists its paths one after another, each from its sender on.
-    fn list_streams(&mut self, of_the_hop: f64) -> Result<(), LowerError> {
+    /// Lists the streams of the hop that was just routed. A hashed route has its paths one after
+    /// another, each in order from its sender.
+    fn list_streams(&mut self, hop_weight: f64) -> Result<(), LowerError> {
         let router = self.resources.router;
-        let queue_pairs = f64::from(self.walker.segments.steering.queue_pairs);
-        let link = |used: &(u32, f64)| &router.fabric.links[used.0 as usize];
-        let is_network = |used: &(u32, f64)| router.is_network(link(used).zone);
-        let leads_on = |a: &_, b: &_| link(a).dst == link(b).src && is_network(a) && is_network(b);
-        for path in self.walker.route.uses.chunk_by(leads_on).filter(|path| is_network(&path[0])) {
+        let queue_pairs = f64::from(self.walker.segments.pattern_routing.queue_pairs);
+        let link = |&(id, _): &LinkUse| &router.fabric.links[id as usize];
+        let is_network = |used: &LinkUse| router.is_network(link(used).zone);
+        let is_continued_by =
+            |a: &_, b: &_| link(a).dst == link(b).src && is_network(a) && is_network(b);
+        for path in
+            self.walker.route.uses.chunk_by(is_continued_by).filter(|path| is_network(&path[0]))
+        {
+            let (_, path_weight) = path[0];
             // Where there is only one path, the route lists it once for all the queue pairs.
-            let copies = (path[0].1 / of_the_hop * queue_pairs).round().max(1.0);
-            let (flow, weight) = (self.routed.flows.len() as u32, path[0].1 / copies);
+            let copies = (path_weight / hop_weight * queue_pairs).round().max(1.0);
+            let flow = self.routed.flows.len() as u32;
+            let weight = path_weight / copies;
             for _ in 0..copies as usize {
-                self.streams.all.push(Stream { flow, weight, part: weight / of_the_hop });
-                self.streams.paths.push(path.iter().map(|used| used.0));
+                self.streams.all.push(Stream { flow, weight, part: weight / hop_weight });
+                self.streams.paths.push(path.iter().map(|&(link, _)| link));
             }
         }
-        match self.streams.paths.values().len() > MAX_USES {
-            true => Err(LowerError::TooManyUses),
-            false => Ok(()),
+        if self.streams.paths.values().len() > MAX_USES {
+            Err(LowerError::TooManyUses)
+        } else {
+            Ok(())
         }
     }
 
-    fn finish_flow(
-        &mut self,
-        number: u32,
-        size: f64,
-        pins: &[(u32, f64)],
-    ) -> Result<(), LowerError> {
+    /// Adds the pinned links to the current flow, and stores the flow.
+    fn finish_flow(&mut self, number: u32, size: f64, pins: &[LinkUse]) -> Result<(), LowerError> {
         let mut flow = Flow::along(&self.walker.route, number, size);
         let links = &self.resources.router.fabric.links;
         for &(id, weight) in pins {
@@ -126,9 +134,9 @@ impl<'a, 'r, 'k> Lister<'a, 'r, 'k> {
             }
             self.tally.add([(self.resources.of_pin(id), weight)]);
         }
-        // A flow's pinned links make one hop.
+        // All of a flow's pinned links together count as one hop.
         if let Some(&(first, _)) = pins.first() {
-            let seconds = pins.iter().map(|pin| links[pin.0 as usize].latency).sum();
+            let seconds = pins.iter().map(|&(id, _)| links[id as usize].latency).sum();
             flow.latency.add_hop(links[first as usize].zone, seconds);
         }
         self.routed.push(flow, self.tally.drain());

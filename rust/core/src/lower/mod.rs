@@ -1,4 +1,8 @@
-//! Routes patterns of traffic, and folds them into the few transfers that the engine plays.
+//! Lowering: routes patterns of traffic, and folds them into the few transfers that the engine
+//! plays.
+//!
+//! Every pattern is first lowered exactly. If that would exceed the budget of work, the large
+//! exchanges are lowered again by a quicker `LoweringMethod`.
 
 mod crowds;
 mod detouring;
@@ -11,88 +15,99 @@ use rustc_hash::FxHashSet;
 use crate::colour::{Classes, mix};
 use crate::engine::Crowd;
 use crate::fabric::{LinkId, Zone};
-use crate::fold::{self, Counted, Folded};
+use crate::fold::{self, CountedExchange, Folded};
 use crate::routing::{Router, Routing};
 use crate::traffic::{
-    Body, Budget, Exchange, KeepGoing, LowerError, MAX_FLOWS, MAX_USES, Pattern, Routed, Streams,
+    Budget, Exchange, KeepGoing, LowerError, MAX_FLOWS, MAX_USES, Pattern, PatternBody,
+    RoutedFlows, Streams,
 };
-use crowds::Unplaced;
+use crowds::UnplacedCrowd;
+use detouring::DetourPlans;
 pub use detouring::DetourRequest;
-use detouring::Plans;
-use lister::Lister;
+use lister::FlowLister;
 use resources::{Resources, renumber_densely};
 
-pub struct Options {
+pub struct LowerOptions {
     pub routing: Routing,
-    /// Given to spray off the shortest paths too.
+    /// If this is given, traffic may also be sprayed off the shortest paths.
     pub detours: Option<DetourRequest>,
     /// Whether the engine will need the streams, because pauses can spread.
     pub lists_streams: bool,
     pub fold: bool,
     /// An exchange with more flows than this is counted from the structure, and never listed.
-    pub most_listed: usize,
-    /// The work that exchanges may take when played exactly. Past it, they are summed or crowds.
+    pub max_listed: usize,
+    /// The work that exchanges may take when they are played exactly. Above it, they are summed or
+    /// become crowds.
     pub budget: Option<usize>,
-    /// Whether exchanges of equal flows are taken to meet no other traffic, and so can be summed.
+    /// Whether exchanges of equal flows are assumed to meet no other traffic, and so can be summed.
     pub sums_equal_flows: bool,
-    /// Fewer flows are quicker to play exactly than as a crowd.
-    pub least_crowd: usize,
+    /// An exchange with fewer flows than this is quicker to play exactly than as a crowd.
+    pub min_crowd: usize,
 }
 
 #[derive(Default)]
 pub struct Lowered {
     /// One transfer for each kind of flow, over classes of links.
-    pub kinds: Routed,
+    pub kinds: RoutedFlows,
+    /// By class: the bandwidth of one of its resources.
     pub capacity: Vec<f64>,
-    /// One link of each class.
+    /// By class: one of its links.
     pub example: Vec<LinkId>,
-    /// For each class: how many parallel links one member bundles, or 0 if it is a flow's only way.
+    /// By class: the number of parallel links in one of its resources, or 0 if packets have no
+    /// other links to choose from.
     pub sprayed_links: Vec<u32>,
-    /// The links that carry anything.
-    pub members: Vec<Member>,
-    /// The kinds that stand for many flows of their own sizes.
+    /// The links that carry any traffic.
+    pub members: Vec<ClassMember>,
+    /// The kinds that stand for many flows of different sizes, each with its crowd.
     pub crowds: Vec<(u32, Crowd)>,
-    /// The kinds in which equal flows were summed. They are right only where they run alone.
+    /// The kinds in which equal flows were summed. Their times are right only if they meet no other
+    /// traffic.
     pub summed: Vec<u32>,
-    /// Whether it would take too long to play exactly.
+    /// Whether the traffic would take too long to play exactly.
     pub is_crowded: bool,
-    /// By pattern: whether its split was planned, with detours or without.
+    /// By pattern: whether its split over paths was planned, with or without detours.
     pub is_planned: Vec<bool>,
-    /// Whether any pattern keeps to its shortest paths because it was too large to plan detours for.
+    /// Whether any pattern keeps to its shortest paths because it was too large to plan detours
+    /// for.
     pub lacks_detours: bool,
-    /// An exchange that is paced, summed or a crowd has none.
+    /// The streams, if they were asked for. An exchange that is in lockstep, summed or a crowd has
+    /// none.
     pub streams: Streams,
 }
 
-pub struct Member {
+/// A link, with the class that it was folded into.
+pub struct ClassMember {
     pub link: LinkId,
     pub class: u32,
-    /// Its share of what one resource of that class carries, since a resource may bundle links.
+    /// The link's share of what one resource of the class carries. It is less than 1 if the
+    /// resource is a bundle of links.
     pub share: f64,
 }
 
+/// Routes and folds the patterns.
 pub fn lower(
     router: &Router,
     patterns: &[Pattern],
-    options: &Options,
+    options: &LowerOptions,
     keep_going: KeepGoing,
 ) -> Result<Lowered, LowerError> {
     let has_detours = [Zone::Inside, Zone::Network].iter().any(|&zone| router.has_detours(zone));
     let plans = match options.detours.as_ref().filter(|_| has_detours) {
         Some(request) => detouring::plan_all(router, patterns, request, keep_going)?,
-        None => Plans::none(patterns.len()),
+        None => DetourPlans::none(patterns.len()),
     };
-    let job = Job { router, patterns, options, plans };
-    let exactly = vec![Manner::Exact; patterns.len()];
+    let lowering = Lowering { router, patterns, options, plans };
+    let exactly = vec![LoweringMethod::Exact; patterns.len()];
     let can_sum = |pattern: &Pattern| summed::is_possible(pattern, options.routing);
     let Some(work) = options.budget.filter(|_| patterns.iter().any(can_sum)) else {
-        return lower_with(&job, Budget::unlimited(), &exactly, keep_going);
+        return lower_with(&lowering, Budget::unlimited(), &exactly, keep_going);
     };
-    match lower_with(&job, Budget::of(work), &exactly, keep_going) {
+    match lower_with(&lowering, Budget::of(work), &exactly, keep_going) {
         Err(LowerError::OverBudget | LowerError::TooManyFlows(_) | LowerError::TooManyUses) => {
             let share = work / patterns.iter().filter_map(Pattern::exchange).count();
-            let manners: Vec<_> = (0..patterns.len()).map(|at| job.manner(at, share)).collect();
-            lower_with(&job, Budget::unlimited(), &manners, keep_going)
+            let methods: Vec<_> =
+                (0..patterns.len()).map(|index| lowering.method(index, share)).collect();
+            lower_with(&lowering, Budget::unlimited(), &methods, keep_going)
         }
         exact => exact,
     }
@@ -100,130 +115,157 @@ pub fn lower(
 
 /// How a pattern reaches the engine.
 #[derive(Clone, Copy, PartialEq)]
-enum Manner {
+enum LoweringMethod {
     /// Listed or counted, and then folded.
     Exact,
-    /// The same, but the engine may play its flows in steps.
+    /// Like `Exact`, but the engine may play the flows in steps of time.
     Listed,
+    /// One transfer with the summed loads of all the flows.
     Summed,
+    /// Every flow is routed and packed into a crowd, which the engine plays in steps of time.
     Crowded,
 }
 
-/// A route on a damaged Clos can take this many times the least work.
-const SLACK: usize = 100;
+/// Routing an exchange on a damaged Clos can take this many times its `min_work`.
+const MAX_WORK_FACTOR: usize = 100;
 
-/// What stays the same from one attempt to the next.
-struct Job<'a> {
+/// The inputs that stay the same from one attempt at lowering to the next.
+struct Lowering<'a> {
     router: &'a Router,
     patterns: &'a [Pattern],
-    options: &'a Options,
-    plans: Plans,
+    options: &'a LowerOptions,
+    plans: DetourPlans,
 }
 
-impl Job<'_> {
-    /// For a pattern among others that together are over the budget, of which it has a `share`.
-    fn manner(&self, place: usize, share: usize) -> Manner {
-        let (pattern, options) = (&self.patterns[place], self.options);
+impl Lowering<'_> {
+    /// Chooses the method for one pattern, when all the patterns together are over the budget.
+    /// `share` is this pattern's part of the budget.
+    fn method(&self, index: usize, share: usize) -> LoweringMethod {
+        let pattern = &self.patterns[index];
+        let options = self.options;
         // Exchanges that fit in the budget together stay exact, however large the others are.
-        let is_large = |one: &&Exchange| one.least_work().saturating_mul(SLACK) >= share;
-        let Some(exchange) = pattern.exchange().filter(is_large) else { return Manner::Exact };
+        let is_large =
+            |exchange: &&Exchange| exchange.min_work().saturating_mul(MAX_WORK_FACTOR) >= share;
+        let Some(exchange) = pattern.exchange().filter(is_large) else {
+            return LoweringMethod::Exact;
+        };
         let streams = exchange.flows.saturating_mul(pattern.queue_pairs as usize);
         if !summed::is_possible(pattern, options.routing) {
-            Manner::Listed
-        } else if self.is_paced(place) {
-            Manner::Summed
+            LoweringMethod::Listed
+        } else if self.is_lockstep(index) {
+            LoweringMethod::Summed
         } else if options.lists_streams && streams <= MAX_FLOWS {
-            Manner::Listed
+            LoweringMethod::Listed
         } else if options.sums_equal_flows && exchange.shares.is_none() {
-            Manner::Summed
-        } else if (options.least_crowd..=crowds::MAX_FLOWS).contains(&exchange.flows) {
-            Manner::Crowded
+            LoweringMethod::Summed
+        } else if (options.min_crowd..=crowds::MAX_FLOWS).contains(&exchange.flows) {
+            LoweringMethod::Crowded
         } else {
-            Manner::Listed
+            LoweringMethod::Listed
         }
     }
 
-    /// A split is planned for flows that all end together, so an exchange that has one is paced too.
-    fn is_paced(&self, place: usize) -> bool {
-        self.plans.detours[place].is_some()
-            || self.patterns[place].exchange().is_some_and(|exchange| exchange.paced)
+    /// Returns whether a pattern's flows advance in lockstep. A split is planned for flows that all
+    /// end together, so an exchange with a planned split also counts.
+    fn is_lockstep(&self, index: usize) -> bool {
+        self.plans.detours[index].is_some()
+            || self.patterns[index].exchange().is_some_and(|exchange| exchange.lockstep)
     }
 }
 
 fn lower_with(
-    job @ &Job { router, patterns, options, ref plans }: &Job,
+    lowering @ &Lowering { router, patterns, options, ref plans }: &Lowering,
     mut budget: Budget,
-    manners: &[Manner],
+    methods: &[LoweringMethod],
     keep_going: KeepGoing,
 ) -> Result<Lowered, LowerError> {
     let resources = Resources::new(router, patterns, options.routing);
     let is_clos = router.has_tiers && !router.is_flat;
-    let structural = options.fold && resources.routing == Routing::Spray && is_clos;
+    let can_count = options.fold && resources.routing == Routing::Spray && is_clos;
     let is_counted = |exchange: &Exchange| {
-        structural && exchange.shares.is_none() && exchange.flows > options.most_listed
+        can_count && exchange.shares.is_none() && exchange.flows > options.max_listed
     };
-    let listed = patterns.iter().zip(manners).filter(|(pattern, manner)| {
-        matches!(manner, Manner::Exact | Manner::Listed)
+    let listed = patterns.iter().zip(methods).filter(|(pattern, method)| {
+        matches!(method, LoweringMethod::Exact | LoweringMethod::Listed)
             && !pattern.exchange().is_some_and(is_counted)
     });
     refuse_too_many(listed.map(|(pattern, _)| pattern), budget)?;
-    let mut lister = Lister::new(&resources, keep_going);
-    let (mut counted, mut crowds, mut summed, mut number) = (Vec::new(), Vec::new(), Vec::new(), 0);
-    for (place, (pattern, &manner)) in patterns.iter().zip(manners).enumerate() {
-        lister.walker.enter(pattern, plans.detours[place].clone().filter(|all| !all.is_empty()));
-        let is_paced = pattern.exchange().is_some_and(|exchange| exchange.paced);
-        lister.lists_streams = options.lists_streams && !is_paced;
+    let mut lister = FlowLister::new(&resources, keep_going);
+    let mut counted = Vec::new();
+    let mut crowds = Vec::new();
+    let mut summed = Vec::new();
+    let mut number = 0;
+    for (index, (pattern, &method)) in patterns.iter().zip(methods).enumerate() {
+        lister
+            .walker
+            .enter(pattern, plans.detours[index].clone().filter(|detours| !detours.is_empty()));
+        let is_lockstep = pattern.exchange().is_some_and(|exchange| exchange.lockstep);
+        lister.lists_streams = options.lists_streams && !is_lockstep;
         match &pattern.body {
-            Body::Flows { size, hops, pins, apart } => {
-                let numbers = (0..).map(|flow| number + flow * u32::from(*apart));
+            PatternBody::Flows { size, hops, pins, separate_patterns } => {
+                let numbers =
+                    (0..).map(|flow| if *separate_patterns { number + flow } else { number });
                 lister.list_flows(numbers, size, hops, pins)?;
             }
-            Body::Exchange(exchange) if manner == Manner::Summed => {
+            PatternBody::Exchange(exchange) if method == LoweringMethod::Summed => {
                 let first = lister.routed.flows.len();
                 summed::add(number, exchange, resources.routing, &mut lister)?;
-                summed.extend((first..lister.routed.flows.len()).filter(|_| !job.is_paced(place)));
+                if !lowering.is_lockstep(index) {
+                    summed.extend(first..lister.routed.flows.len());
+                }
             }
-            Body::Exchange(exchange) if manner == Manner::Crowded => {
-                let both = (pattern, exchange);
-                crowds.extend(crowds::add(number, both, resources.routing, &mut lister)?);
+            PatternBody::Exchange(exchange) if method == LoweringMethod::Crowded => {
+                let routing = resources.routing;
+                crowds.extend(crowds::add(number, pattern, exchange, routing, &mut lister)?);
             }
-            Body::Exchange(exchange) if is_counted(exchange) => {
-                counted.push(Counted { number, exchange, pattern });
+            PatternBody::Exchange(exchange) if is_counted(exchange) => {
+                counted.push(CountedExchange { number, exchange, pattern });
             }
-            Body::Exchange(exchange) => lister.list_exchange(number, exchange, &mut budget)?,
+            PatternBody::Exchange(exchange) => {
+                lister.list_exchange(number, exchange, &mut budget)?
+            }
         }
         number += pattern.count_numbers();
     }
-    let Lister { mut routed, mut streams, mut walker, keep_going, .. } = lister;
-    // Counting needs the whole fabric. Listed flows cost only as much as they touch.
-    let touched = match counted.is_empty() {
-        true => renumber_densely(&mut routed, resources.count()),
-        false => (0..resources.count() as u32).collect(),
+    let FlowLister { mut routed, mut streams, mut walker, keep_going, .. } = lister;
+    // Counting an exchange needs the whole fabric, whereas listed flows need only the resources
+    // that they use.
+    let touched = if counted.is_empty() {
+        renumber_densely(&mut routed, resources.count())
+    } else {
+        (0..resources.count() as u32).collect()
     };
     let Folded { classes, kinds, kind_of } = if options.fold {
-        // Links that carry the same sum of a crowd still carry different flows.
-        let apart: FxHashSet<u32> = crowds.iter().flat_map(Unplaced::resources).copied().collect();
-        let colour = |&resource: &u32| match apart.contains(&resource) {
-            true => mix(0, resource.into()),
-            false => resources.colour(resource),
+        // Links that carry the same total of a crowd still carry different flows, so they must not
+        // share a class.
+        let unique: FxHashSet<u32> =
+            crowds.iter().flat_map(UnplacedCrowd::resources).copied().collect();
+        let colour = |&resource: &u32| {
+            if unique.contains(&resource) {
+                mix(0, resource.into())
+            } else {
+                resources.colour(resource)
+            }
         };
         let colours = touched.iter().map(colour).collect();
         fold::fold(&mut walker, colours, routed, &counted, &mut budget, keep_going)?
     } else {
         let kind_of = (0..routed.flows.len() as u32).collect();
-        Folded { classes: Classes::apart(touched.len()), kinds: routed, kind_of }
+        Folded { classes: Classes::singletons(touched.len()), kinds: routed, kind_of }
     };
-    streams.all.iter_mut().for_each(|one| one.flow = kind_of[one.flow as usize]);
+    streams.all.iter_mut().for_each(|stream| stream.flow = kind_of[stream.flow as usize]);
     spend_on_playing(patterns, &kinds, &mut budget)?;
     let lowered = resources.finish(&touched, &classes, kinds);
-    let place = |crowd: Unplaced| {
+    let with_kind = |crowd: UnplacedCrowd| {
         let kind = kind_of[crowd.flow];
         (kind, crowd.on_classes(&lowered.kinds.uses[kind as usize]))
     };
     Ok(Lowered {
-        crowds: crowds.into_iter().map(place).collect(),
+        crowds: crowds.into_iter().map(with_kind).collect(),
         summed: summed.into_iter().map(|flow| kind_of[flow]).collect(),
-        is_crowded: manners.iter().any(|one| matches!(one, Manner::Listed | Manner::Crowded)),
+        is_crowded: methods
+            .iter()
+            .any(|method| matches!(method, LoweringMethod::Listed | LoweringMethod::Crowded)),
         is_planned: plans.detours.iter().map(Option::is_some).collect(),
         lacks_detours: plans.is_incomplete,
         streams,
@@ -231,17 +273,23 @@ fn lower_with(
     })
 }
 
+/// Fails early if the patterns to be listed are certain to exceed a limit or the budget.
 fn refuse_too_many<'p>(
     listed: impl Iterator<Item = &'p Pattern>,
     mut budget: Budget,
 ) -> Result<(), LowerError> {
-    let (mut flows, mut hops) = (0, 0);
+    let mut flows = 0;
+    let mut hops = 0;
     for pattern in listed {
         match &pattern.body {
-            Body::Flows { size, .. } => flows += size.len(),
-            Body::Exchange(exchange) => {
-                budget.spend(exchange.least_work())?;
-                *(if exchange.paced { &mut hops } else { &mut flows }) += exchange.flows;
+            PatternBody::Flows { size, .. } => flows += size.len(),
+            PatternBody::Exchange(exchange) => {
+                budget.spend(exchange.min_work())?;
+                if exchange.lockstep {
+                    hops += exchange.flows;
+                } else {
+                    flows += exchange.flows;
+                }
             }
         }
     }
@@ -251,15 +299,19 @@ fn refuse_too_many<'p>(
     if hops > MAX_USES { Err(LowerError::TooManyUses) } else { Ok(()) }
 }
 
-/// Charges for the kinds of the exchanges whose flows each go at their own rate.
+/// Charges the budget for playing the exchanges that are not in lockstep.
 fn spend_on_playing(
     patterns: &[Pattern],
-    kinds: &Routed,
+    kinds: &RoutedFlows,
     budget: &mut Budget,
 ) -> Result<(), LowerError> {
-    let is_free = |pattern: &Pattern| pattern.exchange().is_some_and(|one| !one.paced);
-    let by_number = patterns.iter().flat_map(|one| (0..one.count_numbers()).map(|_| is_free(one)));
-    let is_free: Vec<bool> = by_number.collect();
-    let free = (0..kinds.flows.len()).filter(|&kind| is_free[kinds.flows[kind].pattern as usize]);
-    budget.spend(free.map(|kind| Budget::PLAYING * kinds.uses[kind].len()).sum())
+    let is_charged =
+        |pattern: &Pattern| pattern.exchange().is_some_and(|exchange| !exchange.lockstep);
+    let by_number = patterns
+        .iter()
+        .flat_map(|pattern| (0..pattern.count_numbers()).map(|_| is_charged(pattern)));
+    let is_charged: Vec<bool> = by_number.collect();
+    let charged =
+        (0..kinds.flows.len()).filter(|&kind| is_charged[kinds.flows[kind].pattern as usize]);
+    budget.spend(charged.map(|kind| Budget::PLAYING * kinds.uses[kind].len()).sum())
 }

@@ -1,15 +1,17 @@
-//! What routes are made of, and the classes of those that the engine is given.
+//! Resources: the bundles or links that routes are made of, and the classes of them that the engine
+//! is given.
 
 use rustc_hash::FxHashMap;
 
-use super::{Lowered, Member};
+use super::{ClassMember, Lowered};
 use crate::colour::{Classes, Colour, mix_all, of_number};
 use crate::fabric::LinkId;
 use crate::routing::bundles::BundleId;
 use crate::routing::{Router, Routing};
-use crate::traffic::{Body, Pattern, Routed};
+use crate::traffic::{Pattern, PatternBody, RoutedFlows};
 
-/// What routes are made of: bundles, or single links where traffic tells them apart.
+/// The resources are bundles under spraying. They are single links under hashing, and where a flow
+/// is pinned to one link of a bundle.
 pub struct Resources<'a> {
     pub router: &'a Router,
     pub routing: Routing,
@@ -20,10 +22,10 @@ pub struct Resources<'a> {
 impl<'a> Resources<'a> {
     pub fn new(router: &'a Router, patterns: &[Pattern], routing: Routing) -> Self {
         let pins = patterns.iter().flat_map(|pattern| match &pattern.body {
-            Body::Flows { pins, .. } => pins.values(),
-            Body::Exchange(_) => &[],
+            PatternBody::Flows { pins, .. } => pins.values(),
+            PatternBody::Exchange(_) => &[],
         });
-        let mut pinned: FxHashMap<LinkId, BundleId> = pins.map(|pin| (pin.0, 0)).collect();
+        let mut pinned: FxHashMap<LinkId, BundleId> = pins.map(|&(link, _)| (link, 0)).collect();
         let mut splits_a_bundle = false;
         if !pinned.is_empty() {
             for (id, links) in (0..).zip(router.bundles.links.rows()) {
@@ -49,16 +51,22 @@ impl<'a> Resources<'a> {
         }
     }
 
+    /// Returns the resource of a pinned link.
     pub fn of_pin(&self, link: LinkId) -> u32 {
         if self.routing == Routing::Spray { self.pinned[&link] } else { link }
     }
 
-    /// The capacity of a resource, and one of its links.
-    pub fn describe(&self, resource: u32) -> (f64, LinkId) {
-        let (Router { fabric, bundles, .. }, at) = (self.router, resource as usize);
+    fn capacity(&self, resource: u32) -> f64 {
         match self.routing {
-            Routing::Spray => (bundles.all[at].capacity, bundles.links[at][0]),
-            _ => (fabric.links[at].bandwidth, resource),
+            Routing::Spray => self.router.bundle(resource).capacity,
+            _ => self.router.fabric.links[resource as usize].bandwidth,
+        }
+    }
+
+    fn first_link(&self, resource: u32) -> LinkId {
+        match self.routing {
+            Routing::Spray => self.router.bundles.links[resource as usize][0],
+            _ => resource,
         }
     }
 
@@ -69,41 +77,52 @@ impl<'a> Resources<'a> {
         }
     }
 
-    /// How many parallel links a resource bundles, or 0 if packets have no others to choose from.
+    /// Returns how many parallel links a resource has, or 0 if packets have no other links to
+    /// choose from.
     fn sprayed_links(&self, resource: u32) -> u32 {
-        let link = &self.router.fabric.links[self.describe(resource).1 as usize];
-        if self.router.is_one_of_many(link) { self.count_links(resource) } else { 0 }
+        let link = &self.router.fabric.links[self.first_link(resource) as usize];
+        if self.router.is_sprayed_trunk(link) { self.count_links(resource) } else { 0 }
     }
 
-    /// Resources differ from the start in all that a protocol or a report may look at.
+    /// Returns a resource's initial colour for folding. It covers all that a protocol or a report
+    /// may look at.
     pub fn colour(&self, resource: u32) -> Colour {
-        let (fabric, (capacity, link)) = (&self.router.fabric, self.describe(resource));
-        let link = &fabric.links[link as usize];
+        let fabric = &self.router.fabric;
+        let capacity = self.capacity(resource);
+        let link = &fabric.links[self.first_link(resource) as usize];
         let gpu = fabric.gpus.get(link.src.min(link.dst) as usize);
         let partition = gpu.map_or(0, |gpu| gpu.partition);
-        let links = 2 * self.count_links(resource) + u32::from(self.router.is_one_of_many(link));
-        let label = [partition, link.kind, link.zone as u32, links].map(u64::from);
+        let label = [
+            partition,
+            link.kind,
+            link.zone as u32,
+            self.count_links(resource),
+            self.sprayed_links(resource),
+        ]
+        .map(u64::from);
         mix_all([of_number(capacity), of_number(link.latency), mix_all(label)])
     }
 
-    /// Keeps only the classes that carry something. `classes` sorts the `touched` resources.
-    pub fn finish(self, touched: &[u32], classes: &Classes, mut kinds: Routed) -> Lowered {
+    /// Describes the classes for the engine, keeping only those that carry traffic. The items of
+    /// `classes` are the `touched` resources.
+    pub fn finish(self, touched: &[u32], classes: &Classes, mut kinds: RoutedFlows) -> Lowered {
         let Router { fabric, bundles, .. } = self.router;
         let kept = renumber_densely(&mut kinds, classes.first.len());
         let first = kept.iter().map(|&class| touched[classes.first[class as usize] as usize]);
         let sprayed_links = first.clone().map(|resource| self.sprayed_links(resource)).collect();
-        let (capacity, example) = first.map(|resource| self.describe(resource)).unzip();
+        let capacity = first.clone().map(|resource| self.capacity(resource)).collect();
+        let example = first.map(|resource| self.first_link(resource)).collect();
         let mut number = vec![None; classes.first.len()];
         (0..).zip(&kept).for_each(|(new, &class)| number[class as usize] = Some(new));
         let mut members = Vec::new();
         for (&resource, &class) in touched.iter().zip(&classes.class_of) {
             let Some(class) = number[class as usize] else { continue };
             if self.routing != Routing::Spray {
-                members.push(Member { link: resource, class, share: 1.0 });
+                members.push(ClassMember { link: resource, class, share: 1.0 });
                 continue;
             }
             let weight = bundles.all[resource as usize].weight;
-            members.extend(bundles.links[resource as usize].iter().map(|&link| Member {
+            members.extend(bundles.links[resource as usize].iter().map(|&link| ClassMember {
                 link,
                 class,
                 share: fabric.weight(&fabric.links[link as usize]) / weight,
@@ -113,12 +132,14 @@ impl<'a> Resources<'a> {
     }
 }
 
-/// Numbers what the flows use from zero, in order of first use, and gives the old numbers.
-pub fn renumber_densely(routed: &mut Routed, count: usize) -> Vec<u32> {
-    let (mut new, mut old) = (vec![None; count], Vec::new());
-    for used in routed.uses.values_mut() {
-        used.0 = *new[used.0 as usize].get_or_insert_with(|| {
-            old.push(used.0);
+/// Renumbers the links that the flows use from zero, in order of first use. Returns the old number
+/// of each.
+pub fn renumber_densely(routed: &mut RoutedFlows, count: usize) -> Vec<u32> {
+    let mut new = vec![None; count];
+    let mut old = Vec::new();
+    for (link, _) in routed.uses.values_mut() {
+        *link = *new[*link as usize].get_or_insert_with(|| {
+            old.push(*link);
             old.len() as u32 - 1
         });
     }

@@ -1,12 +1,14 @@
 //! Follows each request through a deployment that batches continuously.
 //!
-//! A *pool* is a set of like replicas. A *replica* holds one copy of the model and runs one step at
-//! a time. Its *workers* each attend to their own requests from their own KV cache: there is one
-//! under tensor parallelism, and one for each GPU under data-parallel attention.
+//! A *pool* is a set of identical replicas. A *replica* holds one copy of the model and runs one
+//! step at a time. Each of its *workers* computes attention for its own requests from its own KV
+//! cache. A replica has one worker under tensor parallelism, and one for each GPU under
+//! data-parallel attention.
 //!
-//! This module knows no model and no network. The caller states what each request asks of a pool,
-//! and what a step costs. A step's time depends only on which requests are in it, so a run of like
-//! steps is one event, and the work grows with the requests and not with their tokens.
+//! This module knows nothing about models or networks. The caller states what each request asks of
+//! a pool, and what a step costs. A step's time depends only on which requests are in it, so a run
+//! of identical steps is one event, and the work grows with the number of requests and not with
+//! their tokens.
 
 mod replica;
 mod scheduler;
@@ -16,48 +18,56 @@ mod worker;
 pub use scheduler::serve;
 pub use steps::{Batch, Curve, ReplicaCosts, StepCosts, StepTime};
 
-/// A request, by its place in order of arrival.
+/// A request's index in order of arrival.
 type RequestId = u32;
 
+/// The requests to serve. Each column is by request.
 pub struct Requests {
-    /// In rising order. A closed loop ignores it.
+    /// The arrival times, in ascending order. A closed loop ignores them.
     pub arrival: Vec<f64>,
-    /// The seconds from its arrival until a replica sees it.
+    /// The seconds from a request's arrival until a replica sees it.
     pub intake: Vec<f64>,
-    /// The steps of decoding that follow its first token.
+    /// The number of decoding steps that follow the first token.
     pub steps: Vec<u32>,
-    /// In a closed loop, the clients that each send a request once their last has finished.
+    /// In a closed loop: the number of clients. Each sends a request as soon as its last one has
+    /// finished.
     pub clients: Option<usize>,
 }
 
-/// What each request asks of a worker of one pool. Bytes are those on one GPU.
-pub struct Demands {
+/// What each request asks of a worker of one pool. Each column is by request, and bytes are those
+/// on one GPU.
+pub struct RequestDemands {
     pub prompt_tokens: Vec<u32>,
-    /// The seconds of attention over its whole prompt.
+    /// The seconds of attention over the whole prompt.
     pub prompt_attention: Vec<f64>,
-    /// The seconds of attention in each of its steps of decoding.
+    /// The seconds of attention in each decoding step.
     pub step_attention: Vec<f64>,
+    /// The size of the prompt's KV cache.
     pub prompt_bytes: Vec<u64>,
-    /// What each step of decoding adds to its cache.
+    /// The bytes that each decoding step adds to the KV cache.
     pub step_bytes: Vec<u64>,
 }
 
 /// How a worker fills its steps.
 pub struct Policy {
+    /// The most tokens in one step.
     pub step_tokens: u32,
+    /// The most requests that are admitted at once.
     pub max_batch: u32,
-    /// Every request must fit in it alone.
+    /// The size of a worker's KV cache. Every request must fit in it on its own.
     pub cache_bytes: u64,
-    /// The tokens that a decoding request puts into a step: more than one under speculation.
+    /// The tokens that a decoding request puts into a step, which is more than one under
+    /// speculative decoding.
     pub decode_tokens: u32,
     /// Whether a worker decodes in the steps in which it also works on prompts.
     pub mixes_prompts: bool,
-    /// The share of its requests' future growth that a worker keeps free when it admits another.
+    /// The share of its requests' future growth that a worker keeps free in its cache when it
+    /// admits another request.
     pub reserved_share: f64,
 }
 
 pub struct Pool {
-    pub demands: Demands,
+    pub demands: RequestDemands,
     pub policy: Policy,
     pub costs: StepCosts,
     pub replicas: Vec<ReplicaCosts>,
@@ -65,19 +75,19 @@ pub struct Pool {
 
 /// What a pool did, summed over its replicas.
 #[derive(Default, Clone, Copy)]
-pub struct Usage {
+pub struct PoolUsage {
     pub time: StepTime,
     /// The most that any worker's cache held.
     pub peak_bytes: u64,
     pub preemptions: u64,
 }
 
-/// The moments of each request's life, and the replica that decoded it.
-pub struct Outcome {
+/// By request: the times of its life, and the replica that decoded it.
+pub struct ServingOutcome {
     pub arrival: Vec<f64>,
     pub first_token: Vec<f64>,
     pub finish: Vec<f64>,
     pub replica: Vec<u32>,
-    /// Of the pool that decodes, and then of any that prefills for it.
-    pub usage: Vec<Usage>,
+    /// The usage of the decoding pool, followed by that of the prefill pool if there is one.
+    pub usage: Vec<PoolUsage>,
 }

@@ -1,17 +1,17 @@
-//! A replica's workers, which take their steps together.
+//! A replica and its workers, which take their steps together.
 
 use super::worker::{Completed, Progress, Worker};
 use super::{Batch, StepTime};
 
-/// A run of like steps.
+/// A run of identical steps.
 #[derive(Clone, Copy)]
-struct Stretch {
+struct StepRun {
     began: f64,
     step: StepTime,
     steps: u64,
 }
 
-impl Stretch {
+impl StepRun {
     fn end(&self) -> f64 {
         self.began + self.steps as f64 * self.step.total()
     }
@@ -19,50 +19,52 @@ impl Stretch {
 
 pub struct Replica {
     pub workers: Vec<Worker>,
-    /// Its place in its pool.
+    /// The replica's index in its pool.
     number: usize,
     batches: Vec<Batch>,
-    stretch: Option<Stretch>,
+    run: Option<StepRun>,
 }
 
 impl Replica {
     pub fn new(number: usize, workers: usize) -> Self {
         let workers = (0..workers).map(|_| Worker::default()).collect();
-        Self { workers, number, batches: Vec::new(), stretch: None }
+        Self { workers, number, batches: Vec::new(), run: None }
     }
 
-    /// The moment at which it next forms its batches, unless it is idle.
+    /// Returns the time at which the replica next forms its batches, or `None` if it is idle.
     pub fn busy_until(&self) -> Option<f64> {
-        self.stretch.as_ref().map(Stretch::end)
+        self.run.as_ref().map(StepRun::end)
     }
 
-    /// Gives an idle replica a stretch of no steps, and says whether it was idle.
+    /// Gives an idle replica a run of no steps, so that it forms batches now. Returns whether it
+    /// was idle.
     pub fn wake(&mut self, now: f64) -> bool {
-        let was_idle = self.stretch.is_none();
-        self.stretch.get_or_insert(Stretch { began: now, step: StepTime::default(), steps: 0 });
+        let was_idle = self.run.is_none();
+        self.run.get_or_insert(StepRun { began: now, step: StepTime::default(), steps: 0 });
         was_idle
     }
 
-    /// Ends its stretch with the step under way. Gives that moment, if it is a new one.
+    /// Shortens the current run so that it ends with the step under way. Returns the new end, or
+    /// `None` if it does not change.
     pub fn cut_short(&mut self, now: f64) -> Option<f64> {
-        let stretch = self.stretch.as_mut().filter(|stretch| stretch.steps > 1)?;
-        let begun = (((now - stretch.began) / stretch.step.total()).ceil() as u64).max(1);
-        (begun < stretch.steps).then(|| {
-            stretch.steps = begun;
-            stretch.end()
+        let run = self.run.as_mut().filter(|run| run.steps > 1)?;
+        let begun = (((now - run.began) / run.step.total()).ceil() as u64).max(1);
+        (begun < run.steps).then(|| {
+            run.steps = begun;
+            run.end()
         })
     }
 
-    /// Ends the stretch under way.
+    /// Ends the current run, and lists in `done` what it completed.
     pub fn advance(&mut self, progress: &mut Progress, done: &mut Completed) {
-        let Some(stretch) = self.stretch.take().filter(|stretch| stretch.steps > 0) else { return };
-        progress.usage.time.add(&stretch.step, stretch.steps as f64);
+        let Some(run) = self.run.take().filter(|run| run.steps > 0) else { return };
+        progress.usage.time.add(&run.step, run.steps as f64);
         for worker in &mut self.workers {
-            worker.advance(stretch.steps, progress, done);
+            worker.advance(run.steps, progress, done);
         }
     }
 
-    /// Starts the next stretch, if there is anything to do, and gives its end.
+    /// Starts the next run and returns its end, or returns `None` if there is nothing to do.
     pub fn begin(&mut self, now: f64, takes_prompts: bool, progress: &mut Progress) -> Option<f64> {
         let mut steps = u64::MAX;
         self.batches.clear();
@@ -74,9 +76,9 @@ impl Replica {
             }
         }
         let pool = progress.pool;
-        self.stretch = (!self.batches.is_empty()).then(|| {
+        self.run = (!self.batches.is_empty()).then(|| {
             let step = pool.costs.time(&pool.replicas[self.number], self.batches.iter().copied());
-            Stretch { began: now, step, steps }
+            StepRun { began: now, step, steps }
         });
         self.busy_until()
     }

@@ -1,13 +1,14 @@
-//! How long one step of a replica takes.
+//! Computes how long one step of a replica takes.
 
-/// Seconds as a function of a count, with straight lines between the points and past the last.
+/// Seconds as a piecewise linear function of a count. The last segment continues past the last
+/// point.
 pub struct Curve {
     counts: Vec<f64>,
     seconds: Vec<f64>,
 }
 
 impl Curve {
-    /// Needs two points or more, with counts that rise.
+    /// Returns `None` unless there are at least two points, with counts that rise.
     pub fn new(counts: Vec<f64>, seconds: Vec<f64>) -> Option<Self> {
         let rises = counts.len() > 1 && counts.is_sorted_by(|a, b| a < b);
         (rises && counts.len() == seconds.len()).then_some(Self { counts, seconds })
@@ -26,40 +27,46 @@ impl Curve {
 #[derive(Default, Clone, Copy)]
 pub struct Batch {
     pub tokens: f64,
-    /// The requests that get a token at its end.
+    /// The number of requests that get a token at the end of the step.
     pub requests: f64,
-    /// In seconds.
+    /// The seconds of attention.
     pub attention: f64,
     pub has_prompt: bool,
 }
 
-/// What the replicas of a pool have in common.
+/// The costs that all the replicas of a pool have in common.
 pub struct StepCosts {
+    /// The number of workers in a replica.
     pub workers: usize,
-    /// By a worker's tokens: all the matrices but the routed experts and the head.
+    /// The time of all matrices except the routed experts and the output head, by a worker's
+    /// tokens.
     pub dense: Curve,
-    /// By a worker's requests.
+    /// The time of the output head, by a worker's requests.
     pub head: Curve,
-    /// By the tokens of all workers.
+    /// The time of the routed experts, by the tokens of all workers.
     pub experts: Curve,
-    /// Whether each worker sends its own tokens, so that the busiest one sets the traffic's time.
-    pub is_paced_by_busiest: bool,
-    /// The host's seconds for a step that only decodes, and for one with a prompt in it.
+    /// Whether each worker sends its own tokens, so that the busiest worker sets the time of the
+    /// traffic.
+    pub waits_for_busiest_worker: bool,
+    /// The host's seconds for a step that only decodes.
     pub host_decoding: f64,
+    /// The host's seconds for a step that includes a prompt.
     pub host_prompt: f64,
     /// The host's further seconds for each request of a worker.
     pub host_request: f64,
 }
 
-/// What depends on where a replica stands in the cluster.
+/// The costs that depend on where a replica stands in the cluster.
 pub struct ReplicaCosts {
-    /// Of its slowest GPU's compute.
+    /// The factor by which its slowest GPU's compute is slowed.
     pub slowdown: f64,
-    /// By the tokens of all workers.
+    /// The time of the traffic in a step that only decodes, by the tokens of all workers.
     pub decoding_traffic: Curve,
+    /// The same for a step that includes a prompt.
     pub prompt_traffic: Curve,
-    /// A worker takes `send_latency` and `send_per_byte` to hand a cache to the other pool.
+    /// The seconds of latency in sending a cache to the other pool.
     pub send_latency: f64,
+    /// The seconds that sending each byte of a cache takes.
     pub send_per_byte: f64,
 }
 
@@ -70,7 +77,7 @@ pub struct StepTime {
     pub attention: f64,
     pub experts: f64,
     pub network: f64,
-    /// What the GPUs wait for the host.
+    /// The time for which the GPUs wait for the host.
     pub host: f64,
 }
 
@@ -89,18 +96,22 @@ impl StepTime {
 }
 
 impl StepCosts {
-    /// The workers meet in every layer, so all wait for the slowest. The host prepares the next
-    /// step meanwhile, and the longer of the two counts, with a rounded corner.
+    /// Returns the time of a step. `batches` are those of the workers that have any tokens.
     ///
-    /// `batches` are those of the workers that have any tokens.
+    /// The workers synchronize in every layer, so all of them wait for the slowest. Meanwhile the
+    /// host prepares the next step. The step takes √(GPUs² + host²), which is a smooth version of
+    /// the longer of the two times.
     pub fn time(&self, replica: &ReplicaCosts, batches: impl Iterator<Item = Batch>) -> StepTime {
         let mut time = StepTime::default();
-        let (mut all_tokens, mut most_tokens, mut most_requests) = (0.0, 0.0_f64, 0.0_f64);
+        let mut all_tokens = 0.0;
+        let mut most_tokens = 0.0_f64;
+        let mut most_requests = 0.0_f64;
         let mut has_prompt = false;
         for batch in batches {
             let dense = self.dense.at(batch.tokens) + self.head.at(batch.requests);
             if dense + batch.attention > time.dense + time.attention {
-                (time.dense, time.attention) = (dense, batch.attention);
+                time.dense = dense;
+                time.attention = batch.attention;
             }
             all_tokens += batch.tokens;
             most_tokens = most_tokens.max(batch.tokens);
@@ -110,13 +121,16 @@ impl StepCosts {
         time.dense *= replica.slowdown;
         time.attention *= replica.slowdown;
         time.experts = self.experts.at(all_tokens) * replica.slowdown;
-        let (traffic, host) = match has_prompt {
-            true => (&replica.prompt_traffic, self.host_prompt),
-            false => (&replica.decoding_traffic, self.host_decoding),
+        let (traffic, host) = if has_prompt {
+            (&replica.prompt_traffic, self.host_prompt)
+        } else {
+            (&replica.decoding_traffic, self.host_decoding)
         };
         let as_if_even = most_tokens * self.workers as f64;
-        time.network = traffic.at(if self.is_paced_by_busiest { as_if_even } else { all_tokens });
-        let (on_gpus, on_host) = (time.total(), host + most_requests * self.host_request);
+        time.network =
+            traffic.at(if self.waits_for_busiest_worker { as_if_even } else { all_tokens });
+        let on_gpus = time.total();
+        let on_host = host + most_requests * self.host_request;
         time.host = (on_gpus * on_gpus + on_host * on_host).sqrt() - on_gpus;
         time
     }

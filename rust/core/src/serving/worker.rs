@@ -2,57 +2,72 @@
 //!
 //! Requests are admitted first come, first served, while the cache has room. Each step decodes the
 //! running requests, and fills the rest of its tokens with chunks of prompts. If the cache would
-//! overflow, the youngest request is preempted: it loses its cache, and computes it again later.
+//! overflow, the youngest request is preempted: it loses its cache, and recomputes it later.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
-use super::{Batch, Pool, RequestId, Usage};
+use super::{Batch, Pool, PoolUsage, RequestId};
 
 const NOT_DECODING: u64 = u64::MAX;
 
 /// How far each request of a pool has come.
 pub struct Progress<'a> {
     pub pool: &'a Pool,
-    pub usage: Usage,
-    /// The steps of decoding that each request takes in this pool.
+    pub usage: PoolUsage,
+    /// By request: the decoding steps that it takes in this pool.
     steps: &'a [u32],
-    /// Those that it took before it was last preempted.
+    /// By request: the steps that it took before it was last preempted.
     steps_done: Vec<u32>,
-    /// While it decodes: its worker's count of steps when it will have finished.
+    /// By request, while it decodes: its worker's `clock` when it will have finished.
     last_step: Vec<u64>,
 }
 
 impl<'a> Progress<'a> {
     pub fn new(pool: &'a Pool, steps: &'a [u32]) -> Self {
-        let (steps_done, last_step) = (vec![0; steps.len()], vec![NOT_DECODING; steps.len()]);
-        Self { pool, usage: Usage::default(), steps, steps_done, last_step }
+        let steps_done = vec![0; steps.len()];
+        let last_step = vec![NOT_DECODING; steps.len()];
+        Self { pool, usage: PoolUsage::default(), steps, steps_done, last_step }
     }
 
-    /// The bytes that a request holds after so many steps of decoding.
+    /// Returns the bytes that a request holds after this many decoding steps.
     fn bytes_after(&self, request: RequestId, steps: u32) -> u64 {
-        let (demands, request) = (&self.pool.demands, request as usize);
+        let demands = &self.pool.demands;
+        let request = request as usize;
         demands.prompt_bytes[request] + u64::from(steps) * demands.step_bytes[request]
     }
 
-    /// The bytes that it needs to be admitted, and those by which it will then grow.
-    fn needs(&self, request: RequestId) -> (u64, u64) {
-        let now = self.bytes_after(request, self.steps_done[request as usize]);
-        (now, self.bytes_after(request, self.steps[request as usize]) - now)
+    fn needs(&self, request: RequestId) -> CacheNeeds {
+        let bytes = self.bytes_after(request, self.steps_done[request as usize]);
+        CacheNeeds {
+            bytes,
+            future_bytes: self.bytes_after(request, self.steps[request as usize]) - bytes,
+        }
     }
 
+    /// Returns the prompt to prefill. After a preemption, it includes the tokens that had been
+    /// decoded.
     fn prompt_of(&self, request: RequestId) -> Prompt {
-        let (demands, place) = (&self.pool.demands, request as usize);
-        let tokens = demands.prompt_tokens[place];
+        let demands = &self.pool.demands;
+        let index = request as usize;
+        let tokens = demands.prompt_tokens[index];
         Prompt {
             request,
-            tokens_left: tokens + self.steps_done[place] * self.pool.policy.decode_tokens,
-            attention_per_token: demands.prompt_attention[place] / f64::from(tokens),
+            tokens_left: tokens + self.steps_done[index] * self.pool.policy.decode_tokens,
+            attention_per_token: demands.prompt_attention[index] / f64::from(tokens),
         }
     }
 }
 
-/// A prompt that has been admitted, and is not yet wholly in the cache.
+/// The cache that a request needs.
+struct CacheNeeds {
+    /// The bytes that it holds as soon as it is admitted.
+    bytes: u64,
+    /// The bytes by which it will then grow.
+    future_bytes: u64,
+}
+
+/// A prompt that has been admitted, but is not yet wholly in the cache.
 struct Prompt {
     request: RequestId,
     tokens_left: u32,
@@ -61,28 +76,31 @@ struct Prompt {
 
 #[derive(Default)]
 pub struct Worker {
+    /// The requests that have not been admitted yet.
     pub waiting: VecDeque<RequestId>,
     /// The requests that may decode from the next step on.
     pub ready: Vec<RequestId>,
-    /// The moment at which its NICs have sent all the caches that it has finished.
+    /// The time at which its NICs will have sent all the caches that it has prefilled.
     pub sending_until: f64,
     prompt: Option<Prompt>,
     /// The prompts that the step under way completes.
     completing: Vec<RequestId>,
     /// Whether the step under way decodes.
     is_decoding: bool,
-    /// The steps in which it has decoded so far.
+    /// The number of steps in which it has decoded so far.
     clock: u64,
-    /// Decoding requests by their last step, and in order of age. Both keep stale entries.
+    /// The decoding requests, by their last step. It may hold stale entries.
     by_last_step: BinaryHeap<Reverse<(u64, RequestId)>>,
+    /// The decoding requests, from oldest to youngest. It may hold stale entries.
     by_age: Vec<RequestId>,
     admitted: u32,
     decoding: u32,
-    /// The next two are sums over the decoding requests, for one step.
+    /// The seconds of attention that the decoding requests need in one step.
     attention: f64,
+    /// The bytes by which the decoding requests grow in one step.
     growth: u64,
     held_bytes: u64,
-    /// By how much the admitted requests will yet grow.
+    /// The bytes by which the admitted requests have yet to grow.
     promised_bytes: u64,
 }
 
@@ -90,14 +108,14 @@ impl Worker {
     /// Takes the next waiting request into the cache, if there is room.
     pub fn admit(&mut self, progress: &mut Progress) -> Option<RequestId> {
         let policy = &progress.pool.policy;
-        let (bytes, to_come) = progress.needs(*self.waiting.front()?);
-        let reserved = (self.promised_bytes + to_come) as f64 * policy.reserved_share;
+        let CacheNeeds { bytes, future_bytes } = progress.needs(*self.waiting.front()?);
+        let reserved = (self.promised_bytes + future_bytes) as f64 * policy.reserved_share;
         let needed = self.held_bytes + bytes + self.growth.max(reserved as u64);
         if self.admitted == policy.max_batch || needed > policy.cache_bytes {
             return None;
         }
         self.admitted += 1;
-        self.promised_bytes += to_come;
+        self.promised_bytes += future_bytes;
         self.hold(bytes, progress);
         self.waiting.pop_front()
     }
@@ -108,11 +126,11 @@ impl Worker {
         self.held_bytes -= progress.bytes_after(request, progress.steps[request as usize]);
     }
 
-    /// Forms its next batch, and says for how many steps that can stay as it is.
+    /// Forms the next batch. Returns it with the number of steps for which it can stay the same.
     pub fn plan(&mut self, takes_prompts: bool, progress: &mut Progress) -> (Batch, u64) {
         let policy = &progress.pool.policy;
-        for place in 0..self.ready.len() {
-            self.start_decoding(self.ready[place], progress);
+        for index in 0..self.ready.len() {
+            self.start_decoding(self.ready[index], progress);
         }
         self.ready.clear();
         let mut has_preempted = false;
@@ -123,7 +141,8 @@ impl Worker {
         let decode_tokens = self.decoding * policy.decode_tokens;
         let taken = if policy.mixes_prompts { decode_tokens } else { 0 };
         let mut batch = Batch::default();
-        // As in vLLM, a step that preempts admits nothing. So it always gets on with decoding.
+        // As in vLLM, a step that preempts admits nothing. So it always makes progress with
+        // decoding.
         if takes_prompts && !has_preempted {
             batch = self.fill_with_prompts(policy.step_tokens.saturating_sub(taken), progress);
         }
@@ -136,7 +155,8 @@ impl Worker {
         (batch, if batch.has_prompt || has_preempted { 1 } else { self.steady_steps(progress) })
     }
 
-    /// Takes so many of the planned steps. Lists the prompts and the requests that they complete.
+    /// Takes this many of the planned steps, and lists in `done` the prompts and the requests that
+    /// they complete.
     pub fn advance(&mut self, steps: u64, progress: &mut Progress, done: &mut Completed) {
         done.prompts.append(&mut self.completing);
         if !self.is_decoding {
@@ -157,6 +177,7 @@ impl Worker {
         }
     }
 
+    /// Forms a batch of up to `room` tokens from chunks of prompts.
     fn fill_with_prompts(&mut self, mut room: u32, progress: &mut Progress) -> Batch {
         let mut batch = Batch::default();
         while room > 0 {
@@ -182,7 +203,7 @@ impl Worker {
         batch
     }
 
-    /// The steps until a request finishes or the cache is full.
+    /// Returns the number of steps until a request finishes or the cache is full.
     fn steady_steps(&self, progress: &Progress) -> u64 {
         let Some(&Reverse((first_finish, _))) = self.by_last_step.peek() else { return u64::MAX };
         let room = progress.pool.policy.cache_bytes - self.held_bytes;
@@ -195,24 +216,26 @@ impl Worker {
     }
 
     fn start_decoding(&mut self, request: RequestId, progress: &mut Progress) {
-        let (demands, place) = (&progress.pool.demands, request as usize);
-        let last_step = self.clock + u64::from(progress.steps[place] - progress.steps_done[place]);
-        progress.last_step[place] = last_step;
+        let demands = &progress.pool.demands;
+        let index = request as usize;
+        let last_step = self.clock + u64::from(progress.steps[index] - progress.steps_done[index]);
+        progress.last_step[index] = last_step;
         self.by_last_step.push(Reverse((last_step, request)));
         self.by_age.push(request);
         self.decoding += 1;
-        self.attention += demands.step_attention[place];
-        self.growth += demands.step_bytes[place];
+        self.attention += demands.step_attention[index];
+        self.growth += demands.step_bytes[index];
     }
 
     fn stop_decoding(&mut self, request: RequestId, progress: &mut Progress) {
-        let (demands, place) = (&progress.pool.demands, request as usize);
-        progress.last_step[place] = NOT_DECODING;
+        let demands = &progress.pool.demands;
+        let index = request as usize;
+        progress.last_step[index] = NOT_DECODING;
         self.decoding -= 1;
-        self.attention -= demands.step_attention[place];
-        self.growth -= demands.step_bytes[place];
+        self.attention -= demands.step_attention[index];
+        self.growth -= demands.step_bytes[index];
         if self.decoding == 0 {
-            // The sum has gathered rounding errors, and all the entries are stale.
+            // The sum has gathered rounding errors, and all the entries of both lists are stale.
             self.attention = 0.0;
             self.by_last_step.clear();
             self.by_age.clear();
@@ -224,10 +247,10 @@ impl Worker {
             Some(prompt) => prompt.request,
             None => self.stop_youngest(progress),
         };
-        let (bytes, to_come) = progress.needs(request);
+        let CacheNeeds { bytes, future_bytes } = progress.needs(request);
         self.admitted -= 1;
         self.held_bytes -= bytes;
-        self.promised_bytes -= to_come;
+        self.promised_bytes -= future_bytes;
         self.waiting.push_front(request);
         progress.usage.preemptions += 1;
     }
@@ -236,15 +259,15 @@ impl Worker {
         let request = std::iter::from_fn(|| self.by_age.pop())
             .find(|&request| progress.last_step[request as usize] != NOT_DECODING)
             .expect("only decoding requests make a cache grow");
-        let place = request as usize;
-        let steps_left = progress.last_step[place] - self.clock;
-        progress.steps_done[place] = progress.steps[place] - steps_left as u32;
+        let index = request as usize;
+        let steps_left = progress.last_step[index] - self.clock;
+        progress.steps_done[index] = progress.steps[index] - steps_left as u32;
         self.stop_decoding(request, progress);
         request
     }
 }
 
-/// What some steps brought to an end.
+/// The prompts and the requests that some steps completed.
 #[derive(Default)]
 pub struct Completed {
     pub prompts: Vec<RequestId>,

@@ -1,12 +1,14 @@
-//! How deep each rank may lie in a spanning tree, so that the whole tree keeps within a limit.
+//! Works out how deep each rank may lie in a spanning tree, so that the whole tree stays within a
+//! limit.
 //!
-//! A tree that is grown greedily could spend the limit before it has reached every rank. So each
-//! rank keeps room below it for its descendants in one tree of shortest paths. Whatever was chosen
-//! before, a rank that is still outside can then join by its shortest path.
+//! A tree that is grown greedily could use up the limit before it has reached every rank. So each
+//! rank keeps room below itself for its descendants in one fixed tree of shortest paths. Whatever
+//! was chosen earlier, a rank that is still outside the tree can then join by its shortest path.
 
 use rustc_hash::FxHashMap;
 
 use super::packing::HopTable;
+use crate::direction::{Direction, PerDirection};
 use crate::ragged::Ragged;
 
 /// The hops between a rank and the root of its tree.
@@ -26,9 +28,10 @@ impl Depth {
         self.hops <= limit.hops && self.across <= limit.across
     }
 
-    fn less(self, other: Self) -> Option<Self> {
-        let (hops, across) =
-            (self.hops.checked_sub(other.hops)?, self.across.checked_sub(other.across)?);
+    /// Returns `None` if either count would be negative.
+    fn checked_sub(self, other: Self) -> Option<Self> {
+        let hops = self.hops.checked_sub(other.hops)?;
+        let across = self.across.checked_sub(other.across)?;
         Some(Self { hops, across })
     }
 
@@ -37,7 +40,7 @@ impl Depth {
     }
 }
 
-/// A hop by which a tree can grow from the rank that it is listed for.
+/// A hop by which a tree can grow from one rank to the rank `to`.
 #[derive(Clone, Copy, Default)]
 pub struct Branch {
     pub hop: u32,
@@ -46,66 +49,84 @@ pub struct Branch {
 }
 
 pub struct ShortestPaths {
-    /// For a tree that spreads, the hops that leave each rank; for one that sums, those that enter.
-    pub branches: [Ragged<Branch>; 2],
-    /// What `room_needed` gave, by root and direction.
-    known: FxHashMap<(u32, bool), Option<Vec<Depth>>>,
+    /// By rank. A tree that spreads data grows forward, by the hops that leave a rank. A tree that
+    /// sums grows backward, by the hops that enter it.
+    pub branches: PerDirection<Ragged<Branch>>,
+    /// The results of `room_needed`, by root and direction.
+    known: FxHashMap<(u32, Direction), Option<Vec<Depth>>>,
 }
 
 impl ShortestPaths {
     pub fn new(hops: &HopTable) -> Self {
         let branches = |near: &[u32], far: &[u32]| {
-            let all = (0..).zip(far).zip(&hops.leaves_a_domain);
-            let all = all.map(|((hop, &to), &leaves_a_domain)| Branch { hop, to, leaves_a_domain });
-            Ragged::grouped(hops.ranks, near.iter().copied().zip(all))
+            let numbered = (0..).zip(far).zip(&hops.leaves_a_domain);
+            let branches =
+                numbered.map(|((hop, &to), &leaves_a_domain)| Branch { hop, to, leaves_a_domain });
+            Ragged::grouped(hops.ranks, near.iter().copied().zip(branches))
         };
-        let branches = [branches(&hops.src, &hops.dst), branches(&hops.dst, &hops.src)];
+        let branches = PerDirection {
+            forward: branches(&hops.src, &hops.dst),
+            backward: branches(&hops.dst, &hops.src),
+        };
         Self { branches, known: FxHashMap::default() }
     }
 
-    /// The depth of a tree of shortest paths, if there is one.
-    pub fn depth(&mut self, root: u32, inward: bool) -> Option<Depth> {
-        Some(self.room(root, inward)?[root as usize])
+    /// Returns the depth of a tree of shortest paths, or `None` if no tree reaches every rank.
+    pub fn depth(&mut self, root: u32, direction: Direction) -> Option<Depth> {
+        Some(self.room(root, direction)?[root as usize])
     }
 
-    /// How deep each rank may lie, if any tree from this root keeps within the limit.
-    pub fn allowed_depths(&mut self, root: u32, inward: bool, limit: Depth) -> Option<Vec<Depth>> {
-        self.room(root, inward)?.iter().map(|&room| limit.less(room)).collect()
+    /// Returns how deep each rank may lie, or `None` if no tree from this root stays within the
+    /// limit.
+    pub fn allowed_depths(
+        &mut self,
+        root: u32,
+        direction: Direction,
+        limit: Depth,
+    ) -> Option<Vec<Depth>> {
+        self.room(root, direction)?.iter().map(|&room| limit.checked_sub(room)).collect()
     }
 
-    fn room(&mut self, root: u32, inward: bool) -> Option<&[Depth]> {
-        let branches = &self.branches[usize::from(inward)];
-        self.known.entry((root, inward)).or_insert_with(|| room_needed(branches, root)).as_deref()
+    fn room(&mut self, root: u32, direction: Direction) -> Option<&[Depth]> {
+        let branches = &self.branches[direction];
+        self.known
+            .entry((root, direction))
+            .or_insert_with(|| room_needed(branches, root))
+            .as_deref()
     }
 }
 
-/// For each rank, how far its subtree reaches below it in a tree of shortest paths from `root`.
+/// Returns, for each rank, how far its subtree reaches below it in a tree of shortest paths from
+/// `root`.
 ///
-/// Gives nothing if the branches do not reach every rank.
+/// Returns `None` if the branches do not reach every rank.
 fn room_needed(branches: &Ragged<Branch>, root: u32) -> Option<Vec<Depth>> {
     let ranks = branches.len();
     let mut depth: Vec<Option<Depth>> = vec![None; ranks];
+    // By rank: its parent, and whether the hop from there leaves a domain.
     let mut parent = vec![(root, false); ranks];
     let mut order = vec![root];
     depth[root as usize] = Some(Depth::default());
-    for place in 0..ranks {
-        let rank = *order.get(place)?;
-        let own = depth[rank as usize]?;
+    for index in 0..ranks {
+        let rank = *order.get(index)?;
+        let rank_depth = depth[rank as usize]?;
         for branch in &branches[rank as usize] {
-            let (to, offered) = (branch.to as usize, own.one_deeper(branch.leaves_a_domain));
+            let to = branch.to as usize;
+            let offered = rank_depth.one_deeper(branch.leaves_a_domain);
             match depth[to] {
                 None => order.push(branch.to),
                 Some(known) if offered.hops == known.hops && offered.across < known.across => (),
                 Some(_) => continue,
             }
-            (depth[to], parent[to]) = (Some(offered), (rank, branch.leaves_a_domain));
+            depth[to] = Some(offered);
+            parent[to] = (rank, branch.leaves_a_domain);
         }
     }
     let mut room = vec![Depth::default(); ranks];
     for &rank in order[1..].iter().rev() {
-        let (above, leaves_a_domain) = parent[rank as usize];
+        let (parent_rank, leaves_a_domain) = parent[rank as usize];
         let needed = room[rank as usize].one_deeper(leaves_a_domain);
-        room[above as usize] = room[above as usize].max(needed);
+        room[parent_rank as usize] = room[parent_rank as usize].max(needed);
     }
     Some(room)
 }

@@ -1,47 +1,51 @@
-//! The hops that a send may take: from a GPU, through switches, to a GPU.
+//! The hops that a send may take. A hop leads from a GPU, through any number of switches, to a GPU.
 
 use rustc_hash::FxHashMap;
 
-use super::{Failure, Random, go_on};
+use super::{Random, SynthesisError, check_interrupt};
 use crate::graph::{Arc, Dijkstra, Network};
 use crate::ragged::Ragged;
 use crate::traffic::KeepGoing;
 
-/// More ways through the switches are sought only while there are fewer hops than this.
+/// Further paths through the switches are sought only while there are no more hops than this.
 const ENOUGH_HOPS: usize = 60_000;
-const MAX_WAYS: usize = 8;
+/// The most searches that are made from each port.
+const MAX_SEARCHES: usize = 8;
 
 #[derive(Clone, Copy)]
-pub struct Hop {
+pub struct SendHop {
     pub src: u32,
     pub dst: u32,
     pub rate: f64,
     pub latency: f64,
 }
 
-impl Hop {
+impl SendHop {
     pub fn time(&self, size: f64) -> f64 {
         size / self.rate + self.latency
     }
 }
 
 #[derive(Default)]
-pub struct Hops {
-    pub all: Vec<Hop>,
+pub struct SendHops {
+    pub all: Vec<SendHop>,
+    /// By hop: its arcs, in order.
     pub arcs: Ragged<u32>,
+    /// By hop: the links of those arcs.
     pub links: Ragged<u32>,
+    /// The number of the hop along each path of arcs.
     known: FxHashMap<Vec<u32>, u32>,
 }
 
-impl Hops {
-    /// The number of the hop along these arcs, which is added if it is new.
+impl SendHops {
+    /// Returns the number of the hop along these arcs, which is added if it is new.
     pub fn number(&mut self, network: &Network, path: &[u32]) -> u32 {
         if let Some(&known) = self.known.get(path) {
             return known;
         }
         let links = path.iter().map(|&arc| network.arcs[arc as usize].link);
         let rates = links.clone().map(|link| network.channel[link as usize]);
-        self.all.push(Hop {
+        self.all.push(SendHop {
             src: network.arcs[path[0] as usize].src,
             dst: network.head(path[path.len() - 1]),
             rate: rates.fold(f64::INFINITY, f64::min),
@@ -53,26 +57,30 @@ impl Hops {
         self.all.len() as u32 - 1
     }
 
-    /// A few short ways from each port of each GPU to each port that its switches reach.
+    /// Finds a few short paths from each port of each GPU to each port that it can reach through
+    /// switches.
     pub fn between_neighbours(
         network: &Network,
         seed: u64,
         keep_going: KeepGoing,
-    ) -> Result<Self, Failure> {
-        let (mut hops, mut search) = (Self::default(), Dijkstra::new(network));
+    ) -> Result<Self, SynthesisError> {
+        let mut hops = Self::default();
+        let mut search = Dijkstra::new(network);
         let mut random = Random::seeded(seed);
         let ports = (0..).zip(&network.arcs).filter(|(_, arc)| network.is_gpu(arc.src));
-        for way in 0..MAX_WAYS {
+        for round in 0..MAX_SEARCHES {
             for (port, _) in ports.clone() {
-                go_on(keep_going)?;
-                // The noise picks among equal paths. The second way is the quickest, not the widest.
+                check_interrupt(keep_going)?;
+                // The noise picks among equal paths. The second search looks for the quickest path,
+                // and the others for the widest.
                 let noise = random.next();
                 let cost = |link: usize| {
-                    let plain = match way {
+                    let base_cost = match round {
                         1 => network.latency[link] + 1.0 / network.bandwidth[link],
                         _ => 1.0 / network.bandwidth[link],
                     };
-                    plain * (1.0 + 0.1 * Random(noise.wrapping_add(link as u64)).share())
+                    base_cost
+                        * (1.0 + 0.1 * Random { state: noise.wrapping_add(link as u64) }.share())
                 };
                 hops.add_from(network, port, &mut search, cost);
             }
@@ -83,6 +91,7 @@ impl Hops {
         Ok(hops)
     }
 
+    /// Adds the cheapest hop from one port to each port that it reaches.
     fn add_from(
         &mut self,
         network: &Network,
@@ -113,7 +122,7 @@ impl Hops {
         }
     }
 
-    /// The hops over each link.
+    /// Returns the hops over each link.
     pub fn by_link(&self, links: usize) -> Ragged<u32> {
         let rows = (0..self.all.len() as u32).map(|hop| (hop, &self.links[hop as usize]));
         Ragged::grouped(links, rows.flat_map(|(hop, row)| row.iter().map(move |&link| (link, hop))))

@@ -1,64 +1,81 @@
-//! Orders routed sends: whenever links are free, the most urgent send that has its chunk starts.
+//! Orders routed sends by list scheduling: whenever links are free, the most urgent send whose
+//! chunk has arrived starts.
 
+use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use rustc_hash::FxHashMap;
 
-use super::clock::{Clock, Event, Send};
-use super::{Chunks, Failure, GreedyParams, Hops, Marks, Network, Random, RoutedSend, go_on};
+use super::clock::{SendClock, SendEvent, TimedSend};
+use super::{
+    Chunks, DirtySet, GreedyParams, Network, Random, RoutedSend, SendHops, SynthesisError,
+    check_interrupt,
+};
+use crate::float_key::FloatKey;
 use crate::ragged::Ragged;
 use crate::traffic::KeepGoing;
 
 pub fn order(
     network: &Network,
-    hops: &Hops,
+    hops: &SendHops,
     chunks: &Chunks,
     routed: &[RoutedSend],
     params: &GreedyParams,
     keep_going: KeepGoing,
-) -> Result<Vec<Send>, Failure> {
+) -> Result<Vec<TimedSend>, SynthesisError> {
     let mut orderer = Orderer::new(network, hops, chunks, routed, params);
     let mut happened = Vec::new();
     loop {
-        orderer.start_what_can();
-        go_on(keep_going)?;
+        orderer.start_ready_sends();
+        check_interrupt(keep_going)?;
         orderer.clock.advance(&mut happened);
         if happened.is_empty() {
             return Ok(orderer.clock.sends);
         }
-        happened.iter().for_each(|&event| orderer.note(event));
+        happened.iter().for_each(|&event| orderer.handle(event));
     }
+}
+
+/// A routed send that could start. The most urgent is the greatest.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct ReadySend {
+    urgency: FloatKey,
+    id: u32,
 }
 
 struct Orderer<'a> {
     network: &'a Network,
-    hops: &'a Hops,
+    hops: &'a SendHops,
     chunks: &'a Chunks,
     routed: &'a [RoutedSend],
-    clock: Clock<'a>,
+    clock: SendClock<'a>,
     random: Random,
     hops_by_link: Ragged<u32>,
-    /// Per link: the time that it still has to work.
+    /// By link: the seconds of work that it has left.
     work: Vec<f64>,
-    /// Per routed send: those that pass its chunk on, and its urgency, which is never negative.
+    /// By routed send: the sends that pass its chunk on.
     onward: Ragged<u32>,
+    /// By routed send: its urgency, which is never negative.
     urgency: Vec<f64>,
-    /// The routed send behind each of the clock's.
+    /// For each of the clock's sends: its index among the routed sends.
     started: Vec<u32>,
-    /// Per hop.
-    ready: Vec<BinaryHeap<(u64, u32)>>,
-    stirred: Marks,
+    /// By hop: the sends that could start on it.
+    ready: Vec<BinaryHeap<ReadySend>>,
+    /// The hops for which something has changed.
+    dirty: DirtySet,
 }
 
 impl<'a> Orderer<'a> {
     fn new(
         network: &'a Network,
-        hops: &'a Hops,
+        hops: &'a SendHops,
         chunks: &'a Chunks,
         routed: &'a [RoutedSend],
         params: &GreedyParams,
     ) -> Self {
-        let (mut bringers, mut follows, mut first) = (FxHashMap::default(), Vec::new(), Vec::new());
+        let mut bringers = FxHashMap::default();
+        let mut follows = Vec::new();
+        let mut first = Vec::new();
         for (id, send) in (0..).zip(routed) {
             let hop = hops.all[send.hop as usize];
             match bringers.get(&(send.chunk, hop.src)) {
@@ -72,7 +89,7 @@ impl<'a> Orderer<'a> {
             hops,
             chunks,
             routed,
-            clock: Clock::new(network, hops, params.least_share),
+            clock: SendClock::new(network, hops, params.min_share),
             random: Random::seeded(params.seed),
             hops_by_link: hops.by_link(network.bandwidth.len()),
             work: vec![0.0; network.bandwidth.len()],
@@ -80,14 +97,15 @@ impl<'a> Orderer<'a> {
             urgency: vec![0.0; routed.len()],
             started: Vec::new(),
             ready: vec![BinaryHeap::new(); hops.all.len()],
-            stirred: Marks::new(hops.all.len()),
+            dirty: DirtySet::new(hops.all.len()),
         };
         routed.iter().for_each(|&send| orderer.count_work(send, 1.0));
-        orderer.rank(params.pace);
+        orderer.set_urgencies(params.shard_order_weight);
         first.into_iter().for_each(|id| orderer.make_ready(id));
         orderer
     }
 
+    /// Adds a send to the work of its links if `sign` is 1, or removes it if `sign` is −1.
     fn count_work(&mut self, send: RoutedSend, sign: f64) {
         for &link in &self.hops.links[send.hop as usize] {
             let size = self.chunks.size[send.chunk as usize];
@@ -95,16 +113,18 @@ impl<'a> Orderer<'a> {
         }
     }
 
-    /// A send is urgent if its chunk has far to go after it, or comes early in its shard.
-    fn rank(&mut self, pace: f64) {
+    /// Sets the urgencies. A send is urgent if its chunk has far to go afterwards, or comes early
+    /// in its shard.
+    fn set_urgencies(&mut self, shard_order_weight: f64) {
         for (id, send) in self.routed.iter().enumerate().rev() {
             let after = self.onward[id].iter().map(|&next| self.urgency[next as usize]);
-            let own = self.hops.all[send.hop as usize].time(self.chunks.size[send.chunk as usize]);
-            self.urgency[id] = own + after.fold(0.0, f64::max);
+            let duration =
+                self.hops.all[send.hop as usize].time(self.chunks.size[send.chunk as usize]);
+            self.urgency[id] = duration + after.fold(0.0, f64::max);
         }
         let span = self.work.iter().copied().fold(0.0, f64::max);
         for (urgency, send) in self.urgency.iter_mut().zip(self.routed) {
-            *urgency += pace * span * (1.0 - self.chunks.turn[send.chunk as usize]);
+            *urgency += shard_order_weight * span * (1.0 - self.chunks.turn[send.chunk as usize]);
             *urgency *= 1.0 + 1e-9 * self.random.share();
         }
     }
@@ -112,32 +132,33 @@ impl<'a> Orderer<'a> {
     fn make_ready(&mut self, id: u32) {
         let send = self.routed[id as usize];
         if send.not_before * (1.0 - 1e-9) > self.clock.now {
-            return self.clock.set(send.not_before, Event::Alarm(id));
+            return self.clock.schedule(send.not_before, SendEvent::Alarm(id));
         }
-        self.ready[send.hop as usize].push((self.urgency[id as usize].to_bits(), id));
-        self.stirred.mark(send.hop);
+        let urgency = FloatKey::new(self.urgency[id as usize]);
+        self.ready[send.hop as usize].push(ReadySend { urgency, id });
+        self.dirty.mark(send.hop);
     }
 
-    fn note(&mut self, event: Event) {
+    fn handle(&mut self, event: SendEvent) {
         match event {
-            Event::Alarm(id) => self.make_ready(id),
-            Event::Arrived(id) => {
-                for place in self.onward.span(self.started[id as usize] as usize) {
-                    self.make_ready(self.onward.values()[place]);
+            SendEvent::Alarm(id) => self.make_ready(id),
+            SendEvent::Arrived(id) => {
+                for index in self.onward.span(self.started[id as usize] as usize) {
+                    self.make_ready(self.onward.values()[index]);
                 }
             }
-            Event::Sent(id) => {
+            SendEvent::Sent(id) => {
                 for &link in &self.hops.links[self.clock.sends[id as usize].hop as usize] {
                     let waiting = self.hops_by_link[link as usize].iter();
                     (waiting.filter(|&&hop| !self.ready[hop as usize].is_empty()))
-                        .for_each(|&hop| self.stirred.mark(hop));
+                        .for_each(|&hop| self.dirty.mark(hop));
                 }
             }
         }
     }
 
-    fn start_what_can(&mut self) {
-        let mut hops = self.stirred.take();
+    fn start_ready_sends(&mut self) {
+        let mut hops = self.dirty.take();
         while !hops.is_empty() {
             let waits = |hop: u32| !self.ready[hop as usize].is_empty();
             hops.retain(|&hop| waits(hop) && self.clock.free_rate(hop).is_some());
@@ -145,17 +166,19 @@ impl<'a> Orderer<'a> {
         }
     }
 
-    /// Where hops compete for a switch's ports, those over the links with most left to do go first.
+    /// Starts at most one send on each hop. Where hops compete for a switch's ports, those over the
+    /// links with the most work left go first.
     fn start_one_each(&mut self, hops: &mut [u32]) {
         hops.sort_by_cached_key(|&hop| {
             let work = self.hops.links[hop as usize].iter().map(|&link| self.work[link as usize]);
-            let (most, all) = work.fold((0.0, 0.0), |(most, all), one| (one.max(most), all + one));
-            let urgency = self.ready[hop as usize].peek().map_or(0.0, |top| f64::from_bits(top.0));
-            !(urgency + most + 0.01 * f64::max(all, 0.0)).to_bits()
+            let busiest = work.clone().fold(0.0, f64::max);
+            let total = work.fold(0.0, |total, seconds| total + seconds);
+            let urgency = self.ready[hop as usize].peek().map_or(0.0, |send| send.urgency.value());
+            Reverse(FloatKey::new(urgency + busiest + 0.01 * f64::max(total, 0.0)))
         });
         for &mut hop in hops {
             let Some(rate) = self.clock.free_rate(hop) else { continue };
-            let Some((_, id)) = self.ready[hop as usize].pop() else { continue };
+            let Some(ReadySend { id, .. }) = self.ready[hop as usize].pop() else { continue };
             let send = self.routed[id as usize];
             self.clock.start(send.chunk, self.chunks.size[send.chunk as usize], hop, rate);
             self.count_work(send, -1.0);

@@ -1,10 +1,10 @@
 //! Fast schedule synthesis.
 //!
-//! Data is cut into chunks. A send takes one chunk over one hop: from a GPU, through switches
-//! that neither store nor copy, to a GPU. `flood` picks each send as links fall idle; `trees`
-//! routes all chunks first and `listing` then orders the sends. `queues` prunes either's plan, and
-//! turns its times into dependencies for the engine. `packing` stands apart: it plans streams,
-//! which need no order.
+//! Data is cut into chunks. A send takes one chunk over one hop: from a GPU, through switches that
+//! neither store nor copy, to a GPU. There are two greedy planners. `flood` picks each send as
+//! links fall idle. `trees` routes all the chunks first, and `listing` then orders the sends.
+//! `queues` prunes the plan of either one, and turns its times into dependencies for the engine.
+//! `packing` is separate: it plans trees for pipelined data, whose sends need no order.
 //!
 //! ```
 //! use railsim_core::graph::{Arc, Network};
@@ -35,10 +35,12 @@ use crate::colour::mix;
 use crate::graph::Network;
 use crate::ragged::Ragged;
 use crate::traffic::KeepGoing;
-pub use hops::Hops;
-pub use queues::Plan;
+pub use hops::SendHops;
+pub use queues::SendPlan;
 
+/// The pieces of data to move. Each column is by chunk.
 pub struct Chunks {
+    /// The GPU that holds the chunk at the start.
     pub origin: Vec<u32>,
     pub size: Vec<f64>,
     /// How far through its shard each chunk lies, from 0 to 1.
@@ -47,7 +49,7 @@ pub struct Chunks {
     pub wanted: Ragged<u32>,
 }
 
-/// A send whose hop is chosen. It comes after the one that brings its chunk.
+/// A send whose hop has been chosen. In a list, it must come after the send that brings its chunk.
 #[derive(Clone, Copy)]
 pub struct RoutedSend {
     pub chunk: u32,
@@ -58,49 +60,57 @@ pub struct RoutedSend {
 pub enum Strategy {
     /// For chunks that every rank wants.
     Flood,
-    /// For any chunks. Each is routed `passes` times.
+    /// For any chunks. Each chunk is routed `passes` times.
     Trees { passes: usize },
-    /// Only orders the sends that a solver chose.
-    Given { hops: Hops, sends: Vec<RoutedSend> },
+    /// Only orders the sends that a solver has chosen.
+    Given { hops: SendHops, sends: Vec<RoutedSend> },
 }
 
-/// The choices on which no one setting is best for all graphs and sizes.
+/// The planners' settings. No single choice of them is best for all graphs and sizes.
 pub struct GreedyParams {
     pub seed: u64,
     /// A send waits until this share of its hop's rate is free.
-    pub least_share: f64,
-    /// Flood: whether a chunk's rarity is judged first among the receiver's neighbours.
+    pub min_share: f64,
+    /// For `flood`: whether a chunk's rarity is judged first among the receiver's neighbours.
     pub local_rarity: bool,
-    /// Trees: how much a quick path counts against an even load.
-    pub haste: f64,
-    /// Listing: at 1 the chunks of a shard take turns, and at 0 the longest way goes first.
-    pub pace: f64,
+    /// For `trees`: how much a quick path counts against an even load.
+    pub latency_weight: f64,
+    /// For `listing`: at 1 the chunks of a shard go in order, and at 0 the chunk with the longest
+    /// way to go is first.
+    pub shard_order_weight: f64,
 }
 
 impl Default for GreedyParams {
     fn default() -> Self {
-        Self { seed: 0, least_share: 0.5, local_rarity: true, haste: 1.0, pace: 0.0 }
+        Self {
+            seed: 0,
+            min_share: 0.5,
+            local_rarity: true,
+            latency_weight: 1.0,
+            shard_order_weight: 0.0,
+        }
     }
 }
 
 #[derive(Debug, Error, PartialEq)]
-pub enum Failure {
+pub enum SynthesisError {
     #[error("no route from node {src} to node {dst}")]
     NoRoute { src: u32, dst: u32 },
     #[error("stopped")]
     Stopped,
 }
 
+/// Plans the sends that bring every chunk to the GPUs that want it.
 pub fn synthesize(
     network: &Network,
     chunks: &Chunks,
     strategy: Strategy,
     params: &GreedyParams,
     keep_going: KeepGoing,
-) -> Result<Plan, Failure> {
+) -> Result<SendPlan, SynthesisError> {
     let (hops, routed) = match strategy {
         Strategy::Flood => {
-            let hops = Hops::between_neighbours(network, params.seed, keep_going)?;
+            let hops = SendHops::between_neighbours(network, params.seed, keep_going)?;
             let sends = flood::flood(network, &hops, chunks, params, keep_going)?;
             return queues::plan(network, hops, chunks, &sends);
         }
@@ -111,30 +121,34 @@ pub fn synthesize(
     queues::plan(network, hops, chunks, &sends)
 }
 
-struct Random(u64);
+/// A small pseudo-random generator that gives the same numbers on every machine.
+struct Random {
+    state: u64,
+}
 
 impl Random {
     fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(1);
-        mix(self.0, 0x5eed)
+        self.state = self.state.wrapping_add(1);
+        mix(self.state, 0x5eed)
     }
 
     fn seeded(seed: u64) -> Self {
-        Self(mix(seed, 1))
+        Self { state: mix(seed, 1) }
     }
 
+    /// Returns a uniform number from 0 up to 1.
     fn share(&mut self) -> f64 {
         (self.next() >> 11) as f64 / (1u64 << 53) as f64
     }
 }
 
 /// A set of small numbers that is quick to fill and to empty.
-struct Marks {
+struct DirtySet {
     marked: Vec<bool>,
     list: Vec<u32>,
 }
 
-impl Marks {
+impl DirtySet {
     fn new(count: usize) -> Self {
         Self { marked: vec![false; count], list: Vec::new() }
     }
@@ -151,6 +165,6 @@ impl Marks {
     }
 }
 
-fn go_on(keep_going: KeepGoing) -> Result<(), Failure> {
-    keep_going().then_some(()).ok_or(Failure::Stopped)
+fn check_interrupt(keep_going: KeepGoing) -> Result<(), SynthesisError> {
+    keep_going().then_some(()).ok_or(SynthesisError::Stopped)
 }

@@ -1,37 +1,38 @@
-//! Drops the sends that serve nothing, and makes the rest wait for each other, not for the clock.
+//! Drops the sends that serve no purpose, and replaces the start times of the others with
+//! dependencies.
 
 use rustc_hash::FxHashMap;
 
-use super::clock::Send;
-use super::{Chunks, Failure, Hops, Network};
+use super::clock::TimedSend;
+use super::{Chunks, Network, SendHops, SynthesisError};
 use crate::ragged::Ragged;
 
-/// Sends, each after all that it waits for.
-pub struct Plan {
-    pub hops: Hops,
+/// A list of sends, in which each send comes after all those that it waits for.
+pub struct SendPlan {
+    pub hops: SendHops,
     pub chunk: Vec<u32>,
     pub hop: Vec<u32>,
-    /// The send that brings each one's chunk, unless it starts at the chunk's origin.
+    /// By send: the send that brings its chunk, unless it starts at the chunk's origin.
     pub after_arrived: Ragged<u32>,
-    /// The sends whose share of its links each one takes over.
+    /// By send: the sends whose share of its links it takes over.
     pub after_sent: Ragged<u32>,
-    /// The planner's estimate, to compare plans by.
+    /// The planner's estimate of the total time, which is used to compare plans.
     pub time: f64,
 }
 
-/// `sends` are in the order of their starts.
+/// Turns timed sends into a plan. `sends` must be in the order of their starts.
 pub fn plan(
     network: &Network,
-    hops: Hops,
+    hops: SendHops,
     chunks: &Chunks,
-    sends: &[Send],
-) -> Result<Plan, Failure> {
+    sends: &[TimedSend],
+) -> Result<SendPlan, SynthesisError> {
     let bringers = first_arrivals(&hops, chunks, sends);
-    let bringer = |send: &Send| bringers.get(&(send.chunk, hops.all[send.hop as usize].src));
+    let bringer = |send: &TimedSend| bringers.get(&(send.chunk, hops.all[send.hop as usize].src));
     let mut needed = vec![false; sends.len()];
     for (chunk, wanted) in (0..).zip(chunks.wanted.rows()) {
         for &dst in wanted {
-            let missing = Failure::NoRoute { src: chunks.origin[chunk as usize], dst };
+            let missing = SynthesisError::NoRoute { src: chunks.origin[chunk as usize], dst };
             needed[*bringers.get(&(chunk, dst)).ok_or(missing)? as usize] = true;
         }
     }
@@ -40,31 +41,43 @@ pub fn plan(
             needed[before as usize] = true;
         }
     }
-    let mut channels: Vec<Channels> =
-        network.bandwidth.iter().map(|&rate| Channels::idle(rate)).collect();
-    let (mut after_arrived, mut after_sent) = (Ragged::default(), Ragged::default());
-    let (mut renumbered, mut kept) = (vec![0; sends.len()], Vec::<Send>::new());
+    let mut channels: Vec<LinkChannels> =
+        network.bandwidth.iter().map(|&rate| LinkChannels::idle(rate)).collect();
+    let mut after_arrived = Ragged::default();
+    let mut after_sent = Ragged::default();
+    let mut renumbered = vec![0; sends.len()];
+    let mut kept = Vec::<TimedSend>::new();
     for (id, send) in sends.iter().enumerate().filter(|&(id, _)| needed[id]) {
         renumbered[id] = kept.len() as u32;
         let mut ahead = Vec::new();
         for &link in &hops.links[send.hop as usize] {
             channels[link as usize].take(send, renumbered[id], &mut ahead);
         }
-        let data = bringer(send).map(|&before| renumbered[before as usize]);
-        let here = data.map_or(0.0, |before| kept[before as usize].arrived);
-        let start = ahead.iter().map(|&before| kept[before as usize].sent).fold(here, f64::max);
-        let early = send.start - start;
-        kept.push(Send { start, sent: send.sent - early, arrived: send.arrived - early, ..*send });
-        after_arrived.push(data);
+        let brought_by = bringer(send).map(|&before| renumbered[before as usize]);
+        let chunk_ready = brought_by.map_or(0.0, |before| kept[before as usize].arrived);
+        let start =
+            ahead.iter().map(|&before| kept[before as usize].sent).fold(chunk_ready, f64::max);
+        let moved_up_by = send.start - start;
+        kept.push(TimedSend {
+            start,
+            sent: send.sent - moved_up_by,
+            arrived: send.arrived - moved_up_by,
+            ..*send
+        });
+        after_arrived.push(brought_by);
         after_sent.push(ahead);
     }
     let time = kept.iter().map(|send| send.arrived).fold(0.0, f64::max);
     let (chunk, hop) = kept.iter().map(|send| (send.chunk, send.hop)).unzip();
-    Ok(Plan { hops, chunk, hop, after_arrived, after_sent, time })
+    Ok(SendPlan { hops, chunk, hop, after_arrived, after_sent, time })
 }
 
-/// The send that first brings each chunk to each GPU.
-fn first_arrivals(hops: &Hops, chunks: &Chunks, sends: &[Send]) -> FxHashMap<(u32, u32), u32> {
+/// Returns, for each `(chunk, GPU)`, the send that first brings the chunk to that GPU.
+fn first_arrivals(
+    hops: &SendHops,
+    chunks: &Chunks,
+    sends: &[TimedSend],
+) -> FxHashMap<(u32, u32), u32> {
     let mut first = FxHashMap::with_capacity_and_hasher(sends.len(), Default::default());
     for (id, send) in (0..).zip(sends) {
         let dst = hops.all[send.hop as usize].dst;
@@ -78,31 +91,40 @@ fn first_arrivals(hops: &Hops, chunks: &Chunks, sends: &[Send]) -> FxHashMap<(u3
     first
 }
 
+/// A part of a link's bandwidth, with the send that used it last.
 struct Channel {
     rate: f64,
     free_at: f64,
     user: Option<u32>,
 }
 
-/// A link's bandwidth, split by who used it last. The channel that is free first comes last.
-struct Channels(Vec<Channel>);
+/// A link's bandwidth, split by the sends that used it last.
+struct LinkChannels {
+    /// Sorted so that the channel that is free first comes last.
+    channels: Vec<Channel>,
+}
 
-impl Channels {
+impl LinkChannels {
     fn idle(rate: f64) -> Self {
-        Self(vec![Channel { rate, free_at: 0.0, user: None }])
+        Self { channels: vec![Channel { rate, free_at: 0.0, user: None }] }
     }
 
-    fn take(&mut self, send: &Send, number: u32, ahead: &mut Vec<u32>) {
-        let (mut lacking, crumb) = (send.rate, send.rate * 1e-6);
-        while let Some(channel) = self.0.last_mut().filter(|_| lacking > crumb) {
+    /// Gives a send its rate from the channels that are free first, and adds their last users to
+    /// `ahead`.
+    fn take(&mut self, send: &TimedSend, number: u32, ahead: &mut Vec<u32>) {
+        let mut lacking = send.rate;
+        let epsilon = send.rate * 1e-6;
+        while let Some(channel) = self.channels.last_mut().filter(|_| lacking > epsilon) {
             ahead.extend(channel.user.filter(|user| !ahead.contains(user)));
             let taken = channel.rate.min(lacking);
-            (channel.rate, lacking) = (channel.rate - taken, lacking - taken);
-            if channel.rate <= crumb {
-                self.0.pop();
+            channel.rate -= taken;
+            lacking -= taken;
+            if channel.rate <= epsilon {
+                self.channels.pop();
             }
         }
-        let place = self.0.partition_point(|channel| channel.free_at > send.sent);
-        self.0.insert(place, Channel { rate: send.rate, free_at: send.sent, user: Some(number) });
+        let place = self.channels.partition_point(|channel| channel.free_at > send.sent);
+        self.channels
+            .insert(place, Channel { rate: send.rate, free_at: send.sent, user: Some(number) });
     }
 }

@@ -1,9 +1,9 @@
-//! Pauses on a lossless network whose flows keep to fixed paths.
+//! Pauses (priority flow control) on a lossless network whose flows keep to fixed paths.
 //!
 //! A switch that has too many bytes waiting from one link pauses that whole link. So a flow can be
 //! held up by congestion that lies nowhere on its own path. Max-min sharing still sets the rates.
-//! Whenever flows begin, `queues` works out how long the switches need to let each flow through,
-//! and the flow does not count as sent before then.
+//! But whenever flows begin, a *review* works out, in `queues`, how long the switches need to let
+//! each flow through, and the flow does not count as sent before then.
 
 mod queues;
 mod ramps;
@@ -11,30 +11,30 @@ mod ramps;
 use std::ops::Range;
 
 use crate::ragged::Ragged;
-use queues::{Waiting, drain_times};
+use queues::{WaitingStream, drain_times};
 
-/// A review visits every stream under way. Each stream that begins earns so many visits. When they
-/// run out, reviews wait, so that their cost stays in proportion to the run.
-const VISITS_A_STREAM: usize = 4;
+/// A review visits every stream under way, and each stream that begins earns this many visits. When
+/// the visits run out, reviews are put off, so that their cost stays in proportion to the run.
+const VISITS_PER_STREAM: usize = 4;
 
 /// The streams of some transfers. A stream is the packets of one queue pair, on one path.
 #[derive(Clone, Debug, Default)]
 pub struct Lossless {
     /// The bytes that a switch holds from one link before it pauses that link.
     pub buffer: f64,
-    /// The visits that reviews may make before any are earned.
+    /// The number of visits that reviews may make on top of those that streams earn.
     pub free_visits: usize,
-    /// By link. These are the links that paths name, and not the transfers' own.
+    /// By link. These are the physical links that `paths` name, and not the links of the transfers.
     pub capacity: Vec<f64>,
 
-    /// By stream, in order from the sender.
+    /// By stream: its links, in order from the sender.
     pub paths: Ragged<u32>,
     /// By stream: its bytes for each byte of its transfer.
     pub weight: Vec<f64>,
     /// By stream: its share of what its sender has in flight to its receiver.
     pub part: Vec<f64>,
 
-    /// By transfer. Transfers of one kind have the same streams.
+    /// By transfer: the range of its streams. Transfers of one kind have the same streams.
     pub streams: Vec<Range<usize>>,
     /// By transfer: the share of a link's bandwidth that carries its payload.
     pub efficiency: Vec<f64>,
@@ -42,18 +42,20 @@ pub struct Lossless {
     pub in_flight: Vec<f64>,
 }
 
-pub struct Pauses<'a> {
+pub struct PauseTracker<'a> {
     lossless: &'a Lossless,
     /// By transfer: the earliest moment at which the switches can have let it through.
     pub held_until: Vec<f64>,
-    /// The transfers under way that have streams, and those streams.
+    /// The number of transfers under way that have streams.
     transfers: usize,
+    /// The number of streams under way.
     streams: usize,
     visits_left: usize,
+    /// Whether any stream has begun since the last review.
     has_newcomers: bool,
 }
 
-impl<'a> Pauses<'a> {
+impl<'a> PauseTracker<'a> {
     pub fn new(lossless: &'a Lossless) -> Self {
         Self {
             lossless,
@@ -67,34 +69,40 @@ impl<'a> Pauses<'a> {
 
     pub fn begin(&mut self, flow: usize) {
         let streams = self.lossless.streams[flow].len();
-        self.transfers += usize::from(streams > 0);
-        self.streams += streams;
-        self.visits_left += streams * VISITS_A_STREAM;
-        self.has_newcomers |= streams > 0;
+        if streams > 0 {
+            self.transfers += 1;
+            self.streams += streams;
+            self.visits_left += streams * VISITS_PER_STREAM;
+            self.has_newcomers = true;
+        }
     }
 
     pub fn end(&mut self, flow: usize) {
         let streams = self.lossless.streams[flow].len();
-        self.transfers -= usize::from(streams > 0);
-        self.streams -= streams;
+        if streams > 0 {
+            self.transfers -= 1;
+            self.streams -= streams;
+        }
     }
 
-    /// Whether any flows have begun since the last review, and another can be afforded.
+    /// Returns whether any flows have begun since the last review, and another review can be
+    /// afforded.
     pub fn is_due(&self) -> bool {
         self.has_newcomers && self.transfers >= 2 && self.streams <= self.visits_left
     }
 
-    /// Holds the flows under way, which are given with their bytes left.
+    /// Updates `held_until` for the flows under way, each of which is given with its bytes left.
     pub fn review(&mut self, now: f64, under_way: impl Iterator<Item = (usize, f64)>) {
         self.has_newcomers = false;
         self.visits_left -= self.streams;
         let lossless = self.lossless;
-        let (mut owners, mut waiting) = (Vec::new(), Vec::new());
+        let mut flow_of_stream = Vec::new();
+        let mut waiting = Vec::new();
         for (flow, left) in under_way.filter(|&(_, left)| left > 0.0) {
             for stream in lossless.streams[flow].clone() {
                 let payload = left * lossless.weight[stream];
-                owners.push(flow);
-                waiting.push(Waiting {
+                flow_of_stream.push(flow);
+                waiting.push(WaitingStream {
                     path: &lossless.paths[stream],
                     bytes: payload / lossless.efficiency[flow],
                     in_flight: payload.min(lossless.in_flight[flow] * lossless.part[stream]),
@@ -102,7 +110,7 @@ impl<'a> Pauses<'a> {
             }
         }
         let times = drain_times(&waiting, &lossless.capacity, lossless.buffer);
-        for (flow, time) in owners.into_iter().zip(times) {
+        for (flow, time) in flow_of_stream.into_iter().zip(times) {
             self.held_until[flow] = self.held_until[flow].max(now + time);
         }
     }

@@ -1,4 +1,5 @@
-//! Sums of ramps, which rise steadily up to a knee and then stay level.
+//! Sums of ramps. A ramp is a function that rises steadily from zero up to a knee, and then stays
+//! level.
 
 use crate::ragged::Ragged;
 
@@ -14,30 +15,33 @@ impl Ramp {
     }
 }
 
-/// For each of some owners, the sum of its ramps. A value costs one binary search.
-pub struct Ramps {
-    /// By owner, in order of their knees.
+/// Several functions that are each a sum of ramps. Evaluating one costs a single binary search.
+pub struct RampSums {
+    /// The ramps of each sum, in order of their knees.
     ramps: Ragged<Ramp>,
-    /// Parallel to the ramps: the full height of each and of its owner's earlier ones.
+    /// Parallel to the ramps: the full height of each ramp and of all earlier ramps in its sum.
     height: Vec<f64>,
-    /// Parallel to the ramps: the slope of each and of its owner's later ones.
+    /// Parallel to the ramps: the slope of each ramp and of all later ramps in its sum.
     slope: Vec<f64>,
 }
 
-impl Ramps {
-    pub fn of(owners: usize, ramps: impl Iterator<Item = (u32, Ramp)> + Clone) -> Self {
-        let mut ramps = Ragged::grouped(owners, ramps);
-        let (mut height, mut slope) = (Vec::new(), vec![0.0; ramps.values().len()]);
-        for owner in 0..owners {
-            let span = ramps.span(owner);
-            let own = &mut ramps.values_mut()[span.clone()];
-            own.sort_unstable_by(|a, b| a.knee.total_cmp(&b.knee));
-            let (mut earlier, mut later) = (0.0, 0.0);
-            for ramp in own.iter() {
+impl RampSums {
+    /// Builds `sums` functions from ramps that are each given with the index of their sum.
+    pub fn of(sums: usize, ramps: impl Iterator<Item = (u32, Ramp)> + Clone) -> Self {
+        let mut ramps = Ragged::grouped(sums, ramps);
+        let mut height = Vec::new();
+        let mut slope = vec![0.0; ramps.values().len()];
+        for sum in 0..sums {
+            let span = ramps.span(sum);
+            let row = &mut ramps.values_mut()[span.clone()];
+            row.sort_unstable_by(|a, b| a.knee.total_cmp(&b.knee));
+            let mut earlier = 0.0;
+            let mut later = 0.0;
+            for ramp in row.iter() {
                 earlier += ramp.at(ramp.knee);
                 height.push(earlier);
             }
-            for (ramp, slope) in own.iter().zip(&mut slope[span]).rev() {
+            for (ramp, slope) in row.iter().zip(&mut slope[span]).rev() {
                 later += ramp.slope;
                 *slope = later;
             }
@@ -45,9 +49,10 @@ impl Ramps {
         Self { ramps, height, slope }
     }
 
-    pub fn at(&self, owner: usize, x: f64) -> f64 {
-        let span = self.ramps.span(owner);
-        let rising = span.start + self.ramps[owner].partition_point(|ramp| ramp.knee <= x);
+    /// Evaluates one of the sums at `x`.
+    pub fn at(&self, sum: usize, x: f64) -> f64 {
+        let span = self.ramps.span(sum);
+        let rising = span.start + self.ramps[sum].partition_point(|ramp| ramp.knee <= x);
         let level = if rising > span.start { self.height[rising - 1] } else { 0.0 };
         level + if rising < span.end { self.slope[rising] * x } else { 0.0 }
     }

@@ -1,60 +1,73 @@
-//! Finds each link's fair level for one step, by correcting all links at once, again and again.
+//! Finds each link's fair level for one step, by correcting all the links at once in repeated
+//! passes.
 //!
 //! A flow's rate is the lowest level on its route. The levels are fair when no link is overfull,
-//! and each link that sets a flow's rate is full. What a link still sends too much or too little
-//! when the corrections stop is its debt or credit in the next step, so that errors do not add up.
+//! and every link that limits a flow is full. Whatever a link still sends too much or too little
+//! when the corrections stop becomes its debt or credit in the next step, so that errors do not add
+//! up.
 
-use super::moving::Usage;
+use super::active_table::RateSums;
+use crate::traffic::LinkUse;
 
-/// A link settles its credit at no more than this share of its bandwidth.
-const MOST_REPAID: f64 = 0.05;
-/// The share of its caution that a link drops while its corrections point one way. Each overshoot
-/// makes it slower to do so, or links in a row could swing against each other for ever.
-const BOLDNESS: f64 = 0.6;
-const CARE_AN_OVERSHOOT: f64 = 0.3;
-const LEAST_WEIGHT_IF_OVERFULL: f64 = 0.3;
+/// A link settles its credit or debt at no more than this share of its bandwidth.
+const MAX_REPAID: f64 = 0.05;
+/// The share of its damping that a link drops with each correction that points the same way as the
+/// last.
+const DAMPING_DECAY: f64 = 0.6;
+/// Each overshoot slows that decay by this much. Otherwise links in a row could oscillate against
+/// each other for ever.
+const SLOWDOWN_PER_OVERSHOOT: f64 = 0.3;
+/// The least weight that the error of an overfull link has in a `Residual`.
+const MIN_WEIGHT_IF_OVERFULL: f64 = 0.3;
 
 #[derive(Clone, Copy, Default)]
-struct Link {
-    usage: Usage,
-    /// Whether it carries a watched flow, and whether it sets the rate of one.
-    carries_watched: bool,
-    holds_watched: bool,
+struct SteppedLink {
+    sums: RateSums,
+    /// Whether it carries a tracked flow.
+    carries_tracked: bool,
+    /// Whether it limits the rate of a tracked flow.
+    limits_tracked: bool,
+    /// The bytes that it has sent too few in earlier steps. A debt is negative.
     credit: f64,
     /// The bandwidth that it had to spare at the last correction in this step.
     was_spare: f64,
-    /// At 1 a correction expects all its flows to follow, and at 0 only those whose rate it sets.
-    caution: f64,
+    /// At 1, a correction assumes that all the link's flows follow its level. At 0, it assumes that
+    /// only the flows that the link limits do, which makes the correction larger.
+    damping: f64,
     /// How often its corrections have changed direction in this step.
     overshoots: f64,
 }
 
-/// How far the levels were from fair, on the worst link.
+/// How far the levels were from fair on the worst link.
 #[derive(Clone, Copy, Default)]
-pub struct Misfit {
-    /// As a share of its bandwidth.
+pub struct Residual {
+    /// The error as a share of the link's bandwidth.
     pub load: f64,
-    /// As a share of a watched flow's rate. That is far more if the flow lives on what others leave.
-    pub watched_rate: f64,
+    /// The error as a share of a tracked flow's rate. That is far larger if the flow gets only what
+    /// others leave.
+    pub tracked_rate: f64,
 }
 
-pub struct Levels {
+pub struct LinkLevels {
+    /// The level of each link. It is infinite for an idle link.
     pub by_link: Vec<f64>,
     capacity: Vec<f64>,
-    links: Vec<Link>,
-    /// The links that carry anything, and those that did in the pass before.
+    links: Vec<SteppedLink>,
+    /// The links that carry traffic in this pass.
     busy: Vec<u32>,
+    /// The links that carried traffic in the previous pass.
     were_busy: Vec<u32>,
 }
 
-impl Levels {
+impl LinkLevels {
     pub fn new(capacity: Vec<f64>) -> Self {
-        let (by_link, links) =
-            (vec![f64::INFINITY; capacity.len()], vec![Link::default(); capacity.len()]);
+        let by_link = vec![f64::INFINITY; capacity.len()];
+        let links = vec![SteppedLink::default(); capacity.len()];
         Self { by_link, capacity, links, busy: Vec::new(), were_busy: Vec::new() }
     }
 
-    /// Makes room for new flows with these summed coefficients. They inherit little debt.
+    /// Lowers a link's level to make room for new flows with these summed coefficients. Its credit
+    /// or debt shrinks in proportion, so the new flows inherit little of it.
     pub fn admit(&mut self, link: u32, coefficient: f64) {
         let level = &mut self.by_link[link as usize];
         let kept = 1.0 / (1.0 + *level * coefficient / self.capacity[link as usize]);
@@ -67,28 +80,31 @@ impl Levels {
         self.busy.clear();
         for &link in &self.were_busy {
             let link = &mut self.links[link as usize];
-            (link.usage, link.carries_watched, link.holds_watched) = Default::default();
+            link.sums = RateSums::default();
+            link.carries_tracked = false;
+            link.limits_tracked = false;
         }
     }
 
-    /// Adds what the flows of a leg take, if the lowest level on that leg is `level`.
+    /// Adds what the flows of a leg take to the leg's links. `level` is the lowest level among
+    /// those links.
     #[inline]
-    pub fn add(&mut self, uses: &[(u32, f64)], level: f64, usage: Usage, is_watched: bool) {
+    pub fn add(&mut self, uses: &[LinkUse], level: f64, sums: RateSums, is_tracked: bool) {
         for &(number, coefficient) in uses {
             let link = &mut self.links[number as usize];
-            if link.usage.fastest == 0.0 {
+            if link.sums.fastest == 0.0 {
                 self.busy.push(number);
             }
-            let held = if self.by_link[number as usize] == level { usage.held } else { 0.0 };
-            link.usage.load += coefficient * usage.load;
-            link.usage.held += coefficient * held;
-            link.usage.fastest = link.usage.fastest.max(usage.fastest);
-            link.carries_watched |= is_watched;
-            link.holds_watched |= is_watched && held > 0.0;
+            let limited = if self.by_link[number as usize] == level { sums.limited } else { 0.0 };
+            link.sums.load += coefficient * sums.load;
+            link.sums.limited += coefficient * limited;
+            link.sums.fastest = link.sums.fastest.max(sums.fastest);
+            link.carries_tracked |= is_tracked;
+            link.limits_tracked |= is_tracked && limited > 0.0;
         }
     }
 
-    /// All flows are gone.
+    /// Resets every link, once all flows are gone.
     pub fn forget(&mut self) {
         self.start_pass();
         self.forget_idle_links();
@@ -96,64 +112,75 @@ impl Levels {
 
     fn forget_idle_links(&mut self) {
         for link in self.were_busy.iter().map(|&link| link as usize) {
-            if self.links[link].usage.fastest == 0.0 {
-                (self.by_link[link], self.links[link]) = (f64::INFINITY, Link::default());
+            if self.links[link].sums.fastest == 0.0 {
+                self.by_link[link] = f64::INFINITY;
+                self.links[link] = SteppedLink::default();
             }
         }
     }
 
-    /// Ends a pass over a step of this length.
-    pub fn correct(&mut self, length: f64) -> Misfit {
+    /// Ends a pass by correcting every level. `length` is the length of the step, in seconds.
+    pub fn correct(&mut self, length: f64) -> Residual {
         self.forget_idle_links();
-        let mut worst = Misfit::default();
+        let mut worst = Residual::default();
         for number in self.busy.iter().map(|&link| link as usize) {
-            let (link, level) = (&mut self.links[number], &mut self.by_link[number]);
-            let most_repaid = MOST_REPAID * self.capacity[number];
-            let room =
-                self.capacity[number] + (link.credit / length).clamp(-most_repaid, most_repaid);
-            let Usage { load, held, .. } = link.usage;
-            let off = if held > 0.0 || load > room { (room - load).abs() } else { 0.0 };
-            // A link that holds few of its flows is slow to settle, and matters to those few.
-            let weight = (held * *level / load).min(1.0).sqrt();
-            let weight = if load > room { weight.max(LEAST_WEIGHT_IF_OVERFULL) } else { weight };
-            worst.load = worst.load.max(off / room * weight);
-            if link.holds_watched {
-                worst.watched_rate = worst.watched_rate.max(off / (held * *level));
+            let link = &mut self.links[number];
+            let level = &mut self.by_link[number];
+            let max_repaid = MAX_REPAID * self.capacity[number];
+            let available =
+                self.capacity[number] + (link.credit / length).clamp(-max_repaid, max_repaid);
+            let RateSums { load, limited, .. } = link.sums;
+            let error =
+                if limited > 0.0 || load > available { (available - load).abs() } else { 0.0 };
+            // A link that limits few of its flows is slow to settle, and matters only to those few,
+            // so its error counts less.
+            let weight = (limited * *level / load).min(1.0).sqrt();
+            let weight = if load > available { weight.max(MIN_WEIGHT_IF_OVERFULL) } else { weight };
+            worst.load = worst.load.max(error / available * weight);
+            if link.limits_tracked {
+                worst.tracked_rate = worst.tracked_rate.max(error / (limited * *level));
             }
-            *level = link.next_level(*level, room);
+            *level = link.next_level(*level, available);
         }
         worst
     }
 
-    /// Books what the last pass sent too little or too much, now that it has been played.
+    /// Records as credit or debt what the last pass sent too little or too much, now that the step
+    /// has been played.
     pub fn end_step(&mut self, length: f64) {
         for number in self.busy.iter().map(|&link| link as usize) {
             let link = &mut self.links[number];
-            let unsent = link.credit + (self.capacity[number] - link.usage.load) * length;
-            link.credit = if link.usage.held > 0.0 { unsent } else { unsent.min(0.0) };
-            (link.was_spare, link.overshoots) = (0.0, 0.0);
+            let unsent = link.credit + (self.capacity[number] - link.sums.load) * length;
+            link.credit = if link.sums.limited > 0.0 { unsent } else { unsent.min(0.0) };
+            link.was_spare = 0.0;
+            link.overshoots = 0.0;
         }
     }
 }
 
-impl Link {
-    /// A bold correction is right if only this link is off. But if many are, as when a tenth of all
-    /// flows have ended, then each would hand out the same spare bandwidth to its own few flows.
-    fn next_level(&mut self, level: f64, room: f64) -> f64 {
-        let Usage { load, held, fastest } = self.usage;
-        let spare = room - load;
-        // At this level a link whose flows all end within the step also tells when they do. But a
-        // watched flow must find its rate, so its links stay bold while they take turns to hold it.
-        if held == 0.0 && !self.carries_watched {
+impl SteppedLink {
+    /// Returns the corrected level, given the bandwidth that is `available`.
+    ///
+    /// An undamped correction is right if only this link is off. But if many are, as when a tenth
+    /// of all flows have ended, each would hand out the same spare bandwidth to its own few flows.
+    fn next_level(&mut self, level: f64, available: f64) -> f64 {
+        let RateSums { load, limited, fastest } = self.sums;
+        let spare = available - load;
+        // A link that limits no flow gets the level at which it would be full, which also tells
+        // when its flows end if they all do so within the step. But a tracked flow must find its
+        // exact rate, so its links keep their damping state while they take turns to limit it.
+        if limited == 0.0 && !self.carries_tracked {
             self.was_spare = 0.0;
-            return fastest * (room / load);
+            return fastest * (available / load);
         }
-        let level = if held == 0.0 { fastest } else { level };
+        let level = if limited == 0.0 { fastest } else { level };
         let agreement = std::mem::replace(&mut self.was_spare, spare) * spare;
-        self.overshoots += f64::from(agreement < 0.0);
-        let boldness = BOLDNESS / (1.0 + CARE_AN_OVERSHOOT * self.overshoots);
-        self.caution = if agreement > 0.0 { self.caution * (1.0 - boldness) } else { 1.0 };
-        let following = held + self.caution * (load / level - held);
-        (level + spare / following).max(level * (room / load).min(1.0) / 2.0)
+        if agreement < 0.0 {
+            self.overshoots += 1.0;
+        }
+        let decay = DAMPING_DECAY / (1.0 + SLOWDOWN_PER_OVERSHOOT * self.overshoots);
+        self.damping = if agreement > 0.0 { self.damping * (1.0 - decay) } else { 1.0 };
+        let following_flows = limited + self.damping * (load / level - limited);
+        (level + spare / following_flows).max(level * (available / load).min(1.0) / 2.0)
     }
 }

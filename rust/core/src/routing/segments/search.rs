@@ -1,31 +1,41 @@
 //! Finds the shortest paths between GPUs within one zone.
 //!
-//! The search grows from both ends until they meet. In the network it only climbs, so it costs as
-//! much as the Clos is high, however wide that is. A flat network's links all count as climbing.
+//! The search is breadth-first, and grows from both ends until the two halves meet. In the network
+//! each half only climbs, so the cost grows with the height of the Clos and not with its width. In
+//! a flat network, every link counts as climbing.
 
-use super::{Segments, Sender};
+use super::{SegmentSender, Segments};
+use crate::direction::{Direction, PerDirection};
 use crate::fabric::{NodeId, Zone};
 use crate::routing::bundles::BundleId;
 
 const UNSEEN: u32 = u32::MAX;
 
+/// The half of a search that grows from one end.
 #[derive(Default)]
-pub struct Side {
+pub struct HalfSearch {
+    /// By node: its distance from that end, or `UNSEEN`.
     depth: Vec<u32>,
+    /// The nodes that have been reached, in order of depth.
     pub seen: Vec<NodeId>,
     /// Where the deepest nodes start in `seen`.
     frontier: usize,
-    followed: Vec<BundleId>,
+    /// The bundles that lead from one depth to the next, in the order in which they were found.
+    followed_bundles: Vec<BundleId>,
 }
 
-impl Side {
+impl HalfSearch {
     pub fn new(nodes: usize) -> Self {
         Self { depth: vec![UNSEEN; nodes], ..Self::default() }
     }
 
+    fn can_grow(&self) -> bool {
+        self.frontier < self.seen.len()
+    }
+
     fn restart(&mut self, starts: impl IntoIterator<Item = NodeId>) {
         self.seen.drain(..).for_each(|node| self.depth[node as usize] = UNSEEN);
-        self.followed.clear();
+        self.followed_bundles.clear();
         self.frontier = 0;
         self.seen.extend(starts);
         self.seen.iter().for_each(|&node| self.depth[node as usize] = 0);
@@ -33,147 +43,177 @@ impl Side {
 }
 
 impl Segments<'_> {
-    /// The usual case needs no search: a link of a mesh, or one way up a tree from either end.
+    /// Tries the common cases that need no search: a link of a mesh, or a single way up a tree from
+    /// each end. Returns whether it found the path, which is then in `paths`.
     pub(super) fn find_only_path(&mut self, from: NodeId, to: NodeId, zone: Zone) -> bool {
         let router = self.router;
         let bundle = |id: BundleId| &router.bundles.all[id as usize];
-        let steps = router.steps_in(zone);
+        let adjacency = router.adjacency_in(zone);
         self.paths.clear();
-        if let Some(&direct) = steps[0][from as usize].iter().find(|&&id| bundle(id).to == to) {
+        if let Some(&direct) =
+            adjacency.forward[from as usize].iter().find(|&&id| bundle(id).to == to)
+        {
             self.paths.push(direct);
             return true;
         }
-        let (mut up, mut down) = (from as usize, to as usize);
-        while let (&[rise], &[fall]) = (&steps[0][up], &steps[1][down]) {
-            if !bundle(rise).is_open_to(zone) {
+        let mut up = from as usize;
+        let mut down = to as usize;
+        while let (&[uplink], &[downlink]) = (&adjacency.forward[up], &adjacency.backward[down]) {
+            if !bundle(uplink).is_open_to(zone) {
                 break;
             }
-            self.paths.extend([rise, fall]);
-            let below = router.fabric.tier[up];
-            (up, down) = (bundle(rise).to as usize, bundle(fall).from as usize);
-            if up == down || router.fabric.tier[up] <= below {
+            self.paths.extend([uplink, downlink]);
+            let previous_tier = router.fabric.tier[up];
+            up = bundle(uplink).to as usize;
+            down = bundle(downlink).from as usize;
+            if up == down || router.fabric.tier[up] <= previous_tier {
                 return up == down;
             }
         }
         false
     }
 
-    /// The depths, from each end, at which the two sides first meet.
-    pub(super) fn search(&mut self, from: NodeId, to: NodeId, zone: Zone) -> Option<[u32; 2]> {
-        self.sides[0].restart([from]);
-        self.sides[1].restart([to]);
-        // In the network, one side may have to climb to where the other has ended.
-        let sides_needed = if zone == Zone::Inside { 2 } else { 1 };
-        let can_grow = |side: &&Side| side.frontier < side.seen.len();
-        while self.sides.iter().filter(can_grow).count() >= sides_needed {
-            for near in 0..2 {
-                self.deepen(near, zone);
-                let (side, other) = (&self.sides[near], &self.sides[1 - near]);
-                let frontier = side.seen[side.frontier..].iter().map(|&node| node as usize);
+    /// Searches from both ends, and returns the depth of each half where the two first meet.
+    pub(super) fn search(
+        &mut self,
+        from: NodeId,
+        to: NodeId,
+        zone: Zone,
+    ) -> Option<PerDirection<u32>> {
+        self.halves.forward.restart([from]);
+        self.halves.backward.restart([to]);
+        let may_still_meet = |halves: &PerDirection<HalfSearch>| {
+            if zone == Zone::Inside {
+                halves.forward.can_grow() && halves.backward.can_grow()
+            } else {
+                // In the network, one half may have to climb to where the other has ended.
+                halves.forward.can_grow() || halves.backward.can_grow()
+            }
+        };
+        while may_still_meet(&self.halves) {
+            for direction in Direction::BOTH {
+                self.deepen(direction, zone);
+                let half = &self.halves[direction];
+                let other = &self.halves[direction.opposite()];
+                let frontier = half.seen[half.frontier..].iter().map(|&node| node as usize);
                 let nearest = frontier.min_by_key(|&node| other.depth[node]);
                 if let Some(node) = nearest.filter(|&node| other.depth[node] != UNSEEN) {
-                    return Some([self.sides[0].depth[node], self.sides[1].depth[node]]);
+                    return Some(PerDirection::from_fn(|direction| {
+                        self.halves[direction].depth[node]
+                    }));
                 }
             }
         }
         None
     }
 
-    fn deepen(&mut self, near: usize, zone: Zone) {
-        let (router, side) = (self.router, &mut self.sides[near]);
-        let steps = router.steps_in(zone);
-        let frontier = side.frontier..side.seen.len();
-        side.frontier = side.seen.len();
-        for place in frontier {
-            let node = side.seen[place] as usize;
-            for &id in &steps[near][node] {
+    /// Grows one half of the search by one level.
+    fn deepen(&mut self, direction: Direction, zone: Zone) {
+        let router = self.router;
+        let half = &mut self.halves[direction];
+        let adjacency = &router.adjacency_in(zone)[direction];
+        let frontier = half.frontier..half.seen.len();
+        half.frontier = half.seen.len();
+        for index in frontier {
+            let node = half.seen[index] as usize;
+            for &id in &adjacency[node] {
                 let bundle = &router.bundles.all[id as usize];
-                let far = bundle.ends(near == 1).1;
+                let (_, far) = bundle.ends(direction);
                 if !bundle.is_open_to(zone) || self.barred.contains(&far) {
                     continue;
                 }
-                if side.depth[far as usize] == UNSEEN {
-                    side.depth[far as usize] = side.depth[node] + 1;
-                    side.seen.push(far);
+                if half.depth[far as usize] == UNSEEN {
+                    half.depth[far as usize] = half.depth[node] + 1;
+                    half.seen.push(far);
                 }
-                if side.depth[far as usize] > side.depth[node] {
-                    side.followed.push(id);
+                if half.depth[far as usize] > half.depth[node] {
+                    half.followed_bundles.push(id);
                 }
             }
         }
     }
 
-    /// Searches back from `to` as far as any sender, or in the network as high as it goes.
+    /// Lists the shortest paths from all the senders to `to`, or returns a sender that has none.
+    ///
+    /// It searches back from `to` until it has found every sender or, in the network, has reached
+    /// the top.
     pub(super) fn search_from_all(
         &mut self,
-        senders: &[Sender],
+        senders: &[SegmentSender],
         to: NodeId,
         zone: Zone,
     ) -> Result<(), NodeId> {
-        self.sides[0].restart(senders.iter().map(|sender| sender.gpu));
-        self.sides[1].restart([to]);
+        self.halves.forward.restart(senders.iter().map(|sender| sender.gpu));
+        self.halves.backward.restart([to]);
         let mut unseen = senders.len();
-        while unseen > 0 && self.sides[1].frontier < self.sides[1].seen.len() {
-            self.deepen(1, zone);
-            let [near, far] = &self.sides;
-            let newest = far.seen[far.frontier..].iter();
-            unseen -= newest.filter(|&&node| near.depth[node as usize] != UNSEEN).count();
+        while unseen > 0 && self.halves.backward.can_grow() {
+            self.deepen(Direction::Backward, zone);
+            let PerDirection { forward, backward } = &self.halves;
+            let newest = backward.seen[backward.frontier..].iter();
+            unseen -= newest.filter(|&&node| forward.depth[node as usize] != UNSEEN).count();
         }
         self.paths.clear();
         if zone != Zone::Inside {
             self.climb_to_meet(zone);
         }
-        let far = &self.sides[1];
-        self.paths.extend(far.followed.iter().rev());
-        let stranded = senders.iter().find(|sender| far.depth[sender.gpu as usize] == UNSEEN);
+        let backward = &self.halves.backward;
+        self.paths.extend(backward.followed_bundles.iter().rev());
+        let stranded = senders.iter().find(|sender| backward.depth[sender.gpu as usize] == UNSEEN);
         stranded.map_or(Ok(()), |sender| Err(sender.gpu))
     }
 
-    /// Lists the senders' shortest ways up to the switches that have a way down to the receiver.
+    /// Lists the senders' shortest paths up to the switches that have a path down to the receiver.
     fn climb_to_meet(&mut self, zone: Zone) {
-        let (router, [near, far]) = (self.router, &mut self.sides);
+        let router = self.router;
+        let PerDirection { forward, backward } = &mut self.halves;
         let uplinks = |node: NodeId| {
             let all = router.uplinks(node).iter().map(|&id| (id, router.bundle(id)));
             all.filter(|(_, bundle)| bundle.is_open_to(zone)).map(|(id, bundle)| (id, bundle.to))
         };
-        while let Some(&node) = near.seen.get(near.frontier) {
-            near.frontier += 1;
+        while let Some(&node) = forward.seen.get(forward.frontier) {
+            forward.frontier += 1;
             for (_, parent) in uplinks(node) {
-                if near.depth[parent as usize] == UNSEEN && far.depth[parent as usize] == UNSEEN {
-                    near.depth[parent as usize] = 0;
-                    near.seen.push(parent);
+                if forward.depth[parent as usize] == UNSEEN
+                    && backward.depth[parent as usize] == UNSEEN
+                {
+                    forward.depth[parent as usize] = 0;
+                    forward.seen.push(parent);
                 }
             }
         }
-        near.seen.sort_by_key(|&node| router.fabric.tier[node as usize]);
-        // In a network of direct links, the search from the receiver has found the senders itself.
-        for &node in near.seen.iter().rev() {
-            if far.depth[node as usize] != UNSEEN {
+        forward.seen.sort_by_key(|&node| router.fabric.tier[node as usize]);
+        for &node in forward.seen.iter().rev() {
+            if backward.depth[node as usize] != UNSEEN {
+                // In a network of direct links, the search from the receiver has already found the
+                // senders.
                 continue;
             }
-            let depth = |(_, parent): &(BundleId, NodeId)| far.depth[*parent as usize];
-            let least = uplinks(node).map(|up| depth(&up)).min().unwrap_or(UNSEEN);
-            if least != UNSEEN {
-                self.paths
-                    .extend(uplinks(node).rev().filter(|up| depth(up) == least).map(|up| up.0));
-                far.depth[node as usize] = least + 1;
-                far.seen.push(node);
+            let depth = |(_, parent): &(BundleId, NodeId)| backward.depth[*parent as usize];
+            let min_depth = uplinks(node).map(|up| depth(&up)).min().unwrap_or(UNSEEN);
+            if min_depth != UNSEEN {
+                let shortest = uplinks(node).rev().filter(|up| depth(up) == min_depth);
+                self.paths.extend(shortest.map(|(id, _)| id));
+                backward.depth[node as usize] = min_depth + 1;
+                backward.seen.push(node);
             }
         }
         self.paths.reverse();
     }
 
-    /// Lists what each side followed down to its depth, less the last steps that meet nothing.
-    pub(super) fn keep_paths_within(&mut self, depths: [u32; 2]) {
+    /// Lists the bundles that each half followed down to its depth, except for last steps that do
+    /// not meet the other half.
+    pub(super) fn keep_paths_within(&mut self, depths: PerDirection<u32>) {
         let bundles = &self.router.bundles.all;
-        let within = |near: usize, id: BundleId| {
-            let far = bundles[id as usize].ends(near == 1).1 as usize;
-            let (depth, meets) =
-                (self.sides[near].depth[far], self.sides[1 - near].depth[far] != UNSEEN);
-            depth < depths[near] || (depth == depths[near] && meets)
+        let within = |direction: Direction, id: BundleId| {
+            let (_, far) = bundles[id as usize].ends(direction);
+            let depth = self.halves[direction].depth[far as usize];
+            let meets = self.halves[direction.opposite()].depth[far as usize] != UNSEEN;
+            depth < depths[direction] || (depth == depths[direction] && meets)
         };
+        let from_sender = self.halves.forward.followed_bundles.iter();
+        let to_receiver = self.halves.backward.followed_bundles.iter().rev();
         self.paths.clear();
-        self.paths.extend(self.sides[0].followed.iter().filter(|&&id| within(0, id)));
-        self.paths.extend(self.sides[1].followed.iter().rev().filter(|&&id| within(1, id)));
+        self.paths.extend(from_sender.filter(|&&id| within(Direction::Forward, id)));
+        self.paths.extend(to_receiver.filter(|&&id| within(Direction::Backward, id)));
     }
 }
