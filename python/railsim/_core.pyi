@@ -1,4 +1,4 @@
-"""The Rust extension. `rust/py/src` has the bindings, and names the Python class of each `object`."""
+"""The Rust extension. The bindings in `rust/py/src` say what each `object` must be."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, final

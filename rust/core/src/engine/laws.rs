@@ -98,9 +98,9 @@ proptest! {
     fn each_task_ends_within_the_tolerance(
         mut transfers in workloads(),
         tolerance in 0.001..0.2,
-        single_flow_tasks in 0..6_u32,
+        last_task in 0..6_u32,
     ) {
-        transfers.task = (0..transfers.size.len() as u32).map(|flow| flow.min(single_flow_tasks)).collect();
+        transfers.task = (0..transfers.size.len() as u32).map(|flow| flow.min(last_task)).collect();
         for gap in gaps(&transfers, tolerance) {
             prop_assert!(gap <= tolerance, "a task is {gap} off");
         }

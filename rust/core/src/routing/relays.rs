@@ -18,15 +18,15 @@
 //!
 //! GPU 0 sends to GPU 4, so the flow must change from rail 0 to rail 1 inside one of the hosts.
 //!
-//! | rule     | communicator | job     | route     | who forwards                                  |
-//! |----------|--------------|---------|-----------|-----------------------------------------------|
-//! | `Domain` | 0, 4         | 0, 4    | 0 → 1 → 4 | GPU 1, although it is not in the job          |
-//! | `Job`    | 0, 4         | 0, 1, 4 | 0 → 1 → 4 | GPU 1                                         |
-//! | `Job`    | 0, 4         | 0, 3, 4 | 0 → 3 → 4 | GPU 3, since GPU 1 is not in the job          |
-//! | `Job`    | 0, 4         | 0, 4    | none      |                                               |
-//! | `Nccl`   | 0, 1, 4      | 0, 1, 4 | 0 → 1 → 4 | GPU 1, by PXN                                 |
-//! | `Nccl`   | 0, 3, 4      | 0, 3, 4 | none      | PXN does not work on the receiver's side      |
-//! | `None`   | 0, 1, 4      | 0, 1, 4 | none      |                                               |
+//! | rule     | communicator | job     | route     | who forwards                              |
+//! |----------|--------------|---------|-----------|-------------------------------------------|
+//! | `Domain` | 0, 4         | 0, 4    | 0 → 1 → 4 | GPU 1, although it is not in the job      |
+//! | `Job`    | 0, 4         | 0, 1, 4 | 0 → 1 → 4 | GPU 1                                     |
+//! | `Job`    | 0, 4         | 0, 3, 4 | 0 → 3 → 4 | GPU 3, since GPU 1 is not in the job      |
+//! | `Job`    | 0, 4         | 0, 4    | none      |                                           |
+//! | `Nccl`   | 0, 1, 4      | 0, 1, 4 | 0 → 1 → 4 | GPU 1, by PXN                             |
+//! | `Nccl`   | 0, 3, 4      | 0, 3, 4 | none      | PXN does not work on the receiver's side  |
+//! | `None`   | 0, 1, 4      | 0, 1, 4 | none      |                                           |
 //!
 //! If the pattern sets `forwards_anywhere`, the second `Nccl` row has the route 0 → 3 → 4, on which
 //! a framework forwards.

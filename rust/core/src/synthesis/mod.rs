@@ -16,7 +16,8 @@
 //! let network = Network::new(3, 3, arcs, vec![1.0; 2], vec![0.0; 2]);
 //! let wanted = Ragged::new(vec![1, 2, 1, 2], vec![0, 2, 4]).unwrap();
 //! let chunks = Chunks { origin: vec![0; 2], size: vec![1.0; 2], turn: vec![0.0, 0.5], wanted };
-//! let plan = synthesize(&network, &chunks, Strategy::Flood, &GreedyParams::default(), &mut || true);
+//! let params = GreedyParams::default();
+//! let plan = synthesize(&network, &chunks, Strategy::Flood, &params, &mut || true);
 //! assert_eq!(plan.unwrap().time, 3.0);
 //! ```
 
