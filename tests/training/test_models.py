@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import pytest
 import railsim as rs
@@ -13,6 +14,10 @@ GPT = {"layers": 128, "hidden": 25_600, "heads": 160, "seq_len": 2048, "vocab": 
 def test_the_catalogue_is_within_one_percent_of_the_published_counts(name):
     published = catalogue()[name]["published_parameters"]
     assert rs.model(name).parameters == pytest.approx(published, rel=0.01)
+
+
+def test_the_help_of_model_names_every_model_of_the_catalogue():
+    assert set(re.findall(r'"([\w.-]+)"', rs.model.__doc__.split("Args:")[0])) == set(catalogue())
 
 
 def test_a_gpt_has_the_parameters_and_flops_of_the_textbook():
@@ -43,7 +48,7 @@ def test_a_catalogue_model_can_be_changed_pickled_and_shown():
         ({"kv_heads": 7}, "kv_heads=7 does not divide"),
         ({"top_k": 2}, "Give experts"),
         ({"experts": 4, "top_k": 5}, "top_k=5 is too large"),
-        ({"gated": "yes"}, "gated='yes'"),
+        ({"gated": "yes"}, "gated must be True or False, not 'yes'"),
     ],
 )
 def test_an_impossible_shape_is_refused(changes, message):

@@ -197,3 +197,17 @@ def test_experts_across_rails_need_a_relay(method):
 def test_a_wrong_option_is_refused(options, message):
     with pytest.raises(rs.InputError, match=message):
         rs.train_step(CLUSTER, "moe-52b", MOE, **options)
+
+
+def test_the_first_note_of_a_step_that_does_not_fit_says_so():
+    unmeasured = rs.rail_only("h800", gpus=8)
+    refused = rs.Plan(tp=8, global_batch=1, overlap="tp", sequence_parallel=False)
+    first, second, *others = rs.train_step(unmeasured, "gpt-175b", refused, method="analytic").notes
+    assert "does not fit" in first and "would refuse" in second and others
+
+
+@METHODS
+def test_the_figures_of_a_step_are_not_numpy_scalars(method):
+    found = step(method=method)
+    figures = (found.time, found.tokens_per_second, found.mfu, found.hfu, found.memory)
+    assert {type(figure) for figure in figures} == {float} and type(found.fits) is bool

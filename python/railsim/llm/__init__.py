@@ -1,1 +1,1 @@
-"""A transformer and its parallel plan: what it computes, holds and exchanges, with no cluster."""
+"""What a transformer computes, stores and sends under a parallel plan, on no particular cluster."""

@@ -1,32 +1,56 @@
-"""The groups of GPUs that run a step's collectives, and how they are carved out of a stage."""
+"""The process groups that run a step's collectives, and which GPUs of a stage each one takes."""
 
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from railsim._base.choices import ParallelismKind
+from railsim._base.divisors import ceil_div
+from railsim.llm.placement import CP, DP, TP
 from railsim.llm.plan import Plan
 
-Group = Literal["tp", "cp", "ep", "etp", "dp", "expert_dp", "dp_copies", "expert_copies"]
-""""dp" joins the GPUs that shard the weights outside the experts, or that sum their gradients, and
-"expert_dp" does so for an expert. Under hybrid sharding, the copies hold the same shard."""
+ProcessGroup = Literal["tp", "cp", "ep", "etp", "dp", "expert_dp", "dp_copies", "expert_copies"]
+"""A kind of group of GPUs that run collectives together.
 
-# A stage is cut up in three ways. In each, a group takes the nearest GPUs that the earlier leave.
-_CUTS: tuple[tuple[Group, ...], ...] = (
+The "dp" group shards the weights outside the experts, or sums their gradients. The "expert_dp"
+group does the same for the experts. Under hybrid sharding, "dp_copies" and "expert_copies" join
+the GPUs that hold the same shard.
+"""
+
+# A stage's GPUs are divided in three independent ways: for attention, for the weights outside the
+# experts, and for the experts. In each, a group takes the nearest GPUs that earlier groups leave.
+_CARVING_ORDERS: tuple[tuple[ProcessGroup, ...], ...] = (
     ("tp", "cp"),
     ("tp", "dp", "dp_copies"),
     ("etp", "ep", "expert_dp", "expert_copies"),
 )
+_TRAFFIC_KINDS: dict[ProcessGroup, ParallelismKind] = {
+    "tp": "tp",
+    "etp": "tp",
+    "cp": "cp",
+    "ep": "ep",
+}
 
 
-class Factors(NamedTuple):
-    """What a group takes of tp, of cp and of dp: inside a domain, and across domains."""
+class GroupFactors(NamedTuple):
+    """The factors of a plan's degrees that a group takes. Both lists are indexed by TP, CP, DP."""
 
     inside: list[Any]
+    """The factors within a domain."""
     across: list[Any]
+    """The factors across domains."""
+
+
+class GroupCarving(NamedTuple):
+    """How a stage's degrees are divided among one group, the groups before it, and the rest."""
+
+    earlier: list[GroupFactors]
+    group: GroupFactors
+    remainder: GroupFactors
 
 
 class Degrees(NamedTuple):
-    """Each may be a number, or a column with an entry for each of many plans."""
+    """The degrees within a stage. Each is a number, or a column with an entry for each plan."""
 
     tp: Any
     cp: Any
@@ -37,38 +61,66 @@ class Degrees(NamedTuple):
 
     @staticmethod
     def of(plan: Plan) -> "Degrees":
-        etp = plan.etp or int(usual_etp(plan.tp, plan.ep))
+        etp = plan.etp or int(default_etp(plan.tp, plan.ep))
         return Degrees(plan.tp, plan.cp, plan.dp, plan.ep, etp, plan.dp_shard or plan.dp)
 
-    def ranks(self, group: Group) -> Any:
+    def ranks(self, group: ProcessGroup) -> Any:
+        """Returns the number of GPUs in one group of this kind."""
         if group in ("tp", "cp", "ep", "etp"):
             return getattr(self, group)
-        sharing = self.cp * self.dp_shard
-        if group in ("dp", "dp_copies"):
-            return sharing if group == "dp" else self.dp // self.dp_shard
-        holders = self.tp * self.cp * self.dp // (self.ep * self.etp)
-        sharing = np.where(self.dp_shard < self.dp, np.gcd(sharing, holders), holders)
-        return sharing if group == "expert_dp" else holders // sharing
+        shards = self.cp * self.dp_shard
+        if group == "dp":
+            return shards
+        if group == "dp_copies":
+            return self.dp // self.dp_shard
+        expert_replicas = self.tp * self.cp * self.dp // (self.ep * self.etp)
+        is_hybrid = self.dp_shard < self.dp
+        expert_shards = np.where(is_hybrid, np.gcd(shards, expert_replicas), expert_replicas)
+        return expert_shards if group == "expert_dp" else expert_replicas // expert_shards
 
-    def carved(self, group: Group, inside: Any) -> list[Factors]:
-        """The factors of the groups that are carved before this one, its own, and those left."""
-        cut = next(cut for cut in _CUTS if group in cut)
-        left = Factors([*inside[:3]], [-(-n // x) for n, x in zip(self[:3], inside, strict=False)])
-        found = []
-        for count in map(self.ranks, cut[: cut.index(group) + 1]):
-            found.append(taken := Factors([], []))
-            for dimension in range(3):
-                for own, spare in zip(taken, left, strict=True):
-                    own.append(np.gcd(count, spare[dimension]))
-                    spare[dimension], count = spare[dimension] // own[-1], count // own[-1]
-        return [*found, left]
+    def carving(self, group: ProcessGroup, inside: Any) -> GroupCarving:
+        """Works out which factors of tp, cp and dp a group takes.
+
+        A group takes as much of tp as it can, then of cp, then of dp. In each dimension it takes
+        GPUs within a domain first. `inside` has the degrees within a domain.
+
+        Example:
+            With tp=2 and dp=8 in domains of 8, an ep of 16 takes all of tp and four replicas
+            within a domain, in each of two domains.
+
+            >>> degrees = Degrees(tp=2, cp=1, dp=8, ep=16, etp=1, dp_shard=8)
+            >>> factors = degrees.carving("ep", inside=(2, 1, 4, 1)).group
+            >>> np.array(factors.inside).tolist(), np.array(factors.across).tolist()
+            ([2, 1, 4], [1, 1, 2])
+        """
+        order = next(order for order in _CARVING_ORDERS if group in order)
+        degrees = {TP: self.tp, CP: self.cp, DP: self.dp}
+        free = GroupFactors(
+            inside=[inside[dimension] for dimension in degrees],
+            across=[ceil_div(degree, inside[dimension]) for dimension, degree in degrees.items()],
+        )
+        earlier = [_take_factors(self.ranks(other), free) for other in order[: order.index(group)]]
+        factors = _take_factors(self.ranks(group), free)
+        return GroupCarving(earlier, factors, remainder=free)
 
 
-def usual_etp(tp: Any, ep: Any) -> Any:
-    """What ep leaves of tp splits each expert's matrices."""
+def _take_factors(ranks: Any, free: GroupFactors) -> GroupFactors:
+    """Returns the factors for a group of this many ranks, and divides them out of `free`."""
+    taken = GroupFactors(inside=[], across=[])
+    for dimension in (TP, CP, DP):
+        for factors, available in ((taken.inside, free.inside), (taken.across, free.across)):
+            factor = np.gcd(ranks, available[dimension])
+            factors.append(factor)
+            available[dimension] = available[dimension] // factor
+            ranks = ranks // factor
+    return taken
+
+
+def default_etp(tp: Any, ep: Any) -> Any:
+    """Returns the factor of tp that ep does not take. By default it splits each expert."""
     return tp // np.gcd(tp, ep)
 
 
-def kind_of(group: Group) -> str:
-    """The kind of traffic that a group's is counted as."""
-    return {"etp": "tp", "tp": "tp", "cp": "cp", "ep": "ep"}.get(group, "dp")
+def traffic_kind(group: ProcessGroup) -> ParallelismKind:
+    """Returns the kind of parallelism under which a group's traffic is reported."""
+    return _TRAFFIC_KINDS.get(group, "dp")

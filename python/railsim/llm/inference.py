@@ -1,7 +1,7 @@
 """How long one GPU of a serving replica computes, from each operator's FLOPs and bytes.
 
-The matrices are those that training has. But a step of decoding has few tokens, so it is bound by
-reading weights and caches, and by the least time that a kernel takes.
+The matrices are the same as in training. But a decoding step has few tokens, so it is limited by
+reading the weights and the KV cache, and by the shortest time that any kernel takes.
 """
 
 from dataclasses import dataclass, replace
@@ -9,12 +9,13 @@ from functools import cached_property
 
 import numpy as np
 
+from railsim._base.choices import TrainingPrecision
 from railsim._base.columns import Floats, floats, ints
 from railsim.hardware import Gpu
 from railsim.llm.deployment import Deployment
-from railsim.llm.engines import Engine, ServingGpu, engine_of, serving_gpu_of
-from railsim.llm.footprint import Footprint, Matrix
-from railsim.llm.kernels import Kernels, at_least, kernels_of
+from railsim.llm.engines import ServingEngine, ServingGpu, engine_of, serving_gpu_of
+from railsim.llm.footprint import Footprint, WeightShard
+from railsim.llm.kernels import Kernels, kernels_of, smooth_max
 from railsim.llm.model import Model
 from railsim.llm.plan_table import Amount
 from railsim.llm.routing import Routing
@@ -22,21 +23,21 @@ from railsim.llm.routing import Routing
 
 @dataclass(frozen=True, eq=False)
 class Inference:
-    """Times are seconds for all the layers together."""
+    """The compute times of one serving GPU. Each is in seconds, for all the layers together."""
 
     footprint: Footprint
-    engine: Engine
+    engine: ServingEngine
     speeds: ServingGpu
     kernels: Kernels
     routing: Routing
 
     @staticmethod
     def of(model: Model, pool: Deployment, gpu: Gpu, routing: Routing) -> "Inference":
-        usual = engine_of(pool.software)
+        defaults = engine_of(pool.software)
         engine = replace(
-            usual,
-            step_tokens=pool.step_tokens or usual.step_tokens,
-            max_batch=pool.max_batch or usual.max_batch,
+            defaults,
+            step_tokens=pool.step_tokens or defaults.step_tokens,
+            max_batch=pool.max_batch or defaults.max_batch,
         )
         kernels = kernels_of(gpu, "megatron")
         return Inference(Footprint(model, pool), engine, serving_gpu_of(gpu), kernels, routing)
@@ -58,83 +59,92 @@ class Inference:
         return (usable - self.footprint.weights) * engine.cache_share
 
     def dense(self, tokens: Floats) -> Floats:
-        """All that a worker's tokens pass, but for attention, the routed experts and the head."""
-        model, speed = self.model, self.speeds.matmul_speed * self.engine.matmul_speed
+        """Times a worker's tokens in everything except attention, routed experts and the head."""
+        model = self.model
         products = sum(
-            matrix.layers * self._product(matrix, tokens, speed, self.speeds.weight_share)
-            for matrix in self.footprint.dense_matrices
+            shard.layers * self._dense_product(shard, tokens)
+            for shard in self.footprint.dense_matrices
         )
-        streams = self._stream(model.layers * tokens * model.hidden * self.engine.stream_bytes)
-        return floats(products + streams + self._dense_kernels * self._launch)
+        moved = model.layers * tokens * model.hidden * self.engine.stream_bytes
+        return floats(products + self._stream(moved) + self._dense_kernels * self._launch)
 
     def head(self, tokens: Floats) -> Floats:
-        """The logits of so many tokens, and sampling from them."""
-        speed = self.speeds.matmul_speed * self.engine.matmul_speed
-        logits = self._product(self.footprint.head, tokens, speed, self.speeds.weight_share)
+        """Times computing the logits of this many tokens, and sampling from them."""
+        logits = self._dense_product(self.footprint.head, tokens)
         sampling = self._stream(tokens * self.model.vocab * self.engine.logit_bytes)
         return floats(np.where(tokens > 0, logits + sampling, 0.0))
 
     def experts(self, tokens: Floats) -> Floats:
-        """The routed experts on the busiest GPU, for the tokens of a whole replica."""
-        model, engine, footprint = self.model, self.engine, self.footprint
+        """Times the routed experts on the busiest GPU, given the tokens of a whole replica."""
+        model, engine = self.model, self.engine
         if not model.experts:
             return np.zeros_like(tokens)
-        touched, copies = self._busiest_gpu(tokens)
-        rows = copies + touched * engine.expert_padding
+        active_experts, routed_tokens = self._load_of_busiest_gpu(tokens)
+        rows = routed_tokens + active_experts * engine.expert_padding
         speed = self.speeds.expert_speed * engine.expert_speed
         products = sum(
-            self._product(matrix, rows, speed, self.speeds.expert_share, touched)
-            for matrix in footprint.expert_matrices
+            self._product(shard, rows, speed, self.speeds.expert_share, active_experts)
+            for shard in self.footprint.expert_matrices
         )
-        sorting = self._stream(copies * model.hidden * engine.sort_bytes)
+        sorting = self._stream(routed_tokens * model.hidden * engine.sort_bytes)
         return floats(model.moe_layers * (products + sorting) + self._expert_kernels * self._launch)
 
-    def _busiest_gpu(self, tokens: Floats) -> tuple[Floats, Floats]:
-        """The experts that it reads, and the copies of tokens that it gets.
+    def _load_of_busiest_gpu(self, tokens: Floats) -> tuple[Floats, Floats]:
+        """Returns how many experts the busiest GPU reads, and how many tokens they receive.
 
-        A token picks `top_k` experts. Each further token finds fewer that are new, the more so as
-        their popularity varies: we take that to follow a gamma distribution.
+        A token picks `top_k` experts. Each further token finds fewer experts that no token has
+        picked yet, especially if their popularity varies. We assume that popularity follows a
+        gamma distribution.
         """
-        model, ep, local = self.model, self.footprint.ep, self.footprint.local_experts
-        variance, chance = self.engine.popularity_variance, model.top_k / model.experts
-        tokens = tokens * self.routing.busiest(ints([ep]))[0]
-        further = np.maximum(tokens - 1, 0) * chance
-        untouched = (1 - chance) * (1 + variance * further) ** (-1 / variance)
-        touched, copies = local * (1 - untouched), tokens * model.top_k / ep
+        model = self.model
+        ep = self.footprint.ep
+        local_experts = self.footprint.local_experts
+        variance = self.engine.popularity_variance
+        pick_chance = model.top_k / model.experts
+        tokens = tokens * self.routing.imbalance(ints([ep]))[0]
+        further_picks = np.maximum(tokens - 1, 0) * pick_chance
+        idle_chance = (1 - pick_chance) * (1 + variance * further_picks) ** (-1 / variance)
+        mean_active = local_experts * (1 - idle_chance)
+        mean_tokens = tokens * model.top_k / ep
         # The largest of ep draws lies about this many standard deviations above their mean.
-        luck = np.sqrt(np.log(ep))
-        touched = np.minimum(touched + luck * np.sqrt(touched * untouched), local)
-        deviation = np.sqrt(copies + copies**2 * self.engine.load_variance / local)
-        return floats(touched), floats(copies + luck * deviation)
+        sigmas = np.sqrt(np.log(ep))
+        active = mean_active + sigmas * np.sqrt(mean_active * idle_chance)
+        token_variance = mean_tokens + mean_tokens**2 * self.engine.load_variance / local_experts
+        routed_tokens = mean_tokens + sigmas * np.sqrt(token_variance)
+        return floats(np.minimum(active, local_experts)), floats(routed_tokens)
 
     def prompt_attention(self, cached: Amount, length: Amount) -> Amount:
-        """For the tokens of a prompt from `cached` up to `length`."""
+        """Times attention for a prompt's tokens from position `cached` up to `length`."""
         model = self.model
         pairs = model.attended_pairs(length) - model.attended_pairs(cached)
-        # Sparse attention gathers latents, and never unfolds them into heads.
+        # Sparse attention works on the latents, and never expands them into heads.
         width = self._decoding_width if model.indexer_dim else model.head_dim + model.value_dim
         queries = model.layers * (length - cached)
-        seconds = self._scores(queries, pairs / (length - cached), width, pieces=1)
+        seconds = self._scores(queries, pairs / (length - cached), width, key_chunks=1)
         return seconds + self._indexer_scores(queries * (cached + length) / 2)
 
     def step_attention(self, first: Amount, last: Amount, tokens: int) -> Amount:
-        """For a step of so many `tokens`, as a mean from the `first` context to the `last`."""
+        """Times attention for a request's decoding step of this many `tokens`.
+
+        The result is the mean over the context lengths from `first` to `last`.
+        """
         model, footprint = self.model, self.footprint
-        last, context = np.maximum(last, first + 1), (first + last) / 2
+        context = (first + last) / 2
+        last = np.maximum(last, first + 1)
         keys = (model.attended_pairs(last) - model.attended_pairs(first)) / (last - first)
         if model.state_size:
             keys = context * model.full_layers / model.layers
-        # A recurrent state is read and written again.
-        read = model.layers * (keys * footprint.key + context * footprint.indexer_key)
-        read = read + 2 * footprint.states
+        moved = model.layers * (keys * footprint.kv_per_token + context * footprint.indexer_key)
+        # A recurrent state is read and then written back.
+        moved = moved + 2 * footprint.recurrent_states
         queries = model.layers * tokens
-        computing = self._scores(queries, keys, self._decoding_width, pieces=0)
+        computing = self._scores(queries, keys, self._decoding_width, key_chunks=0)
         computing = computing + self._indexer_scores(queries * context)
-        reading = read / (self.kernels.gpu.memory_bandwidth * self.speeds.cache_share)
-        return at_least(computing, reading / self.engine.attention_speed)
+        reading = moved / (self.kernels.gpu.memory_bandwidth * self.speeds.cache_share)
+        return smooth_max(computing, reading / self.engine.attention_speed)
 
     def host(self, seconds: Amount) -> Amount:
-        """What a cost on the host takes on this one."""
+        """Scales one of the engine's host costs to the speed of this GPU's host."""
         return seconds / self.speeds.host_speed
 
     @property
@@ -146,55 +156,67 @@ class Inference:
 
     @property
     def _decoding_width(self) -> int:
-        """A key and a value. While decoding, each head of latent attention works on the latent."""
+        """The width of a key plus a value. Latent attention decodes directly on the latent."""
         model = self.model
         if model.kv_rank:
             return 2 * model.kv_rank + model.rope_dim
         return model.head_dim + model.value_dim
 
-    def _scores(self, queries: Amount, keys: Amount, width: int, pieces: int) -> Amount:
+    def _scores(self, queries: Amount, keys: Amount, width: int, key_chunks: int) -> Amount:
         heads = self.model.heads / self.pool.attention_tp
-        seconds = self.kernels.attention(queries * heads, keys, width, pieces)
+        seconds = self.kernels.attention(queries * heads, keys, width, key_chunks)
         return seconds / (self.speeds.attention_speed * self.engine.attention_speed)
 
     def _indexer_scores(self, pairs: Amount) -> Amount:
-        """Every GPU of a worker scores all the keys."""
+        """Times the indexer. It is not split, so every GPU of a worker scores all the keys."""
         flops = 2 * pairs * self.model.indexer_heads * self.model.indexer_dim
         return flops / self.kernels.rate("fp8")
 
-    def _product(
-        self, matrix: Matrix, rows: Amount, speed: float, share: float, copies: Amount = 1
-    ) -> Amount:
-        """A product with a matrix, or with `copies` of it that share the rows."""
-        kernels, precision = self.kernels, self._computed_in(matrix)
-        flops = 2 * rows * matrix.outputs * (matrix.inputs + kernels.ramp_at(precision))
-        reading = matrix.size * copies / (kernels.gpu.memory_bandwidth * share)
-        return at_least(flops / (kernels.rate(precision) * speed), reading)
+    def _dense_product(self, shard: WeightShard, tokens: Amount) -> Amount:
+        speed = self.speeds.matmul_speed * self.engine.matmul_speed
+        return self._product(shard, tokens, speed, self.speeds.weight_share)
 
-    def _computed_in(self, matrix: Matrix) -> str:
-        """Four-bit weights are widened to BF16, unless the GPU has units for them."""
-        has_units = matrix.precision == "fp4" and self.kernels.fp4_over_fp8 > 1
-        return matrix.precision if has_units or matrix.precision == "fp8" else "bf16"
+    def _product(
+        self,
+        shard: WeightShard,
+        rows: Amount,
+        speed: float,
+        bandwidth_share: float,
+        experts: Amount = 1,
+    ) -> Amount:
+        """Times a product with a matrix, or with the matrices of `experts` that divide the rows."""
+        kernels = self.kernels
+        precision = self._compute_precision(shard)
+        flops = 2 * rows * shard.outputs * (shard.inputs + kernels.ramp_at(precision))
+        reading = shard.size * experts / (kernels.gpu.memory_bandwidth * bandwidth_share)
+        return smooth_max(flops / (kernels.rate(precision) * speed), reading)
+
+    def _compute_precision(self, shard: WeightShard) -> TrainingPrecision:
+        """Returns the format of the product. Without FP4 units, four-bit weights widen to BF16."""
+        if shard.precision == "fp4" and self.kernels.has_fp4:
+            return "fp4"
+        return "fp8" if shard.precision == "fp8" else "bf16"
 
     def _stream(self, moved: Amount) -> Amount:
-        return self.kernels.stream(moved, kernels=0)
+        return self.kernels.stream(moved, launches=0)
 
     @property
     def _launch(self) -> float:
         return self.engine.launch / self.speeds.launch_speed
 
-    def _kernels_of(self, matrices: list[Matrix]) -> float:
-        casts = self.engine.cast_kernels
-        return sum(
-            one.layers * (1 + casts * (self._computed_in(one) != "bf16")) for one in matrices
-        )
+    def _product_kernels(self, shards: list[WeightShard]) -> float:
+        """Counts the kernels of these matrix products, with the casts of their inputs."""
+
+        def casts(shard: WeightShard) -> float:
+            return 0.0 if self._compute_precision(shard) == "bf16" else self.engine.cast_kernels
+
+        return sum(shard.layers * (1 + casts(shard)) for shard in shards)
 
     @cached_property
     def _dense_kernels(self) -> float:
         model, engine = self.model, self.engine
-        count = (
-            self._kernels_of(self.footprint.dense_matrices) + model.layers * engine.layer_kernels
-        )
+        count = self._product_kernels(self.footprint.dense_matrices)
+        count += model.layers * engine.layer_kernels
         if model.kv_rank:
             count += model.layers * engine.latent_kernels
         if model.indexer_dim:
@@ -206,4 +228,4 @@ class Inference:
     @cached_property
     def _expert_kernels(self) -> float:
         routing = self.model.moe_layers * self.engine.routing_kernels
-        return routing + self._kernels_of(self.footprint.expert_matrices)
+        return routing + self._product_kernels(self.footprint.expert_matrices)

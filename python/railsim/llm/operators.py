@@ -1,65 +1,83 @@
-"""How long a GPU computes, from each operator's FLOPs and bytes."""
+"""How long a GPU computes in training, from each operator's FLOPs and bytes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from railsim._base.choices import TrainingPrecision
 from railsim.llm.dispatchers import Dispatcher
-from railsim.llm.kernels import Kernels, at_least
-from railsim.llm.plan import BYTES
-from railsim.llm.plan_table import Amount, Blocks, Plans
+from railsim.llm.kernels import Kernels, smooth_max
+from railsim.llm.model import MatrixShape
+from railsim.llm.plan import BYTES_PER_ELEMENT
+from railsim.llm.plan_table import Amount, PerBlock, Plans
 
-# Adam reads and writes an FP32 weight and two moments, reads the gradient twice (once for its
-# norm), clears it, and writes the BF16 weight.
+# For each parameter, Adam reads and writes an FP32 weight and two moments, reads the gradient twice
+# (once for its norm), clears the gradient, and writes the BF16 weight.
 _OPTIMIZER_BYTES = 38
-# Rail-only runs attention at this share of the peak, and all else at the peak.
-_PAPER_ATTENTION = 0.4
-# A loss that is not fused makes several passes in FP32.
+# The Rail-only paper runs attention at this share of the peak, and everything else at the peak.
+_PAPER_ATTENTION_SHARE = 0.4
+# A loss that is not fused makes several passes over the logits in FP32.
 _UNFUSED_LOSS_BYTES = 44
-# The kernels that choose a token's experts, and those that sort it there and back.
+# The number of kernels that choose each token's experts, and sort the tokens by expert and back.
 _ROUTING_KERNELS = 24
 
 
-class Passes(NamedTuple):
-    """Seconds of one microbatch's forward pass, and of its backward pass."""
+class PassTimes(NamedTuple):
+    """The seconds that an operator takes in one microbatch's forward and backward passes."""
 
     forward: Amount = 0.0
     backward: Amount = 0.0
-    weights: Amount = 0.0
-    """The part of `backward` that forms the weights' gradients, and that can be put off."""
+    weight_gradients: Amount = 0.0
+    """The part of `backward` that computes the weights' gradients. A schedule may defer it."""
     launches: Amount = 0.0
-    """How many kernels the forward pass starts."""
+    """The number of kernels that the forward pass launches."""
 
-    def times(self, factor: Amount) -> "Passes":
-        return Passes(*(figure * factor for figure in self))
+    def times(self, factor: Amount) -> "PassTimes":
+        return PassTimes(*(figure * factor for figure in self))
 
-    def redone(self, share: Amount) -> "Passes":
-        """With a share of the forward pass run again in the backward pass."""
+    def recomputed(self, share: Amount) -> "PassTimes":
+        """Returns the times if the backward pass repeats this share of the forward pass."""
         return self._replace(backward=self.backward + self.forward * share)
 
 
-def together(*parts: Passes) -> Passes:
-    return Passes(*map(sum, zip(*parts, strict=True)))
+def combined(*parts: PassTimes) -> PassTimes:
+    """Adds up the times of operators that run one after another."""
+    return PassTimes(*map(sum, zip(*parts, strict=True)))
 
 
 class Sublayer(NamedTuple):
-    """Attention or an MLP: the matrix products at its two ends, and all that lies between.
+    """The times of attention or of an MLP, in three parts.
 
-    Traffic can run beside the products, piece by piece. Nothing runs beside the rest, so the
-    norms and residual sums count toward it too, wherever they stand.
+    Traffic can overlap only with the matrix products at the two ends. So `middle` has all other
+    work, including the norms and residual sums that really run outside those products.
     """
 
-    first: Passes = Passes()
-    rest: Passes = Passes()
-    last: Passes = Passes()
+    first: PassTimes = PassTimes()
+    middle: PassTimes = PassTimes()
+    last: PassTimes = PassTimes()
+
+
+class ShardShape(NamedTuple):
+    """The shape of one GPU's part of a weight matrix."""
+
+    inputs: Amount
+    outputs: Amount
+
+
+def shard_shapes(matrices: Sequence[MatrixShape], tp: Amount) -> list[ShardShape]:
+    """Splits a sublayer's matrices over `tp` GPUs: the last by inputs, the others by outputs."""
+    *column_parallel, row_parallel = matrices
+    shapes = [ShardShape(matrix.inputs, matrix.outputs / tp) for matrix in column_parallel]
+    return [*shapes, ShardShape(row_parallel.inputs / tp, row_parallel.outputs)]
 
 
 @dataclass(frozen=True, eq=False)
 class Operators:
-    """The time of each operator for one microbatch, before any whole layer is recomputed.
+    """Times each operator for one microbatch. Recomputing whole layers or MLPs is not included.
 
-    An operator moves the tensors that it reads and writes, in BF16.
+    An operator's memory traffic is that of the tensors that it reads and writes, in BF16.
     """
 
     plans: Plans
@@ -67,214 +85,249 @@ class Operators:
 
     @staticmethod
     def of(plans: Plans, kernels: Kernels) -> "Operators":
-        return (_AtPeak if kernels.is_ideal else Operators)(plans, kernels)
+        return (_IdealOperators if kernels.is_ideal else Operators)(plans, kernels)
 
-    def stream(self, numbers: Amount, forward: Amount, backward: Amount, kernels: int) -> Passes:
-        """Kernels that move so many bytes for each number, in each pass."""
-        there, back = (self.kernels.stream(numbers * each, kernels) for each in (forward, backward))
-        return Passes(there, back, launches=kernels)
+    def stream(
+        self, elements: Amount, forward_bytes: Amount, backward_bytes: Amount, launches: int
+    ) -> PassTimes:
+        """Times memory-bound kernels, given the bytes that each pass moves per element."""
+        return PassTimes(
+            forward=self.kernels.stream(elements * forward_bytes, launches),
+            backward=self.kernels.stream(elements * backward_bytes, launches),
+            launches=launches,
+        )
 
-    def host(self, seconds: Amount) -> Amount:
-        """What a cost on the host takes on this one."""
+    def on_host(self, seconds: Amount) -> Amount:
+        """Scales one of the software's host costs to the speed of this GPU's host."""
         return seconds / self.kernels.host_speed
 
     @property
     def dispatcher(self) -> Dispatcher:
         return self.kernels.dispatchers[self.plans.common.dispatch]
 
-    def _pointwise(self, numbers: Amount, forward: float, backward: float, kernels: int) -> Passes:
-        return self.stream(numbers * self.kernels.software.stream_bytes, forward, backward, kernels)
+    def _pointwise(
+        self, elements: Amount, forward_bytes: float, backward_bytes: float, launches: int
+    ) -> PassTimes:
+        """Times norms, activations or sums, given the bytes that fused kernels would move."""
+        elements = elements * self.kernels.software.stream_bytes
+        return self.stream(elements, forward_bytes, backward_bytes, launches)
 
     def _linear(
-        self, tokens: Amount, inputs: Amount, outputs: Amount, precision: str, copies: Amount = 1
-    ) -> Passes:
-        """A product, and the casts that narrow its input and its output's gradient for it."""
-        product = self._product(tokens, inputs, outputs, precision, copies)
+        self, tokens: Amount, shape: ShardShape, precision: TrainingPrecision, experts: Amount = 1
+    ) -> PassTimes:
+        """Times a matrix product, with the casts of its input and of its output's gradient."""
+        product = self._product(tokens, shape, precision, experts)
         if precision == "bf16":
             return product
-        moved = self.kernels.software.cast_bytes
-        return together(product, self.stream(moved, tokens * inputs, tokens * outputs, kernels=2))
+        cast_bytes = self.kernels.software.cast_bytes
+        # The forward pass casts the inputs, and the backward pass casts the outputs' gradients.
+        casts = self.stream(cast_bytes, tokens * shape.inputs, tokens * shape.outputs, launches=2)
+        return combined(product, casts)
 
     def _product(
-        self, tokens: Amount, inputs: Amount, outputs: Amount, precision: str, copies: Amount = 1
-    ) -> Passes:
-        """A product with a weight matrix, or with `copies` of them that share the tokens."""
-        x, y, weights = tokens * inputs, tokens * outputs, inputs * outputs * copies
-        width, matmul = BYTES[precision], self.kernels.matmul
-        forward = matmul(y, inputs, width * (x + weights) + 2 * y, precision)
-        to_inputs = matmul(x, outputs, width * (y + weights) + 2 * x, precision)
-        # The weights' gradients are added to their sum so far.
-        summed = 2 * self.plans.gradient_bytes * weights
-        to_weights = matmul(weights, tokens / copies, width * (x + y) + summed, precision)
-        return Passes(forward, to_inputs + to_weights, to_weights, launches=1)
+        self, tokens: Amount, shape: ShardShape, precision: TrainingPrecision, experts: Amount = 1
+    ) -> PassTimes:
+        """Times a product with a matrix, or with those of `experts` that divide the tokens."""
+        # The numbers of elements in y = x · w.
+        x = tokens * shape.inputs
+        y = tokens * shape.outputs
+        w = shape.inputs * shape.outputs * experts
+        element_bytes = BYTES_PER_ELEMENT[precision]
+        matmul = self.kernels.matmul
+        forward = matmul(y, shape.inputs, element_bytes * (x + w) + 2 * y, precision)
+        x_gradient = matmul(x, shape.outputs, element_bytes * (y + w) + 2 * x, precision)
+        # The weights' gradients are accumulated, so their running sum is read and written.
+        accumulated = 2 * self.plans.gradient_bytes * w
+        w_gradient = matmul(w, tokens / experts, element_bytes * (x + y) + accumulated, precision)
+        return PassTimes(forward, x_gradient + w_gradient, w_gradient, launches=1)
 
-    def _split(
-        self, matrices: list[tuple[int, int]], tokens: Amount, tp: Amount, copies: Amount = 1
-    ) -> list[Passes]:
-        """The product with one GPU's share of each matrix."""
-        precision, shapes = self.plans.common.precision, shares_of(matrices, tp)
-        products = (self._linear(tokens, *shape, precision, copies) for shape in shapes)
-        return [one.redone(self.plans.redone_products) for one in products]
+    def _sharded_linears(
+        self, matrices: list[MatrixShape], tokens: Amount, tp: Amount, experts: Amount = 1
+    ) -> list[PassTimes]:
+        """Times the product with one GPU's part of each matrix."""
+        precision = self.plans.common.precision
+        return [
+            self._linear(tokens, shape, precision, experts).recomputed(
+                self.plans.recomputed_products
+            )
+            for shape in shard_shapes(matrices, tp)
+        ]
 
-    def mlp(self, width: int, tokens: Amount, tp: Amount, copies: Amount = 1) -> Sublayer:
+    def mlp(self, width: int, tokens: Amount, tp: Amount, experts: Amount = 1) -> Sublayer:
         model = self.plans.model
         if not width:
             return Sublayer()
-        activation = self._pointwise(tokens * width / tp, *((6, 10) if model.gated else (4, 8)), 1)
-        up, down = self._split(model.mlp_matrices(width), tokens, tp, copies)
-        return Sublayer(up, activation.redone(self.plans.recomputes_cheap), down)
+        forward_bytes, backward_bytes = (6, 10) if model.gated else (4, 8)
+        activation = self._pointwise(tokens * width / tp, forward_bytes, backward_bytes, launches=1)
+        up, down = self._sharded_linears(model.mlp_matrices(width), tokens, tp, experts)
+        return Sublayer(up, activation.recomputed(self.plans.recomputes_cheap_ops), down)
 
     def attention(self) -> Sublayer:
-        """Attention's projections, with the layer's two norms and two residual sums."""
+        """Times attention's projections, and the layer's two norms and two residual sums."""
         plans, model = self.plans, self.plans.model
-        residual = plans.own_tokens * model.hidden
-        rest = together(
-            self._pointwise(plans.tokens * (model.q_width / plans.tp + plans.own_kv), 4, 4, 2),
-            self._pointwise(2 * residual, 4, 10, kernels=2).redone(plans.recomputes_cheap),
-            self._pointwise(2 * residual, *((7, 13) if model.dropout else (6, 6)), kernels=2),
-        )
-        *into, out_of = self._split(model.attention_matrices, plans.tokens, plans.tp)
+        qkv_elements = plans.tokens * (model.q_width / plans.tp + plans.kv_width)
+        qkv_pointwise = self._pointwise(qkv_elements, 4, 4, launches=2)
+        residual_elements = plans.norm_tokens * model.hidden
+        norms = self._pointwise(2 * residual_elements, 4, 10, launches=2)
+        forward_bytes, backward_bytes = (7, 13) if model.dropout else (6, 6)
+        sums = self._pointwise(2 * residual_elements, forward_bytes, backward_bytes, launches=2)
+        middle = combined(qkv_pointwise, norms.recomputed(plans.recomputes_cheap_ops), sums)
+        *inputs, output = self._sharded_linears(model.attention_matrices, plans.tokens, plans.tp)
         if model.kv_rank:
-            # Only the latents are kept, and the heads are formed from them again.
-            again = plans.recomputes_cheap - plans.redone_products
-            for place in (-1, -3):
-                into[place] = into[place].redone(again)
-        return Sublayer(together(*into), rest, out_of)
+            # Only the latents are stored, so the products that expand them into heads run again.
+            share = plans.recomputes_cheap_ops - plans.recomputed_products
+            *others, query_up, kv_down, kv_up = inputs
+            inputs = [*others, query_up.recomputed(share), kv_down, kv_up.recomputed(share)]
+        return Sublayer(combined(*inputs), middle, output)
 
     def routed_experts(self) -> Sublayer:
-        """The experts on the GPU that gets the most tokens, with the router."""
+        """Times the router, and the experts on the GPU that receives the most tokens."""
         plans, model = self.plans, self.plans.model
-        copies = plans.tokens / plans.tp * model.top_k * plans.etp * plans.busiest
-        first, rest, last = self._experts(copies)
-        router = self._linear(plans.tokens / plans.tp, model.hidden, model.experts, "bf16")
+        routed_tokens = plans.tokens / plans.tp * model.top_k * plans.etp * plans.expert_imbalance
+        experts = self._experts(routed_tokens)
+        router_shape = ShardShape(model.hidden, model.experts)
+        router = self._linear(plans.tokens / plans.tp, router_shape, "bf16")
         moved = self.dispatcher.sort_bytes
-        sorting = self.stream(copies * model.hidden, moved, moved, _ROUTING_KERNELS)
-        # The host's time to launch these is part of the dispatcher's.
-        routing = together(router, sorting)._replace(launches=0)
-        return Sublayer(first, together(rest, routing), last)
+        sorting = self.stream(routed_tokens * model.hidden, moved, moved, _ROUTING_KERNELS)
+        # The dispatcher's time on the host already includes launching these kernels.
+        routing = combined(router, sorting)._replace(launches=0)
+        return experts._replace(middle=combined(experts.middle, routing))
 
     def _experts(self, tokens: Amount) -> Sublayer:
-        plans, model, software = self.plans, self.plans.model, self.kernels.software
-        local = model.experts / plans.ep
+        plans, model = self.plans, self.plans.model
+        software = self.kernels.software
+        local_experts = model.experts / plans.ep
         if plans.common.fused_experts:
+            slowdown = 1 / software.fused_speed
             up, down = (
-                self._product(tokens, *shape, plans.common.precision, local).times(
-                    1 / software.fused_speed
-                )
-                for shape in shares_of(model.mlp_matrices(model.expert_ffn), plans.etp)
+                self._product(tokens, shape, plans.common.precision, local_experts).times(slowdown)
+                for shape in shard_shapes(model.mlp_matrices(model.expert_ffn), plans.etp)
             )
-            return Sublayer(up, Passes(), down)
-        up, between, down = self.mlp(model.expert_ffn, tokens, plans.etp, local)
-        between = between.times(software.expert_bytes)._replace(launches=between.launches)
+            return Sublayer(up, PassTimes(), down)
+        up, middle, down = self.mlp(model.expert_ffn, tokens, plans.etp, local_experts)
+        middle = middle.times(software.expert_bytes)._replace(launches=middle.launches)
         if model.bias:
             moved = software.bias_bytes
-            between = together(between, self.stream(tokens * model.hidden, moved, moved, kernels=4))
-        return Sublayer(self._grouped(up, local), between, self._grouped(down, local))
+            middle = combined(middle, self.stream(tokens * model.hidden, moved, moved, launches=4))
+        return Sublayer(
+            self._grouped(up, local_experts), middle, self._grouped(down, local_experts)
+        )
 
-    def _grouped(self, products: Passes, experts: Amount) -> Passes:
-        """Products that are launched expert by expert.
+    def _grouped(self, products: PassTimes, experts: Amount) -> PassTimes:
+        """Adjusts the times of products that the host launches expert by expert.
 
-        The host must first wait for each expert's count of tokens, so it has no head start.
+        The host must first wait for each expert's count of tokens, so it cannot run ahead.
         """
         software = self.kernels.software
-        host = self.host(experts * products.launches * software.host_expert)
+        launching = self.on_host(experts * products.launches * software.host_expert)
         if self.plans.common.cuda_graphs == "full":
-            host = 0.0
-        forward, backward, weights, _ = products.times(
-            np.where(experts > 1, 1 / software.expert_speed, 1)
-        )
-        slowed = at_least(backward, 2 * host)
-        return Passes(
-            at_least(forward, host), slowed, weights * slowed / backward, products.launches
+            launching = 0.0
+        on_gpu = products.times(np.where(experts > 1, 1 / software.expert_speed, 1))
+        backward = smooth_max(on_gpu.backward, 2 * launching)
+        return PassTimes(
+            forward=smooth_max(on_gpu.forward, launching),
+            backward=backward,
+            weight_gradients=on_gpu.weight_gradients * backward / on_gpu.backward,
+            launches=products.launches,
         )
 
-    def scores(self) -> Passes:
+    def scores(self) -> PassTimes:
+        """Times attention between its projections: the scores, the softmax and the weighted sum."""
         plans, model, kernels = self.plans, self.plans.model, self.kernels
-        queries, width = plans.tokens * model.heads / plans.tp, model.head_dim + model.value_dim
-        if plans.flash:
-            # It skips the masked keys, and its backward pass forms the scores again.
-            seconds = kernels.attention(queries, model.mean_keys, width, pieces=plans.cp)
-            moved = self.stream(queries * width, 4, 8, kernels=1)
-            return together(Passes(seconds, 2.5 * seconds, launches=plans.cp - 1), moved)
-        scores, values = queries * model.seq_len, queries * model.value_dim
-        spread = kernels.matmul(scores, model.head_dim, 2 * scores + 4 * values)
-        gathered = kernels.matmul(values, model.seq_len, 2 * scores + 4 * values)
-        softmax = self.stream(scores, *((9, 11) if model.dropout else (4, 6)), kernels=2)
-        return together(Passes(spread + gathered, spread + 3 * gathered, launches=2), softmax)
+        queries = plans.tokens * model.heads / plans.tp
+        if plans.uses_flash:
+            # Flash attention skips the masked keys, and its backward pass recomputes the scores.
+            width = model.head_dim + model.value_dim
+            seconds = kernels.attention(queries, model.mean_keys, width, key_chunks=plans.cp)
+            streaming = self.stream(queries * width, 4, 8, launches=1)
+            return combined(PassTimes(seconds, 2.5 * seconds, launches=plans.cp - 1), streaming)
+        scores = queries * model.seq_len
+        values = queries * model.value_dim
+        moved = 2 * scores + 4 * values
+        to_scores = kernels.matmul(scores, model.head_dim, moved)
+        from_scores = kernels.matmul(values, model.seq_len, moved)
+        products = PassTimes(to_scores + from_scores, to_scores + 3 * from_scores, launches=2)
+        forward_bytes, backward_bytes = (9, 11) if model.dropout else (4, 6)
+        return combined(products, self.stream(scores, forward_bytes, backward_bytes, launches=2))
 
-    def embedding(self) -> Passes:
+    def embedding(self) -> PassTimes:
         plans, model = self.plans, self.plans.model
-        table = self.kernels.stream(8 * model.vocab * model.hidden / plans.tp)
-        return together(
-            self.stream(plans.tokens * model.hidden, 8, 8, 2), Passes(0.0, table, table)
-        )
+        lookup = self.stream(plans.tokens * model.hidden, 8, 8, launches=2)
+        table_gradient = self.kernels.stream(8 * model.vocab * model.hidden / plans.tp)
+        return combined(lookup, PassTimes(backward=table_gradient, weight_gradients=table_gradient))
 
-    def head(self) -> Passes:
+    def head(self) -> PassTimes:
+        """Times the logits and the loss."""
         plans, model = self.plans, self.plans.model
-        logits = self._linear(plans.tokens, model.hidden, model.vocab / plans.tp, "bf16")
-        moved = self.kernels.software.loss_bytes if plans.fuses_loss else _UNFUSED_LOSS_BYTES
-        loss = self.stream(plans.tokens * model.vocab / plans.tp * moved, 0.7, 0.3, kernels=5)
-        return together(logits, loss)
+        shape = ShardShape(model.hidden, model.vocab / plans.tp)
+        logits = self._linear(plans.tokens, shape, "bf16")
+        per_logit = self.kernels.software.loss_bytes if plans.fuses_loss else _UNFUSED_LOSS_BYTES
+        moved = plans.tokens * model.vocab / plans.tp * per_logit
+        # The forward pass moves 70% of these bytes, and the backward pass 30%.
+        return combined(logits, self.stream(moved, 0.7, 0.3, launches=5))
 
-    def next_token(self) -> Passes:
-        """What joins a token's state to the next token's embedding, for multi-token prediction."""
-        plans, hidden = self.plans, self.plans.model.hidden
-        return self._linear(plans.tokens, 2 * hidden, hidden / plans.tp, "bf16")
+    def mtp_projection(self) -> PassTimes:
+        """Times the product that joins a hidden state to the next token's embedding, for MTP."""
+        plans = self.plans
+        hidden = plans.model.hidden
+        return self._linear(plans.tokens, ShardShape(2 * hidden, hidden / plans.tp), "bf16")
 
-    def optimizer(self) -> Blocks:
-        """Once a step. The host's share of a step falls to the stage with the embedding."""
-        plans, sharded = self.plans, self.plans.zero > 0
-        held = (
-            parameters.times(1 / np.where(sharded, plans.ranks(group), 1))
+    def optimizer(self) -> PerBlock:
+        """Times the update, once a step. The host's time for a step counts toward the embedding."""
+        plans = self.plans
+        is_sharded = plans.zero > 0
+        updated = PerBlock.total(
+            parameters.times(1 / np.where(is_sharded, plans.ranks(group), 1))
             for group, parameters in plans.parameters.items()
         )
-        updates = Blocks.total(held).times(self.kernels.stream(_OPTIMIZER_BYTES, kernels=0))
-        return updates.plus(Blocks(embedding=self.host(self.kernels.software.host_step)))
+        seconds = updated.times(self.kernels.stream(_OPTIMIZER_BYTES, launches=0))
+        return seconds.plus(PerBlock(embedding=self.on_host(self.kernels.software.host_step)))
 
 
-def shares_of(matrices: list[tuple[int, int]], tp: Amount) -> list[tuple[Amount, Amount]]:
-    """Tensor parallelism splits the last matrix by its inputs, and the others by their outputs."""
-    *first, (inputs, outputs) = matrices
-    return [*((k, n / tp) for k, n in first), (inputs / tp, outputs)]
+class _IdealOperators(Operators):
+    """The Rail-only paper's model of compute, which counts only FLOPs. Ideal clusters use it."""
 
+    def stream(
+        self, elements: Amount, forward_bytes: Amount, backward_bytes: Amount, launches: int
+    ) -> PassTimes:
+        return PassTimes()
 
-class _AtPeak(Operators):
-    """The compute model of Rail-only, for ideal clusters: FLOPs alone."""
-
-    def stream(self, numbers: Amount, forward: Amount, backward: Amount, kernels: int) -> Passes:
-        return Passes()
-
-    def host(self, seconds: Amount) -> Amount:
+    def on_host(self, seconds: Amount) -> Amount:
         return 0.0
 
     def _experts(self, tokens: Amount) -> Sublayer:
         return self.mlp(self.plans.model.expert_ffn, tokens, self.plans.etp)
 
     def _product(
-        self, tokens: Amount, inputs: Amount, outputs: Amount, precision: str, copies: Amount = 1
-    ) -> Passes:
-        seconds = 2 * tokens * inputs * outputs / self.kernels.peak(precision)
-        return Passes(seconds, 2 * seconds, seconds)
+        self, tokens: Amount, shape: ShardShape, precision: TrainingPrecision, experts: Amount = 1
+    ) -> PassTimes:
+        seconds = 2 * tokens * shape.inputs * shape.outputs / self.kernels.peak(precision)
+        return PassTimes(seconds, 2 * seconds, seconds)
 
     def attention(self) -> Sublayer:
-        """The paper's attention is the whole block, so its four projections run slowly too."""
-        into, _, out_of = (part.times(1 / _PAPER_ATTENTION) for part in super().attention())
-        # The paper shares all FLOPs evenly among the stages, so each layer takes some of the head.
+        """Times the four projections at attention's lower speed, as the paper does."""
+        at_peak = super().attention()
+        slowdown = 1 / _PAPER_ATTENTION_SHARE
+        # The paper divides all FLOPs evenly among the stages, so each layer takes some of the head.
         model = self.plans.model
-        heads = (1 + model.mtp_layers) / (model.layers + model.mtp_layers)
-        return Sublayer(into, super().head().times(heads), out_of)
+        heads_per_layer = (1 + model.mtp_layers) / (model.layers + model.mtp_layers)
+        return Sublayer(
+            first=at_peak.first.times(slowdown),
+            middle=super().head().times(heads_per_layer),
+            last=at_peak.last.times(slowdown),
+        )
 
-    def head(self) -> Passes:
-        return Passes()
+    def head(self) -> PassTimes:
+        return PassTimes()
 
-    def scores(self) -> Passes:
+    def scores(self) -> PassTimes:
         plans = self.plans
         flops = plans.tokens / plans.tp * plans.model.score_flops
-        seconds = flops / (self.kernels.gpu.flops * _PAPER_ATTENTION)
-        return Passes(seconds, 2 * seconds)
+        seconds = flops / (self.kernels.gpu.flops * _PAPER_ATTENTION_SHARE)
+        return PassTimes(seconds, 2 * seconds)
 
-    def embedding(self) -> Passes:
-        return Passes()
+    def embedding(self) -> PassTimes:
+        return PassTimes()
 
-    def optimizer(self) -> Blocks:
-        return Blocks()
+    def optimizer(self) -> PerBlock:
+        return PerBlock()

@@ -1,4 +1,4 @@
-"""Where each dimension of a plan lies: inside a domain, or across domains."""
+"""Which dimensions of a plan lie inside a domain, and in what order the rest cross domains."""
 
 import math
 import re
@@ -13,119 +13,155 @@ from railsim._base.divisors import must_divide
 from railsim._base.errors import InputError
 
 DIMENSIONS = ("tp", "cp", "dp", "pp")
-_EXAMPLES = "Use an order, 'tp pp dp', or degrees inside a domain and an order, 'tp8 dp4 | dp pp'."
+TP, CP, DP, PP = range(len(DIMENSIONS))
+"""Indices into any sequence that has an entry for each of `DIMENSIONS`."""
+
+_TERM = re.compile(r"(?P<name>[a-z]+)[=:]?(?P<degree>\d{0,9})")
+_ONLY_SEPARATORS = re.compile(r"[\s,|-]*")
+_ADVICE = (
+    "Use an order such as 'tp pp dp', or the degrees inside a domain and then the order across "
+    "domains, such as 'tp8 dp4 | dp pp'."
+)
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a plan's dimensions lie.
-
-    `inside` is each dimension's degree within a domain, or None to fill domains in `order`.
-
-    `order` lists the dimensions from the one whose neighbours are nearest to the farthest.
-    """
+    """Where a plan's dimensions lie."""
 
     inside: tuple[int, ...] | None = None
+    """The degree of each of `DIMENSIONS` within a domain, or None to fill domains in `order`."""
     order: tuple[str, ...] = DIMENSIONS
+    """The dimensions, from the one whose GPUs are nearest each other to the farthest."""
 
     @staticmethod
-    def parse(given: object) -> "Placement":
-        if given is None:
+    def parse(value: object) -> "Placement":
+        """Reads a plan's `placement`: a string, a dict of degrees, a list of names, or None."""
+        if value is None:
             return Placement()
-        if isinstance(given, Mapping):
-            return Placement(_degrees(list(given.items())))
-        if isinstance(given, str):
-            words = [
-                re.findall(r"([a-z]+)[=:]?(\d{0,9})", side) for side in given.lower().split("|")
-            ]
-            is_clean = not re.sub(r"[a-z]+[=:]?\d{0,9}|[\s,|-]", "", given.lower())
-            if is_clean and len(words) == 1 and not any(degree for _, degree in words[0]):
-                return Placement(None, _order([name for name, _ in words[0]]))
-            if is_clean and len(words) <= 2 and all(degree for _, degree in words[0]):
-                inside = _degrees([(name, int(degree)) for name, degree in words[0]])
-                return Placement(inside, _order([name for side in words[1:] for name, _ in side]))
-        elif isinstance(given, Sequence):
-            return Placement(None, _order(given))
-        raise InputError(f"{shown('placement', given)} is not a placement. {_EXAMPLES}")
+        if isinstance(value, Mapping):
+            return Placement(_checked_degrees(list(value), list(value.values())))
+        if isinstance(value, str):
+            if placement := _parse_text(value.lower()):
+                return placement
+        elif isinstance(value, Sequence):
+            return Placement(order=_completed_order(value))
+        raise InputError(f"{shown('placement', value)} is not a placement. {_ADVICE}")
 
     def __str__(self) -> str:
         order = " ".join(self.order)
         if self.inside is None:
             return order
-        inside = [f"{name}{n}" for name, n in zip(DIMENSIONS, self.inside, strict=True) if n > 1]
-        return (" ".join(inside) or "tp1") + f" | {order}" * (self.order != DIMENSIONS)
+        degrees = zip(DIMENSIONS, self.inside, strict=True)
+        inside = " ".join(f"{name}{degree}" for name, degree in degrees if degree > 1) or "tp1"
+        return inside if self.order == DIMENSIONS else f"{inside} | {order}"
 
-    def settled(self, degrees: Sequence[int], size: int, domains: int) -> tuple[int, ...]:
-        """Each dimension's degree inside a domain, given `domains` domains of `size` GPUs."""
+    def settled(self, degrees: Sequence[int], domain_size: int, domains: int) -> tuple[int, ...]:
+        """Returns each dimension's degree inside a domain, for a plan with these `degrees`."""
         if self.inside is None:
-            return self._filled(degrees, size, domains)
+            return self._fill_in_order(degrees, domain_size, domains)
         for name, inside, degree in zip(DIMENSIONS, self.inside, degrees, strict=True):
             must_divide(f"placement: {name}", inside, degree, f"the plan's {name}={degree}")
-        block = math.prod(self.inside)
-        if block > size:
+        tile = math.prod(self.inside)
+        if tile > domain_size:
             raise InputError(
-                f"placement={str(self)!r} puts {block} GPUs in a domain of {size}. "
-                f"Use degrees whose product is {size} or less."
+                f"placement={str(self)!r} puts {tile} GPUs in a domain of {domain_size}. "
+                f"Use degrees whose product is {domain_size} or less."
             )
-        if math.prod(degrees) > size // block * block * domains:
+        if math.prod(degrees) > _usable_gpus(tile, domain_size, domains):
             raise InputError(
-                f"placement={str(self)!r} leaves {size % block} GPUs of each domain idle, so the "
-                f"plan does not fit. Use degrees whose product divides {size}."
+                f"placement={str(self)!r} leaves {domain_size % tile} GPUs of each domain idle, so "
+                f"the plan does not fit. Use degrees whose product divides {domain_size}."
             )
         return self.inside
 
-    def _filled(self, degrees: Sequence[int], size: int, domains: int) -> tuple[int, ...]:
-        """The degrees inside a domain, where only an order is given.
-
-        Each dimension in turn takes as much of a domain as still lets the plan fit.
-        """
-        inside, block, gpus = dict.fromkeys(DIMENSIONS, 1), 1, math.prod(degrees)
+    def _fill_in_order(
+        self, degrees: Sequence[int], domain_size: int, domains: int
+    ) -> tuple[int, ...]:
+        """Lets each dimension in turn take as much of a domain as still lets the plan fit."""
+        gpus = math.prod(degrees)
+        inside = dict.fromkeys(DIMENSIONS, 1)
         for name in self.order:
             degree = degrees[DIMENSIONS.index(name)]
+            tile = math.prod(inside.values())
             inside[name] = next(
-                n
-                for n in range(min(degree, size // block), 0, -1)
-                if degree % n == 0 and size // (block * n) * (block * n) * domains >= gpus
+                factor
+                for factor in range(min(degree, domain_size // tile), 0, -1)
+                if degree % factor == 0
+                and _usable_gpus(tile * factor, domain_size, domains) >= gpus
             )
-            block *= inside[name]
         return tuple(inside.values())
 
-    def slots(self, degrees: Sequence[int], inside: Sequence[int], size: int) -> Ints:
-        """The GPU at each position [pp, dp, cp, tp], if all domains are whole and in use."""
+    def gpu_numbers(self, degrees: Sequence[int], inside: Sequence[int], domain_size: int) -> Ints:
+        """Returns the GPU at each position [pp, dp, cp, tp], counting from the first domain.
+
+        The plan is cut into tiles with the degrees `inside`. The tiles are numbered in `order`,
+        and each domain takes as many whole tiles as fit.
+
+        Example:
+            Four stages with tp=2 go into domains of four GPUs. The second domain takes its
+            stages in reverse, so stages 1 and 2 are on the same rails.
+
+            >>> Placement().gpu_numbers((2, 1, 1, 4), (2, 1, 1, 2), 4).reshape(4, 2).tolist()
+            [[0, 1], [2, 3], [6, 7], [4, 5]]
+        """
+        dimensions = (TP, CP, DP, PP)
         position = np.indices(tuple(reversed(degrees)), sparse=True)[::-1]
-        near, far = (
-            [position[d] % inside[d] for d in range(4)],
-            [position[d] // inside[d] for d in range(4)],
-        )
-        # A pipeline walks its domains back and forth, so that it leaves each on the rail that it
-        # enters the next by.
-        near[3] = np.where(far[3] % 2, inside[3] - 1 - near[3], near[3])
-        offset = block = np.zeros((), np.int64)
-        for d in reversed(range(4)):
-            offset = offset * inside[d] + near[d]
-        for d in map(DIMENSIONS.index, reversed(self.order)):
-            block = block * (degrees[d] // inside[d]) + far[d]
-        domain, place = np.divmod(block, size // math.prod(inside))
-        slots: Ints = domain * size + place * math.prod(inside) + offset
-        return slots
+        in_tile = [position[dimension] % inside[dimension] for dimension in dimensions]
+        of_tile = [position[dimension] // inside[dimension] for dimension in dimensions]
+        # A pipeline walks through its domains back and forth, so that it leaves each domain on the
+        # rail by which it enters the next.
+        is_reversed = of_tile[PP] % 2 == 1
+        in_tile[PP] = np.where(is_reversed, inside[PP] - 1 - in_tile[PP], in_tile[PP])
+        offset_in_tile = np.zeros((), np.int64)
+        for dimension in reversed(dimensions):
+            offset_in_tile = offset_in_tile * inside[dimension] + in_tile[dimension]
+        tile = np.zeros((), np.int64)
+        for dimension in map(DIMENSIONS.index, reversed(self.order)):
+            tile = tile * (degrees[dimension] // inside[dimension]) + of_tile[dimension]
+        tile_size = math.prod(inside)
+        domain, tile_in_domain = np.divmod(tile, domain_size // tile_size)
+        gpus: Ints = domain * domain_size + tile_in_domain * tile_size + offset_in_tile
+        return gpus
 
 
-def _degrees(pairs: list[tuple[object, object]]) -> tuple[int, ...]:
-    names = _named([name for name, _ in pairs])
-    given = {
-        name: whole_number(f"placement: {name}", n)
-        for name, (_, n) in zip(names, pairs, strict=True)
+def _usable_gpus(tile: int, domain_size: int, domains: int) -> int:
+    """Counts the GPUs that a plan can use if it takes GPUs from a domain `tile` at a time."""
+    return domain_size // tile * tile * domains
+
+
+def _parse_text(text: str) -> Placement | None:
+    """Reads "tp pp dp" or "tp8 dp4 | dp pp". Returns None if the text has neither form."""
+    if text.count("|") > 1 or not _ONLY_SEPARATORS.fullmatch(_TERM.sub("", text)):
+        return None
+    before_bar, bar, after_bar = text.partition("|")
+    terms = list(_TERM.finditer(before_bar))
+    names = [term["name"] for term in terms]
+    degrees = [term["degree"] for term in terms]
+    if not bar and not any(degrees):
+        return Placement(order=_completed_order(names))
+    if not all(degrees):
+        return None
+    inside = _checked_degrees(names, [int(degree) for degree in degrees])
+    return Placement(inside, _completed_order([term["name"] for term in _TERM.finditer(after_bar)]))
+
+
+def _checked_degrees(names: Sequence[object], degrees: Sequence[object]) -> tuple[int, ...]:
+    """Returns a degree for each of `DIMENSIONS`. A dimension that is not named gets 1."""
+    by_name = {
+        name: whole_number(f"placement: {name}", degree)
+        for name, degree in zip(_checked_names(names), degrees, strict=True)
     }
-    return tuple(given.get(name, 1) for name in DIMENSIONS)
+    return tuple(by_name.get(name, 1) for name in DIMENSIONS)
 
 
-def _order(given: Sequence[object]) -> tuple[str, ...]:
-    names = _named(given)
-    return (*names, *(name for name in DIMENSIONS if name not in names))
+def _completed_order(names: Sequence[object]) -> tuple[str, ...]:
+    """Returns the named dimensions, followed by the others in the default order."""
+    named = _checked_names(names)
+    return (*named, *(name for name in DIMENSIONS if name not in named))
 
 
-def _named(given: Sequence[object]) -> list[str]:
-    names = [one_of("placement", name, DIMENSIONS) for name in given]
-    if len(set(names)) < len(names):
-        raise InputError(f"{shown('placement', given)} names a dimension twice. {_EXAMPLES}")
-    return names
+def _checked_names(names: Sequence[object]) -> list[str]:
+    checked = [one_of("placement", name, DIMENSIONS) for name in names]
+    if len(set(checked)) < len(checked):
+        raise InputError(f"{shown('placement', names)} names a dimension twice. {_ADVICE}")
+    return checked

@@ -24,65 +24,115 @@ from railsim._base.columns import Ints, ints
 from railsim._base.display import Summarized
 from railsim._base.divisors import advise_nearest, divisors, must_divide
 from railsim._base.errors import InputError
-from railsim.llm.dispatchers import dispatchers
+from railsim.llm.custom_schedules import ScheduleFunction, pipeline_of
 from railsim.llm.model import Model
-from railsim.llm.own_schedules import ScheduleFunction, pipeline_of
-from railsim.llm.pipeline import SCHEDULES, PipelineSchedule
+from railsim.llm.pipeline import PipelineSchedule
 from railsim.llm.placement import Placement
-from railsim.llm.software import software_names
 
-RECOMPUTE: tuple[RecomputePolicy, ...] = get_args(RecomputePolicy)
-BYTES = {"fp32": 4.0, "bf16": 2.0, "fp8": 1.0, "fp4": 0.5}
+BYTES_PER_ELEMENT = {"fp32": 4.0, "bf16": 2.0, "fp8": 1.0, "fp4": 0.5}
+RECOMPUTE_POLICIES: tuple[RecomputePolicy, ...] = get_args(RecomputePolicy)
+"""The policies, from the one that recomputes the least to the one that recomputes the most."""
 PRECISIONS: tuple[TrainingPrecision, ...] = get_args(TrainingPrecision)
-CUDA_GRAPHS: tuple[CudaGraphScope, ...] = get_args(CudaGraphScope)
-KINDS: tuple[ParallelismKind, ...] = get_args(ParallelismKind)
-_SWITCHES = ("sequence_parallel", "fused_experts", "fused_loss", "fp8_dispatch", "drops_tokens")
 MAX_DEGREE = 2**24
 MAX_BATCH = 2**26
+_BOOLEAN_FIELDS = (
+    "sequence_parallel",
+    "fused_experts",
+    "fused_loss",
+    "fp8_dispatch",
+    "drops_tokens",
+)
 # The longest sequence that GPT-style models were trained on before flash attention.
 _LONGEST_UNFUSED = 2048
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Plan(Summarized):
-    """A step on tp × pp × dp × cp GPUs.
+    """How a training step is split over GPUs, and the software settings that it runs with.
+
+    A plan takes tp × pp × dp × cp GPUs, which may be only part of a cluster. Pass it to
+    `train_step`, or let `best_plans` search for one. All arguments are keywords, and only
+    `global_batch` is required. A plan that its software would refuse is still timed, and the
+    step's `notes` say why it would not run.
 
     Attributes:
-        global_batch, microbatch: in sequences.
-        ep: GPUs that share a layer's experts, carved out of tp first, then cp, then dp.
-        interleave: chunks of layers on each pipeline stage.
-        recompute: "none", "selective", "mlp" or "full". "selective" redoes the attention scores,
-            or under flash attention, which keeps no scores anyway, what the software finds cheap.
-            "mlp" redoes the whole MLP too, with its experts and their all-to-alls.
-        zero: ZeRO stage. 1 shards the optimizer, 2 the gradients too, 3 the weights too.
-        overlap: the kinds of traffic that run beside compute, of tp, cp, ep, pp and dp.
-        precision: "bf16", or "fp8" or "fp4" for the layers' matrices.
-        placement: an order, nearest first ("tp pp dp"), or the degrees inside a domain and the
-            order across domains ("tp8 dp4 | dp pp"). By default "tp cp dp pp".
-        layers_per_stage: by default as even as can be, sparing the last stage and the first.
-            Stages in different parts of a mixed cluster get what suits their speed and memory.
-        batch_per_replica: the sequences of each of the dp replicas. By default they are equal,
-            or across the parts of a mixed cluster in proportion to speed.
-        attention: "flash" or "unfused". "auto" is unfused only for GPT-style models of up to
-            2,048 tokens, as they were trained.
-        efficiency: speed of the software's kernels, as a share of the calibrated ones.
-        software: "megatron", "fsdp" or "torchtitan".
-        gradients: "fp32" or "bf16", in memory and on the wire. By default the software's.
-        etp: GPUs that split each expert. By default what ep leaves of tp. If given, etp and then
-            ep are carved out of tp, cp and dp, as Megatron folds them.
-        dispatch: NCCL's "all_to_all", or "deepep" or "hybridep", in which a token crosses to each
-            domain once.
-        schedule: "1f1b", "zero_bubble", "dualpipe", or a function of pp, interleave and the count
-            of microbatches. It gives a table of `stage`, `chunk`, `microbatch` and `action`
-            ("forward", "backward" or "weights"), with each stage's rows in turn.
-        dp_shard: hybrid sharding. ZeRO shards over this many replicas, and the rest are copies.
-        cuda_graphs: what the host replays, and need not launch kernel by kernel. "partial" has
-            attention, dense MLPs and the router, and "full" the experts and their traffic too.
-        fused_experts: one kernel runs all of a GPU's experts, with their activation and casts.
-        fused_loss: if not, the loss makes more passes over the logits, and holds another copy.
-        fp8_dispatch: tokens go to their experts in FP8, as DeepSeek's do. Megatron sends BF16.
-        drops_tokens: each expert takes a fixed number of tokens, and the rest are dropped. The
-            capacity is taken to be the mean load.
+        tp: The degree of tensor parallelism. It must divide the model's heads. If it exceeds the
+            key-value heads, several GPUs share each of those heads.
+        pp: The number of pipeline stages.
+        dp: The number of data-parallel replicas.
+        global_batch: The number of sequences in one step. It must be a multiple of
+            dp × `microbatch`, unless `batch_per_replica` is given.
+        cp: The degree of context parallelism, which splits each sequence. It must divide the
+            model's `seq_len`.
+        ep: The number of GPUs that divide a layer's experts among them. It must divide the
+            experts. It adds no GPUs to the plan, but takes them from tp first, then cp, then dp.
+        microbatch: The number of sequences in one microbatch.
+        interleave: The number of chunks of layers on each pipeline stage, also known as virtual
+            stages.
+        recompute: Which activations the backward pass computes again, to save memory.
+
+            - "none" stores everything.
+            - "selective" recomputes the attention scores. Flash attention stores no scores, so
+              with it this recomputes whatever else the software finds cheap.
+            - "mlp" also recomputes each MLP, including any experts and their all-to-alls.
+            - "full" recomputes whole layers.
+
+        sequence_parallel: Whether the norms and residual sums are also split over the tp GPUs.
+        zero: The ZeRO stage, from 0 to 3. Stage 1 shards the optimizer's state over the dp × cp
+            GPUs, stage 2 also shards the gradients, and stage 3 also shards the weights.
+        overlap: The kinds of traffic that overlap with compute, as any of "tp", "cp", "ep", "pp"
+            and "dp". Use `()` for no overlap.
+        precision: The format of the layers' matrix products, which is "bf16", "fp8" or "fp4". It
+            does not change the sizes of the collectives.
+        placement: Which GPUs share a domain. An order such as "tp pp dp" fills each domain with tp
+            first, then pp, then dp. A string such as "tp8 dp4 | pp dp" gives the degrees inside a
+            domain, and after the bar the order across domains. A dict such as
+            `{"tp": 8, "dp": 4}` also gives the degrees. The default is "tp cp dp pp".
+        layers_per_stage: The number of layers on each of the pp stages. By default the split is
+            nearly even, with spare layers on the middle stages and room on the last stage for the
+            output head. On a mixed cluster, the default follows each stage's speed and memory.
+        batch_per_replica: The number of sequences for each of the dp replicas. By default all are
+            equal, except that on a mixed cluster the faster replicas get more.
+        attention: The attention kernel. "flash" stores no scores, and "unfused" stores them all.
+            "auto" picks "unfused" only for GPT-style models of up to 2,048 tokens, since they were
+            trained that way.
+        efficiency: The speed of your kernels, as a share of the speed in the published runs that
+            railsim was fitted to. It is at most 1.
+        software: The training stack, which is "megatron" for Megatron-LM, "fsdp" for eager PyTorch
+            FSDP, or "torchtitan".
+        gradients: The format of gradients in memory and on the wire, which is "fp32" or "bf16".
+            The default is the software's.
+        etp: The number of GPUs that split each expert's matrices. The default is the factor of tp
+            that ep does not take. If it is given, etp and then ep take their GPUs from tp, cp and
+            dp, as in Megatron's parallel folding.
+        dispatch: How tokens reach their experts. "all_to_all" is NCCL's all-to-all. With "deepep"
+            and "hybridep", a token crosses to each domain only once. HybridEP also needs less time
+            on the host.
+        schedule: The pipeline schedule, which is "1f1b", "zero_bubble" (ZB-H1), "dualpipe" or a
+            function. The function takes pp, `interleave` and the number of microbatches. It
+            returns a Polars table with the columns `stage`, `chunk`, `microbatch` and `action`, in
+            which each stage's rows are in running order. An action is "forward", "backward", or
+            "weights" for weight gradients that are computed later. Such a step must be simulated.
+        dp_shard: For hybrid sharding, the number of replicas that ZeRO shards over. The other
+            replicas hold copies of those shards. The default is dp.
+        cuda_graphs: What the host replays as a CUDA graph, and so need not launch kernel by kernel.
+            "none" uses no graphs. "partial" captures attention, dense MLPs and the router. "full"
+            also captures the experts and their traffic.
+        fused_experts: Whether one kernel runs all of a GPU's experts, with their activation
+            function and their casts.
+        fused_loss: Whether the loss is fused. An unfused loss makes more passes over the logits,
+            and holds another copy of them in FP32. With unfused attention it is never fused.
+        fp8_dispatch: Whether tokens go to their experts in FP8, as in DeepSeek-V3, or in BF16.
+        drops_tokens: Whether each expert's tokens are padded or cut to a fixed capacity, so that
+            the host waits for no token counts. The capacity is assumed to be the mean load.
+        n_gpus: The number of GPUs that the plan takes.
+        microbatches: The number of microbatches that each replica runs in a step. If the replicas'
+            batches differ, it is the largest number.
+
+    Example:
+        >>> plan = rs.Plan(tp=8, pp=4, dp=16, global_batch=512, interleave=5, zero=1)
+        >>> plan.n_gpus, plan.microbatches
+        (512, 32)
     """
 
     tp: int = 1
@@ -115,96 +165,129 @@ class Plan(Summarized):
     fp8_dispatch: bool = False
     drops_tokens: bool = False
 
+    _internal = ("degrees", "pipeline")
+
     def __post_init__(self) -> None:
-        counts = ("tp", "pp", "dp", "cp", "ep", "microbatch", "interleave")
-        clean = {
-            name: whole_number(name, getattr(self, name), most=MAX_DEGREE) for name in counts
-        } | {
-            "global_batch": whole_number("global_batch", self.global_batch, most=MAX_BATCH),
-            "recompute": one_of("recompute", self.recompute, RECOMPUTE),
-            "zero": whole_number("zero", self.zero, least=0, most=3),
-            "overlap": _overlap(self.overlap),
-            "precision": one_of("precision", self.precision, PRECISIONS),
-            "placement": None if self.placement is None else str(Placement.parse(self.placement)),
-            "layers_per_stage": _counts("layers_per_stage", self.layers_per_stage),
-            "batch_per_replica": _counts("batch_per_replica", self.batch_per_replica),
-            "attention": one_of("attention", self.attention, get_args(AttentionKernel)),
-            "efficiency": finite_number("efficiency", self.efficiency, least=0.001, most=1.0),
-            "software": one_of("software", self.software, software_names()),
-            "dispatch": one_of("dispatch", self.dispatch, dispatchers()),
-            "cuda_graphs": one_of("cuda_graphs", self.cuda_graphs, CUDA_GRAPHS),
-        }
-        for name in _SWITCHES:
-            clean[name] = true_or_false(name, getattr(self, name))
-        if self.gradients is not None:
-            clean["gradients"] = one_of("gradients", self.gradients, get_args(GradientPrecision))
-        if not callable(self.schedule):
-            clean["schedule"] = one_of("schedule", self.schedule, SCHEDULES)
-        for name in (name for name in ("etp", "dp_shard") if getattr(self, name) is not None):
-            clean[name] = whole_number(name, getattr(self, name), most=MAX_DEGREE)
-        for name, value in clean.items():
+        for name, value in self._checked_fields().items():
             object.__setattr__(self, name, value)
         self._check_batch()
-        spread = self.tp * self.cp * self.dp
-        whole_number("tp × cp × dp", spread, most=MAX_DEGREE)
-        must_divide(
-            "ep", self.ep, spread, f"the tp × cp × dp = {spread} GPUs that hold the experts"
-        )
-        left = spread // self.ep
-        must_divide(
-            "etp", self.etp or 1, left, f"the {left} GPUs that ep={self.ep} leaves of a stage"
-        )
-        must_divide("dp_shard", self.dp_shard or 1, self.dp, f"dp={self.dp}")
-        if self.dp_shard and not self.zero:
-            raise InputError("dp_shard says how far ZeRO shards, and zero=0. Use zero=1, 2 or 3.")
-        self._check_schedule()
+        self._check_groups()
+        self._check_dualpipe()
         if self.layers_per_stage and len(self.layers_per_stage) != self.pp:
             raise InputError(
                 f"layers_per_stage has {len(self.layers_per_stage)} entries. "
                 f"Give one for each of the pp={self.pp} stages."
             )
 
-    def _check_schedule(self) -> None:
-        if self.schedule != "dualpipe":
-            return
-        if self.pp % 2 or self.interleave > 1:
-            raise InputError(
-                f"schedule='dualpipe' pairs each stage with its mirror image, and pp={self.pp} "
-                f"with interleave={self.interleave} does not. Use an even pp, and interleave=1."
-            )
-        for batch in self.batch_per_replica or [self.global_batch // self.dp]:
-            if (count := batch // self.microbatch) % 2 or count < 2 * self.pp:
-                raise InputError(
-                    f"schedule='dualpipe' feeds half its microbatches in at each end, and has "
-                    f"{count}. Use an even number, of at least 2 × pp = {2 * self.pp}."
-                )
+    def _checked_fields(self) -> dict[str, object]:
+        """Checks each field separately, and returns the fields in a clean form."""
+        checked: dict[str, object] = {
+            name: whole_number(name, getattr(self, name), most=MAX_DEGREE)
+            for name in ("tp", "pp", "dp", "cp", "ep", "microbatch", "interleave")
+        }
+        checked |= {
+            "global_batch": whole_number("global_batch", self.global_batch, most=MAX_BATCH),
+            "recompute": one_of("recompute", self.recompute, RECOMPUTE_POLICIES),
+            "zero": whole_number("zero", self.zero, least=0, most=3),
+            "overlap": _checked_overlap(self.overlap),
+            "precision": one_of("precision", self.precision, PRECISIONS),
+            "placement": None if self.placement is None else str(Placement.parse(self.placement)),
+            "layers_per_stage": _checked_counts("layers_per_stage", self.layers_per_stage),
+            "batch_per_replica": _checked_counts("batch_per_replica", self.batch_per_replica),
+            "attention": one_of("attention", self.attention, get_args(AttentionKernel)),
+            "efficiency": finite_number("efficiency", self.efficiency, least=0.001, most=1.0),
+            "software": one_of("software", self.software, get_args(TrainingSoftware)),
+            "dispatch": one_of("dispatch", self.dispatch, get_args(TrainingDispatch)),
+            "cuda_graphs": one_of("cuda_graphs", self.cuda_graphs, get_args(CudaGraphScope)),
+        }
+        for name in _BOOLEAN_FIELDS:
+            checked[name] = true_or_false(name, getattr(self, name))
+        if self.gradients is not None:
+            checked["gradients"] = one_of("gradients", self.gradients, get_args(GradientPrecision))
+        if not callable(self.schedule):
+            checked["schedule"] = one_of("schedule", self.schedule, get_args(PipelineScheduleName))
+        for name in ("etp", "dp_shard"):
+            if (degree := getattr(self, name)) is not None:
+                checked[name] = whole_number(name, degree, most=MAX_DEGREE)
+        return checked
 
     def _check_batch(self) -> None:
-        batch, unit = self.global_batch, self.dp * self.microbatch
         if self.batch_per_replica:
-            self._check_replicas(self.batch_per_replica)
-        if self.batch_per_replica or batch % unit == 0:
+            self._check_batch_per_replica(self.batch_per_replica)
             return
-        batches = " or ".join(str(n * unit) for n in (batch // unit, batch // unit + 1) if n)
+        batch = self.global_batch
+        smallest_batch = self.dp * self.microbatch
+        if batch % smallest_batch == 0:
+            return
         try:
             must_divide("dp", self.dp, batch, f"global_batch={batch}")
-            share = batch // self.dp
-            what = f"a replica's batch of {share} (global_batch={batch} over dp={self.dp})"
-            must_divide("microbatch", self.microbatch, share, what)
+            per_replica = batch // self.dp
+            what = f"a replica's batch of {per_replica} (global_batch={batch} over dp={self.dp})"
+            must_divide("microbatch", self.microbatch, per_replica, what)
         except InputError as error:
-            raise InputError(f"{error} Or use a global_batch of {batches}.") from None
+            below = batch - batch % smallest_batch
+            above = below + smallest_batch
+            nearest = f"{below} or {above}" if below else f"{above}"
+            raise InputError(f"{error} Or use a global_batch of {nearest}.") from None
 
-    def _check_replicas(self, batches: tuple[int, ...]) -> None:
-        uneven = any(batch % self.microbatch for batch in batches)
-        if len(batches) != self.dp or sum(batches) != self.global_batch or uneven:
+    def _check_batch_per_replica(self, batches: tuple[int, ...]) -> None:
+        splits_a_microbatch = any(batch % self.microbatch for batch in batches)
+        if len(batches) != self.dp or sum(batches) != self.global_batch or splits_a_microbatch:
             raise InputError(
                 f"{shown('batch_per_replica', batches)} does not split the batch. Use dp={self.dp} "
                 f"multiples of microbatch={self.microbatch} that sum to {self.global_batch}."
             )
 
+    def _check_groups(self) -> None:
+        """Checks that the groups for the experts and for ZeRO fit in a stage."""
+        stage_gpus = self.tp * self.cp * self.dp
+        whole_number("tp × cp × dp", stage_gpus, most=MAX_DEGREE)
+        what = f"the tp × cp × dp = {stage_gpus} GPUs that hold the experts"
+        must_divide("ep", self.ep, stage_gpus, what)
+        gpus_per_expert = stage_gpus // self.ep
+        what = f"the {gpus_per_expert} GPUs that ep={self.ep} leaves for each expert"
+        must_divide("etp", self.etp or 1, gpus_per_expert, what)
+        must_divide("dp_shard", self.dp_shard or 1, self.dp, f"dp={self.dp}")
+        if self.dp_shard and not self.zero:
+            raise InputError(
+                "dp_shard sets how many replicas ZeRO shards over, but zero=0 shards nothing. "
+                "Use zero=1, 2 or 3."
+            )
+
+    def _check_dualpipe(self) -> None:
+        if self.schedule != "dualpipe":
+            return
+        if self.pp % 2 or self.interleave > 1:
+            raise InputError(
+                "schedule='dualpipe' pairs each stage with its mirror image, which is impossible "
+                f"with pp={self.pp} and interleave={self.interleave}. Use an even pp, and "
+                "interleave=1."
+            )
+        for batch in self.batch_per_replica or [self.global_batch // self.dp]:
+            microbatches = batch // self.microbatch
+            if microbatches % 2 or microbatches < 2 * self.pp:
+                raise InputError(
+                    "schedule='dualpipe' feeds half of the microbatches in at each end, and a "
+                    f"replica has {microbatches}. Use an even number, of at least 2 × pp = "
+                    f"{2 * self.pp}."
+                )
+
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> "Plan":
-        """The plan in a row of `best_plans`. Other columns are passed over."""
+        """Makes the plan that a row of `best_plans` describes.
+
+        Args:
+            row: The row as a dict, from `table.row(0, named=True)`. Columns that name no field of
+                a plan are ignored, and a null gives the field's default.
+
+        Returns:
+            The plan, which `train_step` takes.
+
+        Example:
+            >>> row = {"tp": 8, "dp": 4, "global_batch": 64, "etp": None, "time": 3.2}
+            >>> rs.Plan.from_row(row) == rs.Plan(tp=8, dp=4, global_batch=64)
+            True
+        """
         if not isinstance(row, Mapping) or "global_batch" not in row:
             raise InputError(f"{shown('row', row)} holds no plan. Use table.row(0, named=True).")
         names = [field.name for field in dataclasses.fields(cls)]
@@ -212,6 +295,7 @@ class Plan(Summarized):
 
     @property
     def n_gpus(self) -> int:
+        """The number of GPUs that the plan takes."""
         return self.tp * self.pp * self.dp * self.cp
 
     @property
@@ -220,30 +304,37 @@ class Plan(Summarized):
 
     @property
     def degrees(self) -> tuple[int, int, int, int]:
-        """tp, cp, dp and pp."""
+        """The degrees in the order tp, cp, dp, pp."""
         return self.tp, self.cp, self.dp, self.pp
 
     @property
     def microbatches(self) -> int:
-        """How many pass through each pipeline in a step; where they differ, the most."""
+        """The number of microbatches that a replica runs in a step, or the most if they differ."""
         if self.batch_per_replica:
             return max(self.batch_per_replica) // self.microbatch
         return self.global_batch // (self.dp * self.microbatch)
 
     def _title(self) -> str:
-        degrees = {"tp": self.tp, "pp": self.pp, "dp": self.dp, "cp": self.cp}
-        named = " × ".join(f"{name} {n}" for name, n in degrees.items() if n > 1 or name != "cp")
-        return f"{named} on {self.n_gpus:,} GPUs" + f", ep {self.ep}" * (self.ep > 1)
+        title = f"tp {self.tp} × pp {self.pp} × dp {self.dp}"
+        if self.cp > 1:
+            title += f" × cp {self.cp}"
+        title += f" on {self.n_gpus:,} GPUs"
+        if self.ep > 1:
+            title += f", ep {self.ep}"
+        return title
 
     def _facts(self) -> dict[str, str]:
         schedule = getattr(self.schedule, "__name__", self.schedule)
+        replica = "the fullest replica" if self.batch_per_replica else "each replica"
+        per_replica = f"{self.microbatches:,} × {self.microbatch} in {replica}"
+        memory = f"recompute {self.recompute}, ZeRO {self.zero}"
+        if self.sequence_parallel:
+            memory += ", sequence parallel"
         return {
-            "batch": f"{self.global_batch:,} sequences: {self.microbatches:,} × {self.microbatch} "
-            + ("in the fullest replica" if self.batch_per_replica else "in each replica"),
+            "batch": f"{self.global_batch:,} sequences: {per_replica}",
             "software": self.software,
             "pipeline": f"{schedule}, interleave {self.interleave}",
-            "memory": f"recompute {self.recompute}, ZeRO {self.zero}"
-            + ", sequence parallel" * self.sequence_parallel,
+            "memory": memory,
             "overlap": ", ".join(self.overlap) or "none",
             "precision": self.precision,
             **self._kernel_facts(),
@@ -251,8 +342,8 @@ class Plan(Summarized):
         }
 
     def _kernel_facts(self) -> dict[str, str]:
-        """Only what differs from the defaults."""
-        chosen = {
+        """Lists the kernel settings that differ from their defaults."""
+        settings = {
             f"{self.cuda_graphs} CUDA graphs": self.cuda_graphs != "none",
             f"dispatch by {self.dispatch}": self.dispatch != "all_to_all",
             "FP8 dispatch": self.fp8_dispatch,
@@ -260,90 +351,107 @@ class Plan(Summarized):
             "dropped tokens": self.drops_tokens,
             "unfused loss": not self.fused_loss,
         }
-        words = [name for name, is_chosen in chosen.items() if is_chosen]
-        return {"kernels": ", ".join(words)} if words else {}
+        changed = [name for name, is_changed in settings.items() if is_changed]
+        return {"kernels": ", ".join(changed)} if changed else {}
 
 
 def uses_flash(model: Model, attention: AttentionKernel) -> bool:
+    """Whether a model trains with flash attention under a plan's `attention` setting."""
     if attention == "auto":
         return model.gated or model.seq_len > _LONGEST_UNFUSED
     return attention == "flash"
 
 
 def even_layers(model: Model, pp: Ints | int, stage: Ints) -> Ints:
-    """Spare layers go to the middle stages: the ends hold the embedding and the output head."""
-    further = displaced_layers(model, pp)
-    each, spare = np.divmod(model.layers + further, pp)
-    start = spare < pp - 1
-    return ints(each + ((stage >= start) & (stage < spare + start)) - further * (stage == pp - 1))
+    """Returns the number of layers that each stage has by default.
+
+    Spare layers go to the middle stages, since the ends hold the embedding and the output head.
+
+    Example:
+        >>> even_layers(rs.model("llama3-8b", layers=30), 4, np.arange(4)).tolist()
+        [7, 8, 8, 7]
+    """
+    displaced = displaced_layers(model, pp)
+    base, spare = np.divmod(model.layers + displaced, pp)
+    # The first stage gets a spare layer only if every middle stage has one too.
+    first_with_spare = np.where(spare < pp - 1, 1, 0)
+    gets_spare = (stage >= first_with_spare) & (stage < first_with_spare + spare)
+    is_last = stage == pp - 1
+    return ints(base + gets_spare - displaced * is_last)
 
 
 def displaced_layers(model: Model, pp: Ints | int) -> Ints:
-    """How many layers the last stage gives up, beyond the one that each end stage may.
+    """Counts the layers that the last stage gives up, besides getting no spare layer.
 
-    For each further token it holds a layer and a head. If a middle stage still has room, that
-    stage takes one more, since the output head often costs as much as two layers.
+    It gives up two for each layer of multi-token prediction, which adds a layer and a head. It
+    gives up one more if a middle stage has room, since the output head often costs as much as two
+    layers. It always keeps at least one layer.
     """
-    further = 2 * model.mtp_layers
-    has_room = -(model.layers + further) % pp > 2
-    return ints(np.minimum(further + has_room, model.layers // pp - 1).clip(0))
+    for_mtp = 2 * model.mtp_layers
+    stages_without_spare = -(model.layers + for_mtp) % pp
+    middle_has_room = stages_without_spare > 2
+    return ints(np.minimum(for_mtp + middle_has_room, model.layers // pp - 1).clip(0))
 
 
 def check_plan(plan: Plan, model: Model, gpus: int) -> None:
-    """Refuses a plan that cannot split this model, or that needs more than `gpus`."""
+    """Refuses a plan that cannot split this model, or that needs more than `gpus` GPUs."""
     _check_heads(plan.tp, model)
     must_divide("cp", plan.cp, model.seq_len, f"the seq_len of {model.seq_len}")
-    if plan.ep > 1 and not model.experts:
-        raise InputError(f"ep={plan.ep} needs experts, and {model.name} has none. Use 1.")
-    if (plan.etp or 1) > 1:
-        if not model.experts:
-            raise InputError(
-                f"etp={plan.etp} needs experts, and {model.name} has none. Leave it out."
-            )
-        must_divide(
-            "etp", plan.etp or 1, model.expert_ffn, f"an expert's width of {model.expert_ffn}"
-        )
-    if model.experts % plan.ep:
-        common = math.gcd(model.experts, plan.tp * plan.cp * plan.dp)
-        must_divide("ep", plan.ep, common, f"the {model.experts} experts")
+    _check_experts(plan, model)
     _check_layers(plan, model)
     if plan.n_gpus > gpus:
         raise InputError(
             f"The plan needs tp × pp × dp × cp = {plan.n_gpus} GPUs, and the cluster has {gpus} "
-            f"to train on. Use {_smaller(plan, model, gpus)}, or a larger cluster."
+            f"to train on. Use {_suggest_smaller_degree(plan, model, gpus)}, or a larger cluster."
         )
 
 
-def _smaller(plan: Plan, model: Model, gpus: int) -> str:
-    """The nearest valid value of the first degree that alone can make the plan fit."""
-    valid = {
+def _suggest_smaller_degree(plan: Plan, model: Model, gpus: int) -> str:
+    """Finds one degree that can be lowered to make the plan fit, and writes it as in "dp=8"."""
+    valid_degrees = {
         "dp": divisors(plan.global_batch // plan.microbatch),
         "pp": list(range(1, plan.pp)),
         "cp": divisors(model.seq_len),
-        "tp": tensor_degrees(model),
+        "tp": valid_tp_degrees(model),
     }
-    for name, values in valid.items():
-        others = plan.n_gpus // getattr(plan, name)
-        for n in reversed(values):
-            on_a_stage = others if name == "pp" else others * n // plan.pp
-            if others * n <= gpus and on_a_stage % (plan.ep * (plan.etp or 1)) == 0:
-                return f"{name}={n}"
+    for name, degrees in valid_degrees.items():
+        other_degrees = plan.n_gpus // getattr(plan, name)
+        for degree in reversed(degrees):
+            needed = other_degrees * degree
+            stage_gpus = other_degrees if name == "pp" else needed // plan.pp
+            if needed <= gpus and stage_gpus % (plan.ep * (plan.etp or 1)) == 0:
+                return f"{name}={degree}"
     return f"degrees whose product is {gpus} or less"
 
 
-def tensor_degrees(model: Model) -> list[int]:
-    """Each GPU takes whole heads. Past the key-value heads, several GPUs share one of those."""
-    keys = model.kv_heads
-    return [n for n in divisors(model.heads) if keys % n == 0 or n % keys == 0]
+def valid_tp_degrees(model: Model) -> list[int]:
+    """Lists the values of tp that give each GPU whole heads. GPUs may share a key-value head."""
+    kv_heads = model.kv_heads
+    return [tp for tp in divisors(model.heads) if kv_heads % tp == 0 or tp % kv_heads == 0]
 
 
 def _check_heads(tp: int, model: Model) -> None:
     must_divide("tp", tp, model.heads, f"the {model.heads} heads")
-    if tp not in (valid := tensor_degrees(model)):
+    if tp not in (valid := valid_tp_degrees(model)):
         raise InputError(
             f"tp={tp} neither divides the {model.kv_heads} key-value heads nor is a multiple of "
             f"them. {advise_nearest(valid, tp)}"
         )
+
+
+def _check_experts(plan: Plan, model: Model) -> None:
+    if plan.ep > 1 and not model.experts:
+        raise InputError(f"ep={plan.ep} needs experts, and {model.name} has none. Use 1.")
+    if plan.etp and plan.etp > 1:
+        if not model.experts:
+            raise InputError(
+                f"etp={plan.etp} needs experts, and {model.name} has none. Leave it out."
+            )
+        must_divide("etp", plan.etp, model.expert_ffn, f"an expert's width of {model.expert_ffn}")
+    if model.experts % plan.ep:
+        # The values that the error suggests must also divide the GPUs of a stage.
+        largest_ep = math.gcd(model.experts, plan.tp * plan.cp * plan.dp)
+        must_divide("ep", plan.ep, largest_ep, f"the {model.experts} experts")
 
 
 def _check_layers(plan: Plan, model: Model) -> None:
@@ -356,28 +464,36 @@ def _check_layers(plan: Plan, model: Model) -> None:
             f"layers_per_stage sums to {sum(plan.layers_per_stage)}. "
             f"Make it sum to the {model.layers} layers."
         )
-    # The embedding and the output head may each be a chunk by themselves.
-    layers = plan.layers_per_stage or even_layers(model, plan.pp, np.arange(plan.pp))
-    fewest = min(n + (stage in (0, plan.pp - 1)) for stage, n in enumerate(layers))
-    if plan.interleave > fewest:
+    layers_by_stage = plan.layers_per_stage or even_layers(model, plan.pp, np.arange(plan.pp))
+    # The embedding and the output head may each form a chunk that has no layer.
+    most_chunks = min(
+        layers + 1 if stage in (0, plan.pp - 1) else layers
+        for stage, layers in enumerate(layers_by_stage)
+    )
+    if plan.interleave > most_chunks:
         raise InputError(
             f"interleave={plan.interleave} cuts a stage into more chunks than it has layers. "
-            f"Use {fewest} or less."
+            f"Use {most_chunks} or less."
         )
 
 
-def _overlap(given: object) -> tuple[str, ...]:
-    names = given.replace(",", " ").split() if isinstance(given, str) else given
+def _checked_overlap(value: object) -> tuple[ParallelismKind, ...]:
+    """Reads a list of kinds or a string such as "tp, dp", and puts the kinds in a fixed order."""
+    names = value.replace(",", " ").split() if isinstance(value, str) else value
     if not isinstance(names, Iterable):
-        raise InputError(f"{shown('overlap', given)} is not a list. Use ('dp', 'tp') or ().")
-    chosen = {one_of("overlap", name, KINDS) for name in names}
-    return tuple(kind for kind in KINDS if kind in chosen)
+        raise InputError(f"{shown('overlap', value)} is not a list. Use ('dp', 'tp') or ().")
+    kinds = get_args(ParallelismKind)
+    chosen = {one_of("overlap", name, kinds) for name in names}
+    return tuple(kind for kind in kinds if kind in chosen)
 
 
-def _counts(name: str, given: object) -> tuple[int, ...] | None:
-    if given is None:
+def _checked_counts(name: str, value: object) -> tuple[int, ...] | None:
+    if value is None:
         return None
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        raise InputError(f"{shown(name, given)} is not a list. Use (7, 8, 8, 7).")
-    # A search makes many plans of thousands of replicas, whose counts are already clean.
-    return tuple(n if type(n) is int and n > 0 else whole_number(name, n) for n in given) or None
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise InputError(f"{shown(name, value)} is not a list. Use (7, 8, 8, 7).")
+    # A search makes many plans with thousands of replicas, so clean counts skip the full check.
+    counts = tuple(
+        count if type(count) is int and count > 0 else whole_number(name, count) for count in value
+    )
+    return counts or None

@@ -1,4 +1,7 @@
-"""Many plans at once, as columns. The search passes many rows, and one step passes one."""
+"""Plans and their pipeline stages as numpy columns, so that the same formulas time many at once.
+
+The search passes thousands of plans, and `train_step` passes a table of one.
+"""
 
 import dataclasses
 from collections.abc import Iterable
@@ -9,25 +12,36 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from railsim._base.choices import PipelineScheduleName
 from railsim._base.columns import Bools, Floats, Ints, Ragged, floats, ints
-from railsim.llm.groups import Degrees, Group, usual_etp
+from railsim.llm.custom_schedules import ScheduleFunction, pipeline_of
+from railsim.llm.groups import Degrees, ProcessGroup, default_etp
 from railsim.llm.model import Model
-from railsim.llm.own_schedules import ScheduleFunction, pipeline_of
 from railsim.llm.pipeline import FORWARD, PipelineSchedule
-from railsim.llm.plan import BYTES, RECOMPUTE, Plan, displaced_layers, even_layers, uses_flash
+from railsim.llm.plan import (
+    BYTES_PER_ELEMENT,
+    RECOMPUTE_POLICIES,
+    Plan,
+    displaced_layers,
+    even_layers,
+    uses_flash,
+)
 from railsim.llm.routing import Routing
-from railsim.llm.software import Software, software_of
+from railsim.llm.software import TrainingStack, software_of
 
 Amount = float | NDArray[Any]
-COLUMNS = ("tp", "cp", "dp", "pp", "ep", "microbatch", "interleave", "zero")
+"""A number, or an array with an entry for each plan and perhaps for each stage."""
+COUNT_FIELDS = ("tp", "cp", "dp", "pp", "ep", "microbatch", "interleave", "zero")
+"""The fields of `Plan` whose columns hold exactly the field's value."""
 
 
 @dataclass(frozen=True, eq=False)
 class Plans:
-    """Plans for one model. What has no column is the same for all, and is read from `common`."""
+    """A table of plans for one model, with a column for each field that the search varies."""
 
     model: Model
     common: Plan
+    """The source of every setting that has no column. All the plans share those settings."""
     tp: Ints
     cp: Ints
     dp: Ints
@@ -39,39 +53,42 @@ class Plans:
     interleave: Ints
     zero: Ints
     recompute: Ints
-    schedule: str | ScheduleFunction
+    """Indices into `RECOMPUTE_POLICIES`. A higher index recomputes more."""
+    schedule: PipelineScheduleName | ScheduleFunction
     routing: Routing = field(default_factory=Routing)
     is_ideal: bool = False
-    """Whether its traffic is that of Rail-only's formula, with 16-bit gradients and no regather."""
+    """Whether traffic follows the Rail-only paper, with 16-bit gradients and no regathering."""
 
     @staticmethod
-    def of(model: Model, plan: Plan, **others: Any) -> "Plans":
-        columns = {name: getattr(plan, name) for name in COLUMNS} | Degrees.of(plan)._asdict()
-        columns["recompute"] = RECOMPUTE.index(plan.recompute)
-        others |= {name: ints([n]) for name, n in columns.items()}
-        return Plans(model, plan, schedule=plan.schedule, **others)
+    def of(model: Model, plan: Plan, **other_fields: Any) -> "Plans":
+        """Makes a table with one row."""
+        values = {name: getattr(plan, name) for name in COUNT_FIELDS} | Degrees.of(plan)._asdict()
+        values["recompute"] = RECOMPUTE_POLICIES.index(plan.recompute)
+        columns: dict[str, Any] = {name: ints([value]) for name, value in values.items()}
+        return Plans(model, plan, schedule=plan.schedule, **columns, **other_fields)
 
     def __len__(self) -> int:
         return len(self.tp)
 
     def take(self, rows: Ints) -> "Plans":
-        names = (*COLUMNS, "etp", "dp_shard", "recompute")
+        names = (*COUNT_FIELDS, "etp", "dp_shard", "recompute")
         columns: dict[str, Any] = {name: getattr(self, name)[rows] for name in names}
         return dataclasses.replace(self, **columns)
 
     def plan(self, row: int, placement: str) -> Plan:
-        """A row as a plan. It names etp and dp_shard only where they are not the default."""
-        fields = {name: getattr(self, name)[row] for name in COLUMNS}
-        usual = {"etp": usual_etp(fields["tp"], fields["ep"]), "dp_shard": fields["dp"]}
-        for name, default in usual.items():
-            fields[name] = None if getattr(self, name)[row] == default else getattr(self, name)[row]
-        recompute = RECOMPUTE[self.recompute[row]]
+        """Returns a row as a `Plan`, with `etp` and `dp_shard` unset if they have the default."""
+        fields = {name: getattr(self, name)[row] for name in COUNT_FIELDS}
+        defaults = {"etp": default_etp(fields["tp"], fields["ep"]), "dp_shard": fields["dp"]}
+        for name, default in defaults.items():
+            value = getattr(self, name)[row]
+            fields[name] = None if value == default else value
+        recompute = RECOMPUTE_POLICIES[self.recompute[row]]
         return dataclasses.replace(
             self.common, recompute=recompute, placement=placement, schedule=self.schedule, **fields
         )
 
     @property
-    def software(self) -> Software:
+    def software(self) -> TrainingStack:
         return software_of(self.common.software)
 
     @property
@@ -80,58 +97,67 @@ class Plans:
 
     @property
     def gradient_bytes(self) -> float:
-        return BYTES[self.common.gradients or self.software.gradients]
+        """The bytes of one gradient in memory."""
+        return BYTES_PER_ELEMENT[self.common.gradients or self.software.gradients]
 
     @property
-    def summed_bytes(self) -> float:
-        """Of a gradient on the wire."""
+    def sent_gradient_bytes(self) -> float:
+        """The bytes of one gradient on the wire."""
         return 2.0 if self.is_ideal and not self.common.gradients else self.gradient_bytes
 
     @property
     def regathers(self) -> bool:
+        """Whether the backward pass gathers each sublayer's input again."""
         return self.software.regathers and not self.is_ideal
 
     @property
     def degrees(self) -> Ints:
-        """A row for each of tp, cp, dp and pp."""
+        """The degrees by [dimension, plan], with the dimensions in the order tp, cp, dp, pp."""
         return np.stack([self.tp, self.cp, self.dp, self.pp])
 
     @property
-    def flash(self) -> bool:
+    def uses_flash(self) -> bool:
         return uses_flash(self.model, self.common.attention)
 
     @property
     def fuses_loss(self) -> bool:
-        """The stacks that came before flash attention had no fused loss."""
-        return self.common.fused_loss and self.flash
+        """Whether the loss is fused. Stacks from before flash attention had no fused loss."""
+        return self.common.fused_loss and self.uses_flash
 
     @property
     def overlaps_sends(self) -> Bools:
-        """Megatron turns that overlap off by itself in a pipeline that is not interleaved."""
-        is_plain = self.schedule == "1f1b" and not self.software.overlaps_plain_sends
-        return ((self.interleave > 1) | (not is_plain)) & ("pp" in self.common.overlap)
+        """Whether sends between stages overlap with compute.
+
+        Megatron silently turns this overlap off in a 1F1B pipeline that is not interleaved.
+        """
+        needs_interleaving = self.schedule == "1f1b" and not self.software.overlaps_plain_sends
+        can_overlap = (self.interleave > 1) | (not needs_interleaving)
+        return can_overlap & ("pp" in self.common.overlap)
 
     @property
     def recomputes_scores(self) -> Bools:
-        return self.recomputes_layers if self.flash else self.recompute > 0
+        return self.recomputes_layers if self.uses_flash else self.recompute > 0
 
     @property
-    def recomputes_cheap(self) -> Bools:
-        """Flash attention keeps no scores, so "selective" drops what else is cheap to redo."""
-        return (self.recompute > 0) & ~self.recomputes_layers & self.flash
+    def recomputes_cheap_ops(self) -> Bools:
+        """Whether norms, activation functions and the like are recomputed selectively.
+
+        Flash attention stores no scores, so with it selective recomputation drops these instead.
+        """
+        return (self.recompute > 0) & ~self.recomputes_layers & self.uses_flash
+
+    @property
+    def recomputed_products(self) -> Floats:
+        """The share of a layer's matrix products that selective recomputation runs again."""
+        return floats(self.recomputes_cheap_ops * self.software.redone_products)
 
     @property
     def recomputes_mlp(self) -> Bools:
-        return self.recompute >= RECOMPUTE.index("mlp")
-
-    @property
-    def redone_products(self) -> Floats:
-        """The share of a layer's matrix products that selective recomputation runs again."""
-        return floats(self.recomputes_cheap * self.software.redone_products)
+        return self.recompute >= RECOMPUTE_POLICIES.index("mlp")
 
     @property
     def recomputes_layers(self) -> Bools:
-        return self.recompute >= RECOMPUTE.index("full")
+        return self.recompute >= RECOMPUTE_POLICIES.index("full")
 
     @cached_property
     def microbatches(self) -> Ints:
@@ -141,188 +167,234 @@ class Plans:
 
     @cached_property
     def tokens(self) -> Floats:
-        """A microbatch's tokens on one tensor-parallel group."""
+        """The tokens of a microbatch that one tensor-parallel group processes."""
         return floats(self.microbatch * self.model.seq_len / self.cp)
 
     @property
-    def own_tokens(self) -> Floats:
-        """The tokens that one GPU normalizes: all of its group's, unless sequence parallel."""
+    def norm_tokens(self) -> Floats:
+        """The tokens in one GPU's norms and residual sums, which sequence parallelism splits."""
         return self.tokens / self.tp if self.common.sequence_parallel else self.tokens
 
     @cached_property
-    def own_kv(self) -> Floats:
-        """The width of one GPU's keys and values. It holds a whole head at the least."""
+    def kv_width(self) -> Floats:
+        """The width of the keys and values on one GPU, which holds at least one whole head."""
         return floats(self.model.kv_width / np.minimum(self.tp, self.model.kv_heads))
 
     @cached_property
-    def busiest(self) -> Floats:
-        """The most tokens that a GPU's experts get, over the mean."""
-        return self.routing.busiest(self.ep)
+    def expert_imbalance(self) -> Floats:
+        """The tokens that the busiest GPU's experts receive, divided by the mean."""
+        return self.routing.imbalance(self.ep)
 
     @cached_property
-    def groups(self) -> Degrees:
+    def stage_degrees(self) -> Degrees:
         return Degrees(*(getattr(self, name) for name in Degrees._fields))
 
-    def ranks(self, group: Group) -> Ints:
-        """How many GPUs a group has."""
-        return ints(self.groups.ranks(group))
+    def ranks(self, group: ProcessGroup) -> Ints:
+        """Returns the number of GPUs in one group of this kind."""
+        return ints(self.stage_degrees.ranks(group))
 
     @cached_property
-    def parameters(self) -> dict[Group, "Blocks"]:
-        """A GPU's parameters before any sharding, by the group that shares them."""
+    def parameters(self) -> dict[ProcessGroup, "PerBlock"]:
+        """One GPU's parameters in each block before ZeRO, by the group that would shard them."""
         model = self.model
-        # Tied embeddings are held twice when two stages need them.
-        head = model.vocab * model.hidden * ((self.pp > 1) | (not model.tied_embeddings))
-        layers = (model.dense_layer_parameters, model.moe_layer_parameters)
-        shared = Blocks(*layers, model.embedding_parameters, head + model.mtp_parameters)
-        if not model.experts:
-            return {"dp": shared._replace(moe=0.0).times(1 / self.tp)}
-        in_a_layer = model.experts * model.expert_parameters
-        routed = Blocks(moe=in_a_layer, head=in_a_layer * model.mtp_layers * model.has_experts[-1])
-        return {
-            "dp": shared.times(1 / self.tp),
-            "expert_dp": routed.times(1 / (self.ep * self.etp)),
-        }
+        # With tied embeddings, the head needs a second copy only if it is on another stage.
+        head_has_weights = (self.pp > 1) | (not model.tied_embeddings)
+        outside_experts = PerBlock(
+            dense=model.dense_layer_parameters,
+            moe=model.moe_layer_parameters if model.experts else 0.0,
+            embedding=model.embedding_parameters,
+            head=model.vocab * model.hidden * head_has_weights + model.mtp_parameters,
+        )
+        by_group: dict[ProcessGroup, PerBlock] = {"dp": outside_experts.times(1 / self.tp)}
+        if model.experts:
+            per_layer = model.experts * model.expert_parameters
+            in_mtp = per_layer * model.mtp_layers if model.last_layer_has_experts else 0
+            in_experts = PerBlock(moe=per_layer, head=in_mtp)
+            by_group["expert_dp"] = in_experts.times(1 / (self.ep * self.etp))
+        return by_group
 
 
-class Blocks(NamedTuple):
-    """An amount for each kind of block that a model is stacked from."""
+class PerBlock(NamedTuple):
+    """An amount for each kind of block: a dense layer, an MoE layer, the embedding and the head."""
 
     dense: Amount = 0.0
     moe: Amount = 0.0
     embedding: Amount = 0.0
     head: Amount = 0.0
 
-    def times(self, factor: Amount) -> "Blocks":
-        return Blocks(*(amount * factor if _is_some(amount) else 0.0 for amount in self))
+    def times(self, factor: Amount) -> "PerBlock":
+        return PerBlock(*(0.0 if _is_scalar_zero(amount) else amount * factor for amount in self))
 
-    def plus(self, other: "Blocks") -> "Blocks":
-        return Blocks(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+    def plus(self, other: "PerBlock") -> "PerBlock":
+        return PerBlock(*(left + right for left, right in zip(self, other, strict=True)))
 
     @staticmethod
-    def total(parts: Iterable["Blocks"]) -> "Blocks":
-        return reduce(Blocks.plus, parts)
+    def total(parts: Iterable["PerBlock"]) -> "PerBlock":
+        return reduce(PerBlock.plus, parts)
 
-    def dot(self, each: "Blocks") -> Amount:
-        pairs = zip(self, each, strict=True)
+    def dot(self, amounts: "PerBlock") -> Amount:
+        """Treats these values as counts of blocks, and adds up `amounts` over those blocks."""
         return sum(
-            count * amount for count, amount in pairs if _is_some(count) and _is_some(amount)
+            count * amount
+            for count, amount in zip(self, amounts, strict=True)
+            if not (_is_scalar_zero(count) or _is_scalar_zero(amount))
         )
 
 
-def _is_some(amount: Amount) -> bool:
-    return isinstance(amount, np.ndarray) or amount != 0
+DENSE, MOE, EMBEDDING, HEAD = range(len(PerBlock._fields))
+"""The kinds of block, as indices into any sequence in the order of the fields of `PerBlock`."""
+ONE_PER_BLOCK = PerBlock(1, 1, 1, 1)
+
+
+def _is_scalar_zero(amount: Amount) -> bool:
+    """Whether an amount is a plain zero. Skipping those saves the search many array operations."""
+    return not isinstance(amount, np.ndarray) and amount == 0
 
 
 @dataclass(frozen=True, eq=False)
-class Stages:
-    """Pipeline stages, a row each, of the plans in the columns.
+class StageTable:
+    """The pipeline stages of many plans. Arrays are indexed by [stage row, plan].
 
-    A row stands for `copies` equal stages, of which the earliest is number `index`.
+    One row may stand for several identical stages.
     """
 
-    blocks: Blocks
-    """Those that a microbatch passes there, on average."""
-    own: Blocks
-    """Those whose weights it holds."""
+    blocks: PerBlock
+    """The number of blocks that a microbatch passes on the stage, averaged over microbatches."""
+    held_blocks: PerBlock
+    """The number of blocks whose weights the stage holds. Under DualPipe it is twice `blocks`."""
     in_flight: Floats
-    """How many microbatches' activations it holds at its fullest."""
-    index: Ints
-    copies: Ints
+    """The number of microbatches whose activations the stage holds at its peak."""
+    first_stage: Ints
+    """The number of the earliest stage that the row stands for."""
+    stage_count: Ints
+    """How many stages the row stands for."""
 
     @cached_property
     def layers(self) -> Floats:
         return floats(self.blocks.dense + self.blocks.moe)
 
-    def total(self, each: Blocks) -> Floats:
-        """The sum over the blocks that a microbatch passes on each stage."""
-        return floats(self.blocks.dot(each) + np.zeros(self.index.shape))
+    def total(self, amounts: PerBlock) -> Floats:
+        """Adds up `amounts` over the blocks that a microbatch passes on each stage."""
+        return floats(self.blocks.dot(amounts) + np.zeros(self.first_stage.shape))
 
-    def held(self, each: Blocks) -> Floats:
-        """The sum over the blocks that each stage holds."""
-        return floats(self.own.dot(each) + np.zeros(self.index.shape))
+    def held(self, amounts: PerBlock) -> Floats:
+        """Adds up `amounts` over the blocks whose weights each stage holds."""
+        return floats(self.held_blocks.dot(amounts) + np.zeros(self.first_stage.shape))
 
 
-def typical_stages(plans: Plans) -> Stages:
-    """Four rows for each plan: the first stage, the longer middle ones, the shorter, the last."""
-    model, pp = plans.model, plans.pp
-    middle, one = np.maximum(pp - 2, 0), np.ones_like(pp)
-    longer = np.minimum((model.layers + displaced_layers(model, pp)) % pp, middle)
-    copies = np.stack([one, longer, middle - longer, pp > 1])
-    index = np.where(copies > 0, np.stack([0 * one, one, 1 + longer, pp - 1]), 0)
+def typical_stages(plans: Plans) -> StageTable:
+    """Approximates the stages of every plan in four rows, so that all plans fit in one array.
 
-    def blocks_of(stage: Ints) -> Blocks:
-        layers, moe = floats(even_layers(model, pp, stage)), floats(0.0)
+    The rows are the first stage, the middle stages with a spare layer, the other middle stages,
+    and the last stage.
+    """
+    model, pp, pipeline = plans.model, plans.pp, plans.pipeline
+    zeros, ones = np.zeros_like(pp), np.ones_like(pp)
+    middle_stages = np.maximum(pp - 2, 0)
+    with_spare_layer = np.minimum((model.layers + displaced_layers(model, pp)) % pp, middle_stages)
+    stage_count = np.stack([ones, with_spare_layer, middle_stages - with_spare_layer, pp > 1])
+    first_stage = np.stack([zeros, ones, 1 + with_spare_layer, pp - 1])
+    first_stage = np.where(stage_count > 0, first_stage, 0)
+
+    def blocks_of(stage: Ints) -> PerBlock:
+        layers = floats(even_layers(model, pp, stage))
+        moe: Amount = 0.0
         if model.experts:
-            leading = np.where(stage == 0, np.minimum(model.dense_layers, layers), 0)
-            moe = np.ceil((layers - leading) / model.moe_every)
-        return Blocks(
-            layers - moe, moe if model.experts else 0.0, 1.0 * (stage == 0), 1.0 * (stage == pp - 1)
-        )
+            leading_dense = np.where(stage == 0, np.minimum(model.dense_layers, layers), 0)
+            moe = np.ceil((layers - leading_dense) / model.moe_every)
+        return PerBlock(layers - moe, moe, floats(stage == 0), floats(stage == pp - 1))
 
-    own = Blocks.total(map(blocks_of, [index, pp - 1 - index][: plans.pipeline.copies]))
-    in_flight = plans.pipeline.in_flight(pp, plans.interleave, plans.microbatches, index)
-    return Stages(own.times(1 / plans.pipeline.copies), own, in_flight, index, copies)
+    held = blocks_of(first_stage)
+    if pipeline.stages_per_chunk == 2:
+        held = held.plus(blocks_of(pp - 1 - first_stage))
+    passed = held.times(1 / pipeline.stages_per_chunk)
+    in_flight = pipeline.in_flight(pp, plans.interleave, plans.microbatches, first_stage)
+    return StageTable(passed, held, in_flight, first_stage, stage_count)
+
+
+def stages_of(model: Model, plan: Plan) -> StageTable:
+    """Returns the exact stages of one plan, with a row for each."""
+    chunk_blocks = _block_counts_by_chunk(model, plan)
+    stage = np.arange(plan.pp)[:, None]
+    pipeline = plan.pipeline
+    # `shares` is the share of the microbatches that run each chunk on each stage.
+    if callable(plan.schedule):
+        order = pipeline.order(plan.pp, plan.interleave, plan.microbatches)
+        shares = np.zeros((plan.pp, len(chunk_blocks)))
+        np.add.at(shares, (order.stage, order.chunk), (order.action == FORWARD) / plan.microbatches)
+        in_flight = order.most_in_flight[:, None] / shares.sum(axis=1, keepdims=True)
+    else:
+        shares = floats(np.arange(len(chunk_blocks)) % plan.pp == stage)
+        if pipeline.stages_per_chunk == 2:
+            shares = (shares + shares[::-1]) / 2
+        in_flight = pipeline.in_flight(plan.pp, plan.interleave, plan.microbatches, stage)
+
+    def blocks_by_stage(chunk_weights: Floats | Bools) -> PerBlock:
+        counts = chunk_weights @ chunk_blocks
+        return PerBlock(*(column[:, None] for column in counts.T))
+
+    passed = blocks_by_stage(shares)
+    held = blocks_by_stage(shares > 0)
+    return StageTable(passed, held, in_flight, stage, np.ones_like(stage))
 
 
 def layers_by_chunk(model: Model, plan: Plan) -> Ints:
-    """The layers of each chunk. Chunk c is stage c % pp's.
+    """Returns the number of layers in each chunk. Chunk c runs on stage c % pp.
 
-    Interleaved stages go at the pace of the longest chunk. So the chunks with the embedding and the
-    head are their stages' shortest, and the head's lacks all the layers that its stage gave up.
+    Interleaved stages advance at the speed of the longest chunk. So the chunks with the embedding
+    and with the output head are the shortest on their stages. The head's chunk also bears all of
+    the last stage's shortfall of layers.
+
+    Example:
+        >>> plan = rs.Plan(pp=4, interleave=2, global_batch=4)
+        >>> layers_by_chunk(rs.model("llama3-8b", layers=30), plan).tolist()
+        [3, 4, 4, 4, 4, 4, 4, 3]
     """
-    pp, v = plan.pp, plan.interleave
-    on_stage = ints(plan.layers_per_stage or even_layers(model, pp, np.arange(pp)))
-    layers = np.column_stack([_dealt(count, v) for count in on_stage])
+    pp, interleave = plan.pp, plan.interleave
+    by_stage = ints(plan.layers_per_stage or even_layers(model, pp, np.arange(pp)))
+    # This is indexed by [chunk on the stage, stage].
+    layers = np.column_stack([_split_evenly(count, interleave) for count in by_stage])
     layers[:, 0] = layers[::-1, 0]
-    if pp > 1 and v > 1:
-        last = int(layers_beside_head(model, pp, v, on_stage))
-        layers[:, -1] = np.append(_dealt(on_stage[-1] - last, v - 1), last)
+    if pp > 1 and interleave > 1:
+        with_head = int(layers_in_last_chunk(model, pp, interleave, by_stage))
+        others = _split_evenly(by_stage[-1] - with_head, interleave - 1)
+        layers[:, -1] = np.append(others, with_head)
     return ints(layers.ravel())
 
 
-def layers_beside_head(model: Model, pp: Ints | int, interleave: Ints | int, layers: Ints) -> Ints:
-    """The layers of the model's last chunk, given a row of `layers` for each stage."""
-    given_up = np.minimum(layers.max(axis=0) - layers[-1], displaced_layers(model, pp) + 1)
-    return ints(np.maximum((layers[-1] + given_up) // interleave - given_up, 0))
+def layers_in_last_chunk(
+    model: Model, pp: Ints | int, interleave: Ints | int, layers_by_stage: Ints
+) -> Ints:
+    """Returns the number of layers in the chunk that has the output head."""
+    on_last_stage = layers_by_stage[-1]
+    shortfall = layers_by_stage.max(axis=0) - on_last_stage
+    shortfall = np.minimum(shortfall, displaced_layers(model, pp) + 1)
+    return ints(np.maximum((on_last_stage + shortfall) // interleave - shortfall, 0))
 
 
-def _dealt(layers: int, chunks: int) -> Ints:
-    """As evenly as can be, the longer chunks first."""
-    return ints(layers // chunks + (np.arange(chunks) < layers % chunks))
+def _split_evenly(layers: int, chunks: int) -> Ints:
+    """Divides layers among chunks as evenly as possible, with the longer chunks first."""
+    gets_spare_layer = np.arange(chunks) < layers % chunks
+    return ints(layers // chunks + gets_spare_layer)
 
 
-def chunks_of(model: Model, plan: Plan) -> Floats:
-    """The count of each kind of block in each chunk of layers."""
-    layers, chunk = layers_by_chunk(model, plan), np.arange(plan.pp * plan.interleave)
-    moe = np.diff(np.append(0, np.cumsum(model.has_experts))[np.append(0, np.cumsum(layers))])
-    return floats(np.column_stack([layers - moe, moe, chunk == 0, chunk == chunk[-1]]))
+def _block_counts_by_chunk(model: Model, plan: Plan) -> Floats:
+    """Returns the number of blocks by [chunk, kind of block]."""
+    layers = layers_by_chunk(model, plan)
+    chunk_edges = np.append(0, np.cumsum(layers))
+    moe_layers_before = np.append(0, np.cumsum(model.has_experts))
+    moe = np.diff(moe_layers_before[chunk_edges])
+    chunk = np.arange(len(layers))
+    counts = PerBlock(dense=layers - moe, moe=moe, embedding=chunk == 0, head=chunk == chunk[-1])
+    return floats(np.column_stack(counts))
 
 
 def block_kinds(model: Model) -> Ints:
-    """The place in `Blocks` of each block of the model: the embedding, the layers, the head."""
-    kinds = Blocks._fields.index
-    layers = np.where(model.has_experts, kinds("moe"), kinds("dense"))
-    return np.hstack([kinds("embedding"), layers, kinds("head")])
+    """Returns the kind of each block of the model: the embedding, each layer, and the head."""
+    return np.hstack([EMBEDDING, np.where(model.has_experts, MOE, DENSE), HEAD])
 
 
 def blocks_by_chunk(model: Model, plan: Plan) -> Ragged:
-    """The blocks of each chunk, by their places in `block_kinds`."""
-    return Ragged.from_lengths(np.arange(model.layers + 2), chunks_of(model, plan).sum(axis=1))
-
-
-def stages_of(model: Model, plan: Plan) -> Stages:
-    """A row for each stage of one plan."""
-    chunks, index, pipeline = chunks_of(model, plan), np.arange(plan.pp)[:, None], plan.pipeline
-    shape = (plan.pp, plan.interleave, plan.microbatches)
-    # For each stage and chunk, the share of the microbatches that pass there.
-    if callable(plan.schedule):
-        order, shares = pipeline.order(*shape), np.zeros((plan.pp, len(chunks)))
-        np.add.at(shares, (order.stage, order.chunk), (order.action == FORWARD) / shape[2])
-        in_flight = order.most_in_flight[:, None] / shares.sum(axis=1, keepdims=True)
-    else:
-        shares = 1.0 * (np.arange(len(chunks)) % plan.pp == index)
-        shares = (shares + shares[::-1]) / 2 if pipeline.copies == 2 else shares
-        in_flight = pipeline.in_flight(*shape, index)
-    blocks, own = (Blocks(*(weights @ chunks).T[:, :, None]) for weights in (shares, shares > 0))
-    return Stages(blocks, own, in_flight, index, np.ones_like(index))
+    """Returns the blocks of each chunk, as indices into `block_kinds`."""
+    lengths = _block_counts_by_chunk(model, plan).sum(axis=1)
+    return Ragged.from_lengths(np.arange(model.layers + 2), lengths)

@@ -1,81 +1,104 @@
-"""A pass as stretches of compute with collectives between them, and how the two overlap."""
+"""A pass as a list of compute segments with collectives between them, and how the two overlap."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from railsim.llm.groups import Group
+from railsim.llm.groups import ProcessGroup
 from railsim.llm.plan_table import Amount
 
 
 class Segment(NamedTuple):
-    """A stretch of compute, and any collective that feeds it its input or drains its output."""
+    """A stretch of compute, with any collective that brings its input or takes its output."""
 
     seconds: Amount
-    deferred: Amount = 0.0
-    """The part of `seconds` that forms the weights' gradients."""
-    group: Group | None = None
+    weight_gradients: Amount = 0.0
+    """The part of `seconds` that computes the weights' gradients. A schedule may defer it."""
+    group: ProcessGroup | None = None
     op: str = ""
     size: Amount = 0.0
-    """Where it is zero there is no collective."""
-    feeds: bool = True
-    beside: Amount = 0.0
-    """The share of the compute that runs while the collective does."""
+    """The collective's bytes. A plan with a size of zero has no collective here."""
+    brings_input: bool = True
+    """Whether the collective comes before the compute that does not overlap with it, or after."""
+    overlapped_share: Amount = 0.0
+    """The share of the compute that runs at the same time as the collective."""
 
     def times(self, factor: Amount) -> "Segment":
-        return self._replace(seconds=self.seconds * factor, deferred=self.deferred * factor)
+        """Scales the compute, and leaves the collective as it is."""
+        return self._replace(
+            seconds=self.seconds * factor, weight_gradients=self.weight_gradients * factor
+        )
 
 
-Block = list[Segment]
+Segments = list[Segment]
 
 
-def busy_seconds(block: Block) -> Amount:
-    return sum(one.seconds for one in block)
+class LayerPass(NamedTuple):
+    """One pass through a layer."""
+
+    recomputed: Segments
+    """The forward work that a backward pass repeats before it starts."""
+    main: Segments
+
+    @property
+    def segments(self) -> Segments:
+        return self.recomputed + self.main
 
 
-def exchanged_bytes(block: Block) -> Amount:
-    """The sum of the sizes of the experts' all-to-alls."""
-    return sum(one.size for one in block if one.group == "ep")
+def compute_seconds(segments: Segments) -> Amount:
+    return sum(segment.seconds for segment in segments)
 
 
-def beside_exchanges(block: Block, seconds: Amount) -> Block:
-    """Spreads more seconds over the block's all-to-alls, in proportion to their bytes.
+def all_to_all_bytes(segments: Segments) -> Amount:
+    """Adds up the sizes of the experts' all-to-alls."""
+    return sum(segment.size for segment in segments if segment.group == "ep")
 
-    A block without all-to-alls gets the seconds at its end.
+
+def spread_over_all_to_alls(segments: Segments, seconds: Amount) -> Segments:
+    """Adds compute that overlaps with the all-to-alls, divided in proportion to their bytes.
+
+    A plan that has no all-to-alls gets the seconds in a new segment at the end.
     """
-    exchanged = exchanged_bytes(block)
-    per_byte = seconds / np.maximum(exchanged, 1)
+    total_bytes = all_to_all_bytes(segments)
+    per_byte = seconds / np.maximum(total_bytes, 1)
 
-    def lengthened(exchange: Segment) -> Segment:
-        return exchange._replace(seconds=exchange.seconds + per_byte * exchange.size, beside=1.0)
+    def lengthened(segment: Segment) -> Segment:
+        longer = segment.seconds + per_byte * segment.size
+        return segment._replace(seconds=longer, overlapped_share=1.0)
 
-    spread = [lengthened(one) if one.group == "ep" else one for one in block]
-    return [*spread, Segment(seconds * (exchanged == 0))]
+    spread = [lengthened(segment) if segment.group == "ep" else segment for segment in segments]
+    return [*spread, Segment(seconds * (total_bytes == 0))]
 
 
-def beside_another(block: Block, held: float) -> Block:
-    """A pass that shares its GPU with another microbatch's pass, as under DualPipe.
+def paired_with_another_microbatch(segments: Segments, sm_share: float) -> Segments:
+    """Rearranges a pass that shares its GPU with another microbatch's pass, as under DualPipe.
 
-    Each pass's compute hides the other's all-to-alls. Here the pass's own compute stands in for
-    the other's: all the compute that hides nothing yet moves beside the all-to-alls.
+    In reality each pass's compute hides the other pass's all-to-alls. Here a pass hides its own
+    all-to-alls instead: all its compute that does not yet overlap with a collective moves there.
 
-    While tokens move, their kernels hold the share `held` of the multiprocessors. Compute loses as
-    much as if it stood still for that share of each all-to-all, so no compute runs beside that
-    share. A wait for the host, which an all-to-all may already have beside it, still does.
+    While tokens move, their kernels occupy the share `sm_share` of the multiprocessors. That costs
+    as much as if compute stopped for the same share of each all-to-all. So each all-to-all is split
+    in two, and no compute overlaps with the first part. A wait for the host needs no
+    multiprocessors, so it can still overlap with that part.
     """
-    has_exchanges = exchanged_bytes(block) > 0
-    spare: Amount = 0.0
-    left: Block = []
-    for one in block:
-        stays = np.where(has_exchanges, one.seconds * one.beside * (one.size > 0), one.seconds)
-        spare = spare + one.seconds - stays
-        left.append(one._replace(seconds=stays, beside=np.where(has_exchanges, 1.0, one.beside)))
-    paired: Block = []
-    for before, one in zip([*left, None], beside_exchanges(left, spare), strict=True):
-        if before is None or one.group != "ep" or not held:
-            paired.append(one)
+    has_all_to_alls = all_to_all_bytes(segments) > 0
+    movable: Amount = 0.0
+    remaining: Segments = []
+    for segment in segments:
+        already_overlapped = segment.seconds * segment.overlapped_share * (segment.size > 0)
+        staying = np.where(has_all_to_alls, already_overlapped, segment.seconds)
+        movable = movable + segment.seconds - staying
+        share = np.where(has_all_to_alls, 1.0, segment.overlapped_share)
+        remaining.append(segment._replace(seconds=staying, overlapped_share=share))
+    *spread, leftover = spread_over_all_to_alls(remaining, movable)
+    paired: Segments = []
+    for before, segment in zip(remaining, spread, strict=True):
+        if segment.group != "ep" or not sm_share:
+            paired.append(segment)
             continue
-        idle = np.minimum(before.seconds, held * one.seconds)
-        paired.append(one._replace(seconds=idle, size=one.size * held))
-        paired.append(one._replace(seconds=one.seconds - idle, size=one.size * (1 - held)))
-    return paired
+        # Before the compute was spread, an all-to-all's seconds were all waits for the host.
+        host_wait = np.minimum(before.seconds, sm_share * segment.seconds)
+        rest = segment.seconds - host_wait
+        paired.append(segment._replace(seconds=host_wait, size=segment.size * sm_share))
+        paired.append(segment._replace(seconds=rest, size=segment.size * (1 - sm_share)))
+    return [*paired, leftover]

@@ -1,77 +1,94 @@
-"""Training stacks. Each is a row of `data/software.csv`, and no code asks for one by name."""
+"""The features and costs of each training stack, which is a row of `data/software.csv`.
+
+All differences between stacks are data. No code tests for a stack by name.
+"""
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Literal
 
+from railsim._base.choices import (
+    CudaGraphScope,
+    GradientPrecision,
+    ParallelismKind,
+    PipelineScheduleName,
+    TrainingDispatch,
+    TrainingSoftware,
+)
 from railsim._base.resources import data_table
+
+# Each of these columns holds several names, separated by spaces.
+_LIST_COLUMNS = ("schedules", "overlaps", "dispatchers", "cuda_graphs")
 
 
 @dataclass(frozen=True, eq=False)
-class Software:
-    """What a stack does, and then what its kernels cost. Speeds are shares of Megatron's."""
+class TrainingStack:
+    """A training framework with its kernels. Its features come first, then its fitted costs."""
 
-    software: str
-    gradients: str
-    """The type in which it keeps and sums gradients."""
-    attention: str
-    """"tuned" for the vendor's own attention kernels, or "portable" for FlashAttention 2."""
+    software: TrainingSoftware
+    gradients: GradientPrecision
+    """The format in which the stack stores and sums gradients."""
+    attention: Literal["tuned", "portable"]
+    """Whether attention uses the GPU vendor's tuned kernels, or the portable FlashAttention 2."""
     regathers: bool
-    """Whether sequence parallelism keeps only a shard of each input, and gathers it again."""
+    """Whether sequence parallelism stores only a shard of each input, and gathers it again."""
     redone_products: float
     """The share of a layer's matrix products that selective recomputation runs again."""
     logit_bytes: float
-    """Held for each logit while a fused loss and its gradient are formed."""
-    schedules: str
-    """The pipeline schedules that it has."""
+    """The bytes held for each logit while a fused loss and its gradient are computed."""
+    schedules: tuple[PipelineScheduleName, ...]
+    """The built-in pipeline schedules, with the simplest first."""
     whole_rounds: bool
-    """Whether it interleaves only a multiple of pp microbatches."""
-    overlaps: str
-    """The kinds of traffic that it can run beside compute."""
+    """Whether interleaving needs the number of microbatches to be a multiple of pp."""
+    overlaps: tuple[ParallelismKind, ...]
+    """The kinds of traffic that the stack can overlap with compute."""
     overlaps_plain_sends: bool
-    """Whether it overlaps a pipeline's sends under plain 1F1B too, and not only if interleaved."""
-    dispatchers: str
-    cuda_graphs: str
-    """The scopes of CUDA graphs that it has. Both lists begin with the plainest."""
+    """Whether the stack can overlap a pipeline's sends under 1F1B without interleaving."""
+    dispatchers: tuple[TrainingDispatch, ...]
+    """The token dispatchers that the stack supports, with the simplest first."""
+    cuda_graphs: tuple[CudaGraphScope, ...]
+    """The scopes of CUDA graphs that the stack supports, with the simplest first."""
     fuses_experts: bool
 
     matmul_speed: float
+    """The speed of matrix products, relative to Megatron's."""
     attention_speed: float
+    """A factor on the speed of the attention kernels that `attention` names."""
     expert_speed: float
-    """Of a grouped product over many experts, against one large product."""
+    """The speed of a grouped product over many experts, relative to one large product."""
     fused_speed: float
-    """The same for fused experts, whose products form the activation and the casts too."""
+    """The same ratio for fused experts, whose kernels also run the activation and the casts."""
     expert_bytes: float
-    """What an expert's activation moves, with its router's weights, over what a dense one does."""
+    """The memory traffic of an expert's activation and router weights, relative to a dense MLP."""
     bias_bytes: float
-    """Moved in a pass for each number of a token's copy, to add the experts' biases unfused."""
+    """The memory traffic of adding the experts' biases unfused, per pass and per routed element."""
     stream_bytes: float
-    """What norms, activations and sums move, over what fused kernels would."""
+    """The memory traffic of norms, activations and sums, relative to that of fused kernels."""
     loss_bytes: float
-    """Moved for each logit, forward and backward."""
+    """The memory traffic of a fused loss per logit, forward and backward together."""
     cast_bytes: float
-    """Moved for each number that is scaled down to FP8 or FP4."""
+    """The memory traffic of quantizing one element to FP8 or FP4."""
     overlap_bytes: float
-    """What a byte of overlapped traffic takes from compute, as bytes through memory."""
+    """How much one byte of overlapped traffic slows compute, as bytes of memory traffic."""
     shard_bytes: float
-    """Moved in a pass for each sharded parameter, into and out of the collectives' buffers."""
+    """The memory traffic of copying a sharded parameter through the collectives' buffers."""
     host_launch: float
     """The host's seconds to launch a kernel."""
     host_expert: float
     """The host's seconds to launch a kernel for one of several experts."""
     host_overlap: float
-    """The host's seconds in a layer's forward pass, to weave it into another microbatch's."""
+    """The host's seconds to interleave a layer's forward pass with another microbatch's pass."""
     ungraphed_share: float
-    """What partial CUDA graphs leave of a dispatcher's time on the host."""
+    """The share of a dispatcher's host time that remains under partial CUDA graphs."""
     padded_share: float
-    """What dropping and padding tokens leaves of that time: the host then waits for no counts."""
+    """The share of that time that remains with dropped tokens, when no counts are waited for."""
     host_step: float
-    """Seconds a step for data, logging and the gradients' norm."""
-
-
-def software_names() -> list[str]:
-    return data_table("software.csv")["software"].to_list()
+    """The seconds in each step for loading data, logging and the gradients' norm."""
 
 
 @cache
-def software_of(name: str) -> Software:
-    return Software(**data_table("software.csv").drop("source").filter(software=name).to_dicts()[0])
+def software_of(name: TrainingSoftware) -> TrainingStack:
+    row = data_table("software.csv").drop("source").filter(software=name).row(0, named=True)
+    for column in _LIST_COLUMNS:
+        row[column] = tuple(row[column].split())
+    return TrainingStack(**row)

@@ -1,70 +1,90 @@
-"""The bytes of each collective of a step, as nccl-tests counts them."""
+"""The size in bytes of each collective of a step, as nccl-tests counts sizes."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 import numpy as np
 
 from railsim._base.columns import Floats
-from railsim.llm.groups import Group
-from railsim.llm.plan_table import Amount, Blocks, Plans
+from railsim.llm.groups import ProcessGroup
+from railsim.llm.plan_table import Amount, PerBlock, Plans
 
-When = Literal["start", "forward", "backward", "end"]
-DISPATCH, COMBINE = "dispatch", "combine"
-"""The all-to-alls that take tokens to their experts, and that bring them back."""
-# A token in FP8 has a scale of four bytes for every 128 numbers.
+StepPhase = Literal["start", "forward", "backward", "end"]
+"""When weights or gradients move: once at a step's start or end, or in every microbatch's pass."""
+DISPATCH: Final = "dispatch"
+"""The all-to-all that takes tokens to their experts."""
+COMBINE: Final = "combine"
+"""The all-to-all that brings the experts' outputs back."""
 FP8_WITH_SCALES = 1 + 4 / 128
+"""The bytes per element of a token in FP8, which has a four-byte scale for every 128 elements."""
 
-# What moves a block's weights and gradients at each ZeRO stage, and when.
-_WEIGHT_OPS: dict[tuple[When, str], tuple[int, ...]] = {
-    ("start", "all_gather"): (1, 2),
-    ("forward", "all_gather"): (3,),
-    ("backward", "all_gather"): (3,),
-    ("backward", "reduce_scatter"): (2, 3),
-    ("end", "reduce_scatter"): (1,),
-    ("end", "all_reduce"): (0,),
+
+class _ZeroCollective(NamedTuple):
+    phase: StepPhase
+    op: str
+    zero_stages: tuple[int, ...]
+    """The ZeRO stages that run this collective."""
+
+
+_ZERO_COLLECTIVES = (
+    _ZeroCollective("start", "all_gather", zero_stages=(1, 2)),
+    _ZeroCollective("forward", "all_gather", zero_stages=(3,)),
+    _ZeroCollective("backward", "all_gather", zero_stages=(3,)),
+    _ZeroCollective("backward", "reduce_scatter", zero_stages=(2, 3)),
+    _ZeroCollective("end", "reduce_scatter", zero_stages=(1,)),
+    _ZeroCollective("end", "all_reduce", zero_stages=(0,)),
+)
+_GROUP_OF_COPIES: dict[ProcessGroup, ProcessGroup] = {
+    "dp": "dp_copies",
+    "expert_dp": "expert_copies",
 }
-_COPIES: dict[Group, Group] = {"dp": "dp_copies", "expert_dp": "expert_copies"}
 
 
 class WeightCall(NamedTuple):
-    """A collective of weights or gradients. Its sizes are zero for plans that do not make it."""
+    """A collective of weights or gradients. Its sizes are zero for plans that do not run it."""
 
-    group: Group
+    group: ProcessGroup
     op: str
-    sizes: Blocks
+    sizes: PerBlock
 
 
-def weight_calls(plans: Plans, when: When) -> Iterator[WeightCall]:
-    """The calls that any of the plans makes at this point of a step."""
+def weight_calls(plans: Plans, phase: StepPhase) -> Iterator[WeightCall]:
+    """Yields the collectives of weights and gradients that any of the plans runs in a phase."""
     for group, parameters in plans.parameters.items():
         ranks = plans.ranks(group)
-        for (moment, op), zeros in _WEIGHT_OPS.items():
-            if moment == when and (is_made := np.isin(plans.zero, zeros) & (ranks > 1)).any():
-                width = 2.0 if op == "all_gather" else plans.summed_bytes
-                yield WeightCall(group, op, parameters.times(width * is_made))
+        for collective in _ZERO_COLLECTIVES:
+            if collective.phase != phase:
+                continue
+            is_run = np.isin(plans.zero, collective.zero_stages) & (ranks > 1)
+            if is_run.any():
+                # An all-gather moves BF16 weights, and the other collectives move gradients.
+                element_bytes = 2.0 if collective.op == "all_gather" else plans.sent_gradient_bytes
+                yield WeightCall(group, collective.op, parameters.times(element_bytes * is_run))
         # Under hybrid sharding, the copies of each shard then sum their gradients.
-        if when == "end" and (is_made := plans.ranks(_COPIES[group]) > 1).any():
-            shards = parameters.times(plans.summed_bytes / ranks * is_made)
-            yield WeightCall(_COPIES[group], "all_reduce", shards)
+        copies = _GROUP_OF_COPIES[group]
+        if phase == "end" and (has_copies := plans.ranks(copies) > 1).any():
+            shards = parameters.times(plans.sent_gradient_bytes / ranks * has_copies)
+            yield WeightCall(copies, "all_reduce", shards)
 
 
-def boundary_size(plans: Plans) -> Floats:
-    """What a GPU hands to the next stage: a tensor-parallel group splits the activations."""
+def activation_size(plans: Plans) -> Floats:
+    """Returns one GPU's share of a microbatch's hidden states, which it sends to the next stage."""
     return 2 * plans.tokens * plans.model.hidden / plans.tp
 
 
-def layer_size(plans: Plans, group: Group, op: str) -> Amount:
-    """The size of a collective inside a layer."""
-    own, top_k = boundary_size(plans), plans.model.top_k
+def layer_collective_size(plans: Plans, group: ProcessGroup, op: str) -> Amount:
+    """Returns the size of a collective inside a layer."""
+    activations = activation_size(plans)
+    top_k = plans.model.top_k
     match group:
         case "tp":
-            return own * plans.tp
+            return activations * plans.tp
         case "cp":
-            return 2 * plans.tokens * plans.cp * plans.own_kv
+            return 2 * plans.tokens * plans.cp * plans.kv_width
         case "etp":
-            # With no exchange before it, a token is gathered once, and copied to its experts later.
-            return own * plans.etp * np.where(plans.ep > 1, top_k * plans.busiest, 1)
+            # Without ep, a token is gathered once, and only then copied to each of its experts.
+            copies = np.where(plans.ep > 1, top_k * plans.expert_imbalance, 1)
+            return activations * plans.etp * copies
         case _:
-            is_narrow = op == DISPATCH and plans.common.fp8_dispatch
-            return own * top_k * (FP8_WITH_SCALES / 2 if is_narrow else 1.0)
+            is_fp8 = op == DISPATCH and plans.common.fp8_dispatch
+            return activations * top_k * (FP8_WITH_SCALES / 2 if is_fp8 else 1.0)

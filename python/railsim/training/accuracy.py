@@ -1,24 +1,26 @@
-"""How far off steps of each kind were, on models that the fit never saw."""
+"""The errors of predicted steps against published runs, on models that were left out of the fit."""
 
 from functools import cache
 
 import polars as pl
 
 from railsim._base.columns import Floats
+from railsim._base.notes import EvidenceNote
 from railsim._base.resources import data_table
 from railsim.llm.model import Model
 
 GROUP = ("software", "model", "hardware", "precision")
-"""Published runs repeat, so those that agree in these count as one."""
-_WORDS = {"moe": "MoE steps", "megatron": "Dense Megatron steps", "fsdp": "FSDP steps"}
+"""Many published runs are near repeats, so runs that agree in these columns count as one group."""
+_KIND_IN_WORDS = {"moe": "MoE steps", "megatron": "dense Megatron steps", "fsdp": "FSDP steps"}
 
 
 def kind_of(model: Model, software: str) -> str:
+    """Returns the kind under which a step's error is reported: "moe", or else its software."""
     return "moe" if model.experts else software
 
 
 def scores(errors: pl.DataFrame, column: str = "error") -> pl.DataFrame:
-    """For each kind: the median over groups of runs, of each group's median error."""
+    """For each kind of step, takes the median over groups of each group's median absolute error."""
     groups = errors.group_by("kind", *GROUP).agg(pl.col(column).abs().median(), runs=pl.len())
     return (
         groups.group_by("kind").agg(pl.sum("runs"), pl.median(column), groups=pl.len()).sort("kind")
@@ -26,18 +28,20 @@ def scores(errors: pl.DataFrame, column: str = "error") -> pl.DataFrame:
 
 
 @cache
-def left_out_error(kind: str) -> float:
-    return float(
-        scores(data_table("step_errors.csv"), "left_out").filter(kind=kind)["left_out"].item()
-    )
+def _median_left_out_error(kind: str) -> float:
+    medians = scores(data_table("step_errors.csv"), "left_out")
+    return float(medians.filter(kind=kind)["left_out"].item())
 
 
 @cache
 def left_out_errors(kind: str) -> Floats:
-    """The size of each run's error."""
+    """Returns the absolute relative error of each run of a kind, with its model out of the fit."""
     return data_table("step_errors.csv").filter(kind=kind)["left_out"].abs().to_numpy()
 
 
-def error_note(kind: str) -> str:
-    steps = _WORDS.get(kind, f"Steps under {kind}")
-    return f"{steps} that the fit never saw were off by a median of {left_out_error(kind):.0%}."
+def accuracy_note(kind: str) -> EvidenceNote:
+    steps = _KIND_IN_WORDS.get(kind, f"{kind} steps")
+    return EvidenceNote(
+        f"Against published runs of models that were left out of railsim's fit, {steps} had a "
+        f"median error of {_median_left_out_error(kind):.0%}."
+    )

@@ -9,7 +9,7 @@ from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.deepep import algorithm_of
 from railsim.collectives.rank_grid import RankGrid
 from railsim.collectives.request import Call
-from railsim.llm.groups import Group
+from railsim.llm.groups import ProcessGroup
 from railsim.schedules.goals import SEND
 from railsim.training.dag import NONE
 from railsim.training.jobs import Job
@@ -17,59 +17,73 @@ from railsim.workloads.ops import COMPUTE
 
 
 class StepCalls:
-    """Makes each call once, and gives its place in `calls`. Methods give one for each stage.
+    """Creates each distinct call of a step once. Its methods return indices into `calls`.
 
-    A call spans all the replicas that go at one pace, since they all wait for the slowest. So a
-    step has as many ops on thirty thousand GPUs as on a few.
+    One call spans a whole group of replicas that advance in lockstep, since they all wait for the
+    slowest. So a step has no more ops on thirty thousand GPUs than on a few. The argument
+    `replicas` is one of the job's `replica_groups`, or the whole job.
     """
 
     def __init__(self, job: Job) -> None:
         self.calls: list[Call] = []
         self._job = job
-        self._numbers: dict[Hashable, Ints] = {}
-        # Within a partition, the name of a backend that keeps to the border means "auto".
+        self._indices: dict[Hashable, Ints] = {}
+        # For a group within one partition, a backend that only serves the border means "auto".
         self._algorithm = job.backend.name if job.cluster.border else "auto"
-        self._exchanges = {}
+        self._all_to_alls: dict[str, Operation] = {}
         if job.plan.ep > 1:
-            grid = RankGrid.of(job.cluster, job.rank_map.ranks("ep")[0, 0])
-            self._exchanges = job.dispatch.operations(grid, job.model.top_k)
+            first_group = RankGrid.of(job.cluster, job.rank_map.ranks("ep")[0, 0])
+            self._all_to_alls = job.dispatch.operations(first_group, job.model.top_k)
 
     def compute(self, replicas: Job) -> Ints:
-        if (key := (replicas, COMPUTE.op)) not in self._numbers:
+        """Returns, for each stage, the call in which the stage's GPUs compute."""
+        key = (replicas, COMPUTE.op)
+        if key not in self._indices:
             self._add(key, [Call(COMPUTE, gpus[None]) for gpus in replicas.rank_map.by_stage])
-        return self._numbers[key]
+        return self._indices[key]
 
-    def collective(self, replicas: Job, group: Group, op: str) -> Ints:
-        """`NONE` where the group has one rank."""
-        operation = self._exchanges.get(op, Operation(op))
+    def collective(self, replicas: Job, group: ProcessGroup, op: str) -> Ints:
+        """Returns each stage's call for a collective, or `NONE` if the group has a single rank."""
+        operation = self._all_to_alls.get(op, Operation(op))
         key = (replicas, group, operation.op, id(operation.shares))
-        if key not in self._numbers:
+        if key not in self._indices:
             ranks = replicas.rank_map.ranks(group)
-            if ranks.shape[2] == 1:
-                return np.full(len(ranks), NONE)
-            partitions = self._job.cluster.fabric.partition_of[ranks]
-            is_own = not (np.ptp(partitions, axis=2).any() or self._job.backend.carries_all)
-            is_chosen = group == "ep" and is_own
-            algorithm = algorithm_of(op, self._dispatch()) if is_chosen else self._algorithm
+            stages, _, group_size = ranks.shape
+            if group_size == 1:
+                return np.full(stages, NONE)
+            algorithm = self._algorithm
+            if group == "ep" and not self._needs_backend(ranks):
+                algorithm = algorithm_of(op, self._dispatch_algorithm())
             self._add(key, [Call(operation, groups, algorithm, lockstep=True) for groups in ranks])
-        return self._numbers[key]
+        return self._indices[key]
 
-    def sends(self, replicas: Job, here: Ints, there: Ints) -> Ints:
-        """For pairs of stages, the call in which each GPU of one sends to its like in the other."""
-        gpus, pp = replicas.rank_map.by_stage, replicas.plan.pp
-        pairs, which = np.unique(here * pp + there, return_inverse=True)
-        for pair in pairs.tolist():
-            if (key := (replicas, pair)) not in self._numbers:
-                self._add(
-                    key, [Call(Operation(SEND), gpus[[*divmod(pair, pp)]].T, self._algorithm)]
-                )
-        return ints([self._numbers[replicas, pair][0] for pair in pairs.tolist()])[which]
+    def sends(self, replicas: Job, from_stage: Ints, to_stage: Ints) -> Ints:
+        """Returns a call for each pair of stages. Each GPU sends to the GPU at its position."""
+        gpus = replicas.rank_map.by_stage
+        pp = replicas.plan.pp
+        distinct_pairs, pair_of_send = np.unique(from_stage * pp + to_stage, return_inverse=True)
+        calls = []
+        for pair in distinct_pairs.tolist():
+            sender, receiver = divmod(pair, pp)
+            key = (replicas, sender, receiver)
+            if key not in self._indices:
+                self._add(key, [Call(Operation(SEND), gpus[[sender, receiver]].T, self._algorithm)])
+            calls.append(self._indices[key].item())
+        return ints(calls)[pair_of_send]
 
-    def _dispatch(self) -> str:
-        """NCCL's all-to-all is direct. `auto` also knows what to run where that has no route."""
+    def _needs_backend(self, ranks: Ints) -> bool:
+        """Whether the backend of a mixed cluster carries these groups' traffic."""
+        spans_partitions = np.ptp(self._job.cluster.fabric.partition_of[ranks], axis=2).any()
+        return bool(spans_partitions or self._job.backend.carries_all)
+
+    def _dispatch_algorithm(self) -> str:
+        """Names the dispatcher's algorithm.
+
+        NCCL's all-to-all is direct. It runs as "auto", which has a fallback if there is no route.
+        """
         algorithm = self._job.dispatch.algorithm
         return "auto" if algorithm == "direct" and self._job.cluster.relay == "nccl" else algorithm
 
     def _add(self, key: Hashable, calls: list[Call]) -> None:
-        self._numbers[key] = len(self.calls) + np.arange(len(calls))
+        self._indices[key] = len(self.calls) + np.arange(len(calls))
         self.calls += calls

@@ -1,4 +1,6 @@
-"""Builds the ops of a workload a whole column at a time."""
+"""Builds a workload's ops and their dependencies, many at a time."""
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,46 +10,64 @@ from railsim.collectives.request import Call
 from railsim.workloads.ops import Ops
 
 NONE = -1
-"""No op."""
+"""Stands for a missing op or call in an array of their numbers."""
 
 
-class Dag:
-    """Methods take and give arrays of op numbers, in which `NONE` is passed over."""
+class _AddedOps(NamedTuple):
+    call: Ints
+    tag: Ints
+    amount: Floats
+
+
+class DagBuilder:
+    """Collects ops. Its methods take and return arrays of op numbers, and skip any `NONE`."""
 
     def __init__(self) -> None:
         self.count = 0
-        self._ops: list[tuple[Ints, Ints, Floats]] = []
-        self._waits = [np.empty((2, 0), np.int64)]
-        self._partners = [np.empty((2, 0), np.int64)]
+        self._ops: list[_AddedOps] = []
+        self._waits = [_pairs([], [])]
+        self._partners = [_pairs([], [])]
 
     def add(self, call: ArrayLike, tag: ArrayLike, amount: ArrayLike) -> Ints:
-        """Adds an op for each entry whose call is not `NONE`."""
+        """Adds an op for each entry whose call is not `NONE`, and returns the ops' numbers."""
         calls, tags, amounts = np.broadcast_arrays(ints(call), ints(tag), floats(amount))
-        ops, real = np.full(calls.shape, NONE), calls != NONE
-        ops[real] = self.count + np.arange(np.count_nonzero(real))
-        self.count += int(np.count_nonzero(real))
-        self._ops.append((calls[real], tags[real], amounts[real]))
+        has_call = calls != NONE
+        added = int(np.count_nonzero(has_call))
+        ops = np.full(calls.shape, NONE)
+        ops[has_call] = self.count + np.arange(added)
+        self.count += added
+        self._ops.append(_AddedOps(calls[has_call], tags[has_call], amounts[has_call]))
         return ops
 
     def wait(self, waiting: ArrayLike, awaited: ArrayLike) -> None:
-        self._waits.append(_real_pairs(waiting, awaited))
+        """Makes each op in `waiting` start only after the matching op in `awaited` has finished."""
+        self._waits.append(_pairs(waiting, awaited))
 
-    def run_beside(self, ops: Ints, partners: Ints) -> None:
-        """Each partner waits for all that its op does, and is waited for wherever its op is."""
-        self._partners.append(_real_pairs(ops, partners))
+    def overlap(self, ops: Ints, partners: Ints) -> None:
+        """Runs each partner at the same time as its op.
 
-    def ops(self, name: str, calls: list[Call], tags: tuple[str, ...]) -> Ops:
+        The partner waits for everything that its op waits for, and whatever waits for the op also
+        waits for the partner.
+        """
+        self._partners.append(_pairs(ops, partners))
+
+    def build(self, name: str, calls: list[Call], tags: tuple[str, ...]) -> Ops:
         call, tag, amount = (np.concatenate(column) for column in zip(*self._ops, strict=True))
-        waits, (ops, partners) = np.hstack(self._waits), np.hstack(self._partners)
+        waits = np.hstack(self._waits)
+        ops, partners = np.hstack(self._partners)
         if len(ops):
             partner_of = np.full(self.count, NONE)
             partner_of[ops] = partners
-            waits = np.hstack([waits, _real_pairs(partner_of[waits[0]], waits[1])])
-            waits = np.hstack([waits, _real_pairs(waits[0], partner_of[waits[1]])])
-        after = Ragged.grouped(waits[0], waits[1], self.count)
+            waiting, awaited = waits
+            waits = np.hstack([waits, _pairs(partner_of[waiting], awaited)])
+            waiting, awaited = waits
+            waits = np.hstack([waits, _pairs(waiting, partner_of[awaited])])
+        waiting, awaited = waits
+        after = Ragged.grouped(waiting, awaited, self.count)
         return Ops(name, tuple(calls), tags, call, tag, amount, np.zeros(self.count), after)
 
 
-def _real_pairs(some: ArrayLike, others: ArrayLike) -> Ints:
-    pairs = np.array(np.broadcast_arrays(ints(some), ints(others))).reshape(2, -1)
+def _pairs(left: ArrayLike, right: ArrayLike) -> Ints:
+    """Broadcasts two arrays of ops into two rows, and drops the columns that have a `NONE`."""
+    pairs = np.array(np.broadcast_arrays(ints(left), ints(right))).reshape(2, -1)
     return pairs[:, (pairs != NONE).all(axis=0)]

@@ -1,4 +1,4 @@
-"""A model and a plan, laid out on a cluster: all that both methods start from."""
+"""A model and a plan, placed on a cluster. The simulation and the closed form both start here."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -6,39 +6,43 @@ from typing import Any
 
 import numpy as np
 
+from railsim._base.choices import TrainingSoftware, TransportName
 from railsim._base.columns import Floats, ints
 from railsim.collectives.backends import BACKENDS, Backend
 from railsim.fabric import Cluster
 from railsim.llm.kernels import Kernels, kernels_of
-from railsim.llm.memory import USABLE_SHARE, memory_held
+from railsim.llm.memory import USABLE_SHARE, total_memory
 from railsim.llm.model import Model
-from railsim.llm.passes import Work, work_of
+from railsim.llm.passes import StepWork, work_of
+from railsim.llm.placement import PP
 from railsim.llm.plan import Plan
-from railsim.llm.plan_table import Plans, Stages, stages_of
-from railsim.training.analytic.costs import Costs
+from railsim.llm.plan_table import Plans, StageTable, stages_of
+from railsim.training.analytic.costs import TrafficCosts
 from railsim.training.analytic.placed_costs import placed_costs
 from railsim.training.analytic.step_time import analytic_parts
-from railsim.training.experts import Dispatch, ExpertOptions
+from railsim.training.experts import ExpertDispatch, ExpertOptions
 from railsim.training.rank_map import RankMap
 
 
-def kernels_in(cluster: Cluster, software: str) -> tuple[Kernels, ...]:
-    """The kernels of each partition's GPUs."""
+def kernels_by_partition(cluster: Cluster, software: TrainingSoftware) -> tuple[Kernels, ...]:
     return tuple(
-        kernels_of(one.domain.gpu, software, cluster.is_ideal) for one in cluster.partitions
+        kernels_of(partition.domain.gpu, software, cluster.is_ideal)
+        for partition in cluster.partitions
     )
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """A model and a plan on particular GPUs. It may stand for only one group of the replicas."""
+
     cluster: Cluster
     model: Model
     rank_map: RankMap
-    dispatch: Dispatch
+    dispatch: ExpertDispatch
     kernels: tuple[Kernels, ...]
-    """For each partition of the cluster."""
+    """The kernel speeds of each partition of the cluster."""
     backend: Backend
-    """What carries its traffic between partitions."""
+    """The library that carries traffic between partitions."""
 
     @staticmethod
     def of(
@@ -46,13 +50,13 @@ class Job:
         model: Model,
         rank_map: RankMap,
         experts: ExpertOptions,
-        backend: str = "hetccl",
+        transport: TransportName = "hetccl",
     ) -> "Job":
-        # A cluster of one vendor has no links through its hosts, and no use for a backend.
-        carrier = BACKENDS[backend if cluster.border else "hetccl"]
+        # A cluster of one vendor has no links through its hosts, so it ignores the transport.
+        backend = BACKENDS[transport if cluster.border else "hetccl"]
         dispatch = experts.dispatch(rank_map.plan)
-        kernels = kernels_in(cluster, rank_map.plan.software)
-        return Job(cluster, model, rank_map, dispatch, kernels, carrier)
+        kernels = kernels_by_partition(cluster, rank_map.plan.software)
+        return Job(cluster, model, rank_map, dispatch, kernels, backend)
 
     @property
     def plan(self) -> Plan:
@@ -60,86 +64,101 @@ class Job:
 
     @cached_property
     def plans(self) -> Plans:
+        """The plan as a table of one row, which is what the formulas take."""
         return Plans.of(
             self.model, self.plan, routing=self.dispatch.routing, is_ideal=self.cluster.is_ideal
         )
 
     @cached_property
-    def stages(self) -> Stages:
+    def stages(self) -> StageTable:
         return stages_of(self.model, self.plan)
 
     @cached_property
-    def speeds(self) -> dict[Kernels, Floats]:
-        """For each kind of GPU in use, the slowest one on each stage; inf where there is none."""
+    def _speeds(self) -> dict[Kernels, Floats]:
+        """For each kind of GPU, its lowest speed on each stage, or infinity where it is absent."""
         speeds: dict[Kernels, Floats] = {}
-        for partition, speed in self.rank_map.speeds(self.cluster).items():
+        for partition, speed in self.rank_map.lowest_speeds(self.cluster).items():
             kernels = self.kernels[partition]
             speeds[kernels] = np.minimum(speed, speeds.get(kernels, np.inf))
         return speeds
 
     @cached_property
-    def work(self) -> Work:
-        """The work of each stage, at the pace of its slowest GPU."""
-        return work_of(self.plans, self.speeds)
+    def work(self) -> StepWork:
+        """The work of each stage, at the speed of the stage's slowest GPU."""
+        return work_of(self.plans, self._speeds)
 
     @cached_property
-    def healthy_work(self) -> Work:
-        """The same if no GPU were slowed, as a workload states it."""
-        speeds = {kernels: np.maximum(speed, 1.0) for kernels, speed in self.speeds.items()}
+    def healthy_work(self) -> StepWork:
+        """The work if no GPU were degraded. Workloads state this, and the simulator slows it."""
+        speeds = {kernels: np.maximum(speed, 1.0) for kernels, speed in self._speeds.items()}
         return work_of(self.plans, speeds)
 
     @cached_property
-    def memory_by_stage(self) -> Floats:
-        """The memory of each stage's smallest GPU."""
-        each = [np.where(s < np.inf, k.gpu.memory, np.inf) for k, s in self.speeds.items()]
-        memory: Floats = np.min(each, axis=0)
-        return memory
+    def capacity_by_stage(self) -> Floats:
+        """The bytes of memory that each stage's smallest GPU has."""
+        by_kind = [
+            np.where(speed < np.inf, kernels.gpu.memory, np.inf)
+            for kernels, speed in self._speeds.items()
+        ]
+        capacity: Floats = np.min(by_kind, axis=0)
+        return capacity
 
     @cached_property
-    def held_by_stage(self) -> Floats:
-        return memory_held(self.plans, self.stages)
+    def memory_by_stage(self) -> Floats:
+        """The bytes of memory that a GPU of each stage needs."""
+        return total_memory(self.plans, self.stages)
 
     @cached_property
     def missing_memory(self) -> float:
-        """What the worst GPU lacks; below zero if all fit."""
-        return float((self.held_by_stage - USABLE_SHARE * self.memory_by_stage).max())
+        """The most bytes that any GPU lacks. It is zero or less if the plan fits."""
+        return float((self.memory_by_stage - USABLE_SHARE * self.capacity_by_stage).max())
 
-    def replanned(self, **changes: Any) -> "Job":
-        return replace(self, rank_map=replace(self.rank_map, plan=replace(self.plan, **changes)))
+    def with_plan_fields(self, **fields: Any) -> "Job":
+        """Returns the job on the same GPUs, with some fields of its plan changed."""
+        return replace(self, rank_map=replace(self.rank_map, plan=replace(self.plan, **fields)))
 
     @cached_property
     def replica_groups(self) -> list["Job"]:
-        """A job for each run of replicas that go at one pace. The step ends with the slowest."""
-        plan, groups = self.plan, self.rank_map.replica_groups(self.cluster)
+        """A job for each group of replicas in lockstep. The slowest group ends the step."""
+        groups = self.rank_map.replica_groups(self.cluster)
         if len(groups) == 1:
             return [self]
+        plan = self.plan
         batches = ints(plan.batch_per_replica or [plan.global_batch // plan.dp] * plan.dp)
-        # Each works as if all the replicas had the batch of its own fullest one.
-        alike = [
-            replace(plan, global_batch=batches[group].max() * plan.dp, batch_per_replica=None)
-            for group in groups
-        ]
-        return [
-            replace(self, rank_map=replace(self.rank_map, plan=own, replica_group=group))
-            for own, group in zip(alike, groups, strict=True)
-        ]
+        jobs = []
+        for replicas in groups:
+            # The group's plan gives every replica the largest batch of any replica in the group.
+            batch = batches[replicas].max() * plan.dp
+            even_plan = replace(plan, global_batch=batch, batch_per_replica=None)
+            rank_map = replace(self.rank_map, plan=even_plan, replica_group=replicas)
+            jobs.append(replace(self, rank_map=rank_map))
+        return jobs
 
     @cached_property
-    def costs(self) -> Costs:
+    def costs(self) -> TrafficCosts:
+        """What each collective and send costs by the alpha-beta formulas."""
         return placed_costs(self.cluster, self.plans, self.rank_map, self.dispatch, self.backend)
 
-    def parts_at(self, costs: Costs) -> dict[str, float]:
-        """The seconds of each part of the step in closed form, if its collectives cost so much."""
-        pp_inside = ints(self.rank_map.inside[3:])
+    def parts_with(self, costs: TrafficCosts) -> dict[str, float]:
+        """Returns the seconds of each part of the step in closed form, given these costs."""
+        pp_inside = ints([self.rank_map.inside[PP]])
         parts = analytic_parts(self.plans, self.stages, self.work, costs, pp_inside)
         return {part: float(seconds[0]) for part, seconds in parts.items()}
 
     @cached_property
     def estimated_parts(self) -> dict[str, float]:
-        """The parts by formulas alone. They rank plans on any network, and are no answer there."""
-        return self.parts_at(self.costs)
+        """The parts of the step by formulas alone.
+
+        They serve to rank plans on any network, but are an answer only where `formulas_hold`.
+        """
+        return self.parts_with(self.costs)
 
     @property
     def estimated_time(self) -> float:
-        """It is above `UNREACHABLE` where traffic has no route."""
+        """The sum of `estimated_parts`. It exceeds `UNREACHABLE` if some traffic has no route."""
         return sum(self.estimated_parts.values())
+
+    @property
+    def slowest_estimated_time(self) -> float:
+        """The estimated time of the slowest group of replicas."""
+        return max(group.estimated_time for group in self.replica_groups)

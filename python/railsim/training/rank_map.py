@@ -1,7 +1,8 @@
-"""Which GPU holds each position of a plan, and the groups that they form."""
+"""Which GPU holds each position of a plan, and which GPUs form each process group."""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,36 +10,48 @@ from railsim._base.checks import indices
 from railsim._base.columns import Floats, Ints, ints
 from railsim._base.errors import InputError
 from railsim.fabric import Cluster
-from railsim.llm.groups import Degrees, Group, kind_of
-from railsim.llm.placement import Placement
+from railsim.llm.groups import Degrees, ProcessGroup, traffic_kind
+from railsim.llm.placement import CP, DP, TP, Placement
 from railsim.llm.plan import Plan
 
-# Past this many groups of replicas, the GPUs were named in no order that is worth following.
+# If the replicas would form more groups than this, their GPUs are in no useful order, and they are
+# treated as one group.
 _MAX_REPLICA_GROUPS = 64
+# The axes of the result of `RankMap.groups`, after the one for the stage.
+_WHICH_GROUP, _WHICH_DOMAIN, _PLACE_IN_DOMAIN = range(3)
+
+
+class _FactorAxis(NamedTuple):
+    """One factor of a stage's degrees, as an axis of the stage's array of GPUs."""
+
+    length: int
+    merged_into: int
+    """The axis of the result of `RankMap.groups` that this axis becomes a part of."""
 
 
 @dataclass(frozen=True, eq=False)
-class Pool:
-    """The GPUs of a cluster's whole surviving domains, taken as domains of one `size`."""
+class IntactDomains:
+    """The GPUs of the domains that have lost no GPU."""
 
     gpus: Ints
     size: int
+    """The domain size that plans are placed by. It divides the size of every real domain."""
 
     @staticmethod
-    def of(cluster: Cluster) -> "Pool":
+    def of(cluster: Cluster) -> "IntactDomains":
         fabric = cluster.fabric
-        broken = fabric.domain_of[fabric.gpu_speed == 0]
+        damaged = fabric.domain_of[fabric.gpu_speed == 0]
         size = int(np.gcd.reduce(fabric.gpus_by_domain.lengths))
-        return Pool(np.flatnonzero(~np.isin(fabric.domain_of, broken)), size)
+        return IntactDomains(np.flatnonzero(~np.isin(fabric.domain_of, damaged)), size)
 
     @property
-    def domains(self) -> int:
+    def count(self) -> int:
         return len(self.gpus) // self.size
 
 
 @dataclass(frozen=True, eq=False)
 class RankMap:
-    """A plan on its GPUs."""
+    """A plan with a GPU for each of its positions."""
 
     plan: Plan
     gpus: Ints
@@ -46,7 +59,7 @@ class RankMap:
     inside: tuple[int, ...]
     """The degrees of tp, cp, dp and pp inside a domain."""
     replica_group: Ints | None = None
-    """The replicas to look at, if not all. They still share their gradients with the rest."""
+    """The replicas to model, or None for all. They still exchange gradients with the others."""
 
     @property
     def replicas(self) -> Ints:
@@ -54,81 +67,117 @@ class RankMap:
 
     @property
     def by_stage(self) -> Ints:
-        """The GPUs of `replicas`."""
+        """The GPUs of `replicas`, with a row for each stage."""
         gpus = self.gpus if self.replica_group is None else self.gpus[:, self.replica_group]
         return gpus.reshape(self.plan.pp, -1)
 
-    def groups(self, group: Group) -> Ints:
-        """GPUs by [stage, group, domain of the group, place in that domain]."""
-        parts = Degrees.of(self.plan).carved(group, self.inside)
-        # The stage as an array with an axis for each factor. Each has its length, and its role.
-        axes = [
-            (int(part[side][dimension]), 2 - side if part is parts[-2] else 0)
-            for dimension in (2, 1, 0)
-            for side in (1, 0)
-            for part in parts[::-1]
-            if part[side][dimension] > 1
-        ]
-        by_role = sorted(range(len(axes)), key=lambda axis: axes[axis][1])
-        grid = self.gpus.reshape(self.plan.pp, *(length for length, _ in axes))
-        sizes = [math.prod(length for length, own in axes if own == role) for role in range(3)]
-        grid = grid.transpose(0, *(axis + 1 for axis in by_role)).reshape(self.plan.pp, *sizes)
-        if self.replica_group is None or kind_of(group) == "dp":
-            return grid
-        return grid[:, np.isin(grid[0, :, 0, 0], self.by_stage[0])]
+    def groups(self, group: ProcessGroup) -> Ints:
+        """Returns the GPUs by [stage, group, domain of the group, place in that domain].
 
-    def ranks(self, group: Group) -> Ints:
-        """GPUs by [stage, group, rank]."""
+        Each stage is reshaped to have an axis for every factor of its degrees. The group's own
+        factors then move to the end, and all other factors together select the group.
+        """
+        pp = self.plan.pp
+        axes = self._factor_axes(group)
+        split = self.gpus.reshape(pp, *(axis.length for axis in axes))
+        new_order = sorted(range(len(axes)), key=lambda number: axes[number].merged_into)
+        merged_shape = [
+            math.prod(axis.length for axis in axes if axis.merged_into == merged)
+            for merged in (_WHICH_GROUP, _WHICH_DOMAIN, _PLACE_IN_DOMAIN)
+        ]
+        grid = split.transpose(0, *(number + 1 for number in new_order)).reshape(pp, *merged_shape)
+        if self.replica_group is None or traffic_kind(group) == "dp":
+            return grid
+        first_rank_by_group = grid[0, :, 0, 0]
+        return grid[:, np.isin(first_rank_by_group, self.by_stage[0])]
+
+    def _factor_axes(self, group: ProcessGroup) -> list[_FactorAxis]:
+        """Lists the factors of a stage, from the slowest-changing to the fastest-changing."""
+        carving = Degrees.of(self.plan).carving(group, self.inside)
+        outermost_first = [carving.remainder, carving.group, *reversed(carving.earlier)]
+        axes = []
+        for dimension in (DP, CP, TP):
+            for factors in outermost_first:
+                merged_into = _WHICH_DOMAIN if factors is carving.group else _WHICH_GROUP
+                axes.append(_FactorAxis(int(factors.across[dimension]), merged_into))
+            for factors in outermost_first:
+                merged_into = _PLACE_IN_DOMAIN if factors is carving.group else _WHICH_GROUP
+                axes.append(_FactorAxis(int(factors.inside[dimension]), merged_into))
+        return [axis for axis in axes if axis.length > 1]
+
+    def ranks(self, group: ProcessGroup) -> Ints:
+        """Returns the GPUs by [stage, group, rank]."""
         groups = self.groups(group)
         return groups.reshape(*groups.shape[:2], -1)
 
     def replica_groups(self, cluster: Cluster) -> list[Ints]:
-        """Replicas that lie in the same partitions, unless others hold them up in every layer."""
-        plan, partition_of = self.plan, cluster.fabric.partition_of
+        """Splits the replicas into runs of neighbours whose GPUs lie in the same partitions.
+
+        On a mixed cluster, such groups can advance at different speeds. But all replicas form one
+        group if they wait for each other in every layer. That happens under ZeRO 2 and 3, and if
+        the experts' collectives span several of the runs.
+        """
+        plan = self.plan
+        partition_of = cluster.fabric.partition_of
         if len(cluster.partitions) == 1 or plan.zero >= 2:
             return [self.replicas]
-        places = partition_of[self.gpus].swapaxes(0, 1).reshape(plan.dp, -1)
-        group = np.append(0, np.cumsum((places[1:] != places[:-1]).any(axis=1)))
-        group_of = np.zeros_like(partition_of)
-        group_of[self.gpus] = group[:, None, None]
-        spans = (np.ptp(group_of[self.ranks(one)], axis=2).any() for one in ("ep", "etp"))
-        if group[-1] >= _MAX_REPLICA_GROUPS or any(spans):
-            return [self.replicas]
-        return [np.flatnonzero(group == number) for number in range(group[-1] + 1)]
+        partitions_by_replica = partition_of[self.gpus].swapaxes(0, 1).reshape(plan.dp, -1)
+        starts_a_run = (partitions_by_replica[1:] != partitions_by_replica[:-1]).any(axis=1)
+        run_of_replica = np.append(0, np.cumsum(starts_a_run))
+        runs = run_of_replica[-1] + 1
+        run_of_gpu = np.zeros_like(partition_of)
+        run_of_gpu[self.gpus] = run_of_replica[:, None, None]
 
-    def speeds(self, cluster: Cluster) -> dict[int, Floats]:
-        """For each partition in use, its slowest GPU on each stage; inf where none."""
+        def spans_runs(group: ProcessGroup) -> bool:
+            return bool(np.ptp(run_of_gpu[self.ranks(group)], axis=2).any())
+
+        if runs > _MAX_REPLICA_GROUPS or spans_runs("ep") or spans_runs("etp"):
+            return [self.replicas]
+        return [np.flatnonzero(run_of_replica == run) for run in range(runs)]
+
+    def lowest_speeds(self, cluster: Cluster) -> dict[int, Floats]:
+        """Returns, for each partition in use, the speed of its slowest GPU on each stage.
+
+        The speed is infinite on a stage where the partition has no GPU.
+        """
         gpus = self.by_stage
-        part, speed = cluster.fabric.partition_of[gpus], cluster.fabric.gpu_speed[gpus]
-        return {
-            int(number): np.where(part == number, speed, np.inf).min(axis=1, keepdims=True)
-            for number in np.flatnonzero(np.bincount(part.ravel()))
-        }
+        partition_of_gpu = cluster.fabric.partition_of[gpus]
+        speed = cluster.fabric.gpu_speed[gpus]
+        speeds = {}
+        for partition in np.flatnonzero(np.bincount(partition_of_gpu.ravel())).tolist():
+            in_partition = np.where(partition_of_gpu == partition, speed, np.inf)
+            speeds[partition] = in_partition.min(axis=1, keepdims=True)
+        return speeds
 
 
 def map_ranks(cluster: Cluster, plan: Plan, gpus: object = None) -> RankMap:
-    """The plan on the first whole domains that survive, or on the `gpus` given."""
-    pool, placement = Pool.of(cluster), Placement.parse(plan.placement)
+    """Places a plan on the user's `gpus`, or else on the first domains that have lost no GPU."""
+    intact = IntactDomains.of(cluster)
+    placement = Placement.parse(plan.placement)
     if gpus is not None:
-        inside = placement.settled(plan.degrees, pool.size, cluster.n_gpus // pool.size)
-        return RankMap(plan, _checked(cluster, plan, gpus), inside)
-    if len(pool.gpus) < plan.n_gpus:
+        inside = placement.settled(plan.degrees, intact.size, cluster.n_gpus // intact.size)
+        return RankMap(plan, _checked_gpus(cluster, plan, gpus), inside)
+    if len(intact.gpus) < plan.n_gpus:
         raise InputError(
-            f"The plan needs {plan.n_gpus} GPUs, and the faults leave {len(pool.gpus)} in whole "
+            f"The plan needs {plan.n_gpus} GPUs, and the faults leave {len(intact.gpus)} in whole "
             "domains. Use a smaller dp, add spare domains, or name the GPUs with gpus=."
         )
-    inside = placement.settled(plan.degrees, pool.size, pool.domains)
-    return RankMap(plan, pool.gpus[placement.slots(plan.degrees, inside, pool.size)], inside)
+    inside = placement.settled(plan.degrees, intact.size, intact.count)
+    positions = placement.gpu_numbers(plan.degrees, inside, intact.size)
+    return RankMap(plan, intact.gpus[positions], inside)
 
 
-def _checked(cluster: Cluster, plan: Plan, given: object) -> Ints:
-    gpus = indices(
-        "gpus", given.ravel() if isinstance(given, np.ndarray) else given, cluster.n_gpus
-    )
+def _checked_gpus(cluster: Cluster, plan: Plan, value: object) -> Ints:
+    flat = value.ravel() if isinstance(value, np.ndarray) else value
+    gpus = indices("gpus", flat, cluster.n_gpus)
     if len(gpus) != plan.n_gpus:
-        raise InputError(f"gpus names {len(gpus)} GPUs. Name one for each of {plan.n_gpus} places.")
-    if (twice := np.flatnonzero(np.bincount(gpus) > 1)).size:
-        raise InputError(f"gpus names GPU {twice[0]} twice. Use a different GPU for each place.")
+        raise InputError(
+            f"gpus names {len(gpus)} GPUs. Name one for each of the plan's {plan.n_gpus} positions."
+        )
+    if (repeated := np.flatnonzero(np.bincount(gpus) > 1)).size:
+        raise InputError(
+            f"gpus names GPU {repeated[0]} twice. Use a different GPU for each position."
+        )
     if (failed := gpus[cluster.fabric.gpu_speed[gpus] == 0]).size:
         raise InputError(f"gpus names GPU {failed[0]}, which has failed. Use a spare instead.")
-    return ints(gpus.reshape(plan.degrees[::-1]))
+    return ints(gpus.reshape(plan.pp, plan.dp, plan.cp, plan.tp))

@@ -1,4 +1,4 @@
-"""Who sends how much to whom in a step."""
+"""How many bytes each GPU sends to each other GPU in a step."""
 
 from collections.abc import Iterator
 
@@ -21,53 +21,62 @@ _SCHEMA = {"src": pl.Int64, "dst": pl.Int64, "kind": pl.String, "bytes": pl.Floa
 
 
 def traffic_table(job: Job) -> pl.DataFrame:
-    """The bytes that each GPU sends to each other in a step, before any relaying.
+    """Lists the bytes that each GPU sends to each other GPU in a step, before any relaying.
 
-    Gathers count as the hierarchical algorithm sends them, whichever the tuner takes. So the table
-    is the same on every network, and has no switch as an end.
+    Gathers and reductions count as the hierarchical algorithm sends them, whichever algorithm the
+    tuner picks. So the table is the same on every network, and no switch sends or receives.
     """
-    step, repeats = StepWriter(job).in_brief()
+    step, repeats = StepWriter(job).write_shortened()
     ops = step.ops
-    moved = sum_by_bin(ops.call, ops.amount * repeats * ~ops.computes, len(ops.calls))
-    tag = np.zeros(len(ops.calls), np.int64)
-    tag[ops.call] = ops.tag
+    bytes_by_call = sum_by_bin(ops.call, ops.amount * repeats * ~ops.computes, len(ops.calls))
+    tag_by_call = np.zeros(len(ops.calls), np.int64)
+    tag_by_call[ops.call] = ops.tag
     tables = [pl.DataFrame(schema=_SCHEMA)]
-    for number in np.flatnonzero(moved).tolist():
-        for src, dst, share in _pairs(job, ops.calls[number]):
-            columns = [src, dst, ops.tags[tag[number]], share * moved[number]]
-            tables.append(pl.DataFrame(dict(zip(_SCHEMA, columns, strict=True)), _SCHEMA))
+    for call in np.flatnonzero(bytes_by_call).tolist():
+        kind = ops.tags[tag_by_call[call]]
+        for src, dst, share in _flows(job, ops.calls[call]):
+            columns = {"src": src, "dst": dst, "kind": kind, "bytes": share * bytes_by_call[call]}
+            tables.append(pl.DataFrame(columns, _SCHEMA))
     merged = pl.concat(tables).group_by("src", "dst", "kind").sum()
-    return _by_batch(job, merged).sort("src", "dst", "kind")
+    return _scaled_by_batch(job, merged).sort("src", "dst", "kind")
 
 
-def _pairs(job: Job, call: Call) -> Iterator[tuple[Ints, Ints, Floats]]:
-    fabric, op = job.cluster.fabric, call.operation.op
+def _flows(job: Job, call: Call) -> Iterator[tuple[Ints, Ints, Floats]]:
+    """Yields the senders, the receivers and the shares of the call's size, pattern by pattern."""
+    fabric = job.cluster.fabric
+    op = call.operation.op
     if op == "all_to_all" and job.plan.n_gpus * job.plan.ep > MAX_PAIRS:
         raise InputError(
             f"ep={job.plan.ep} on {job.plan.n_gpus:,} GPUs has more than the limit of "
             f"{MAX_PAIRS:,} pairs to list. Use a smaller ep or dp."
         )
-    examples, shape = shapes(fabric, call.groups)
-    for number, example in enumerate(examples):
-        grid, algorithm = RankGrid.of(job.cluster, call.groups[example]), "hierarchical"
-        if grid.partitions or job.backend.carries_all:
-            algorithm = job.backend.name
-        elif op in PAIRWISE:
-            algorithm = job.dispatch.algorithm if op == "all_to_all" else "direct"
-        [schedule] = ALGORITHMS[algorithm].schedules(call.operation, grid)
+    example_groups, shape_of_group = shapes(fabric, call.groups)
+    for shape, example in enumerate(example_groups):
+        grid = RankGrid.of(job.cluster, call.groups[example])
+        [schedule] = ALGORITHMS[_counted_algorithm(job, op, grid)].schedules(call.operation, grid)
         for pattern in (traffic.pattern for traffic in schedule.traffic):
-            src, dst, share = pattern.onto(call.groups[shape == number]).pairs()
-            kept = src != dst
+            src, dst, share = pattern.onto(call.groups[shape_of_group == shape]).pairs()
             if isinstance(pattern, Exchange) and pattern.border_only:
-                kept = fabric.partition_of[src] != fabric.partition_of[dst]
-            yield src[kept], dst[kept], share[kept]
+                is_sent = fabric.partition_of[src] != fabric.partition_of[dst]
+            else:
+                is_sent = src != dst
+            yield src[is_sent], dst[is_sent], share[is_sent]
 
 
-def _by_batch(job: Job, traffic: pl.DataFrame) -> pl.DataFrame:
-    """A replica with a smaller batch sends that much less, except of weights and gradients."""
+def _counted_algorithm(job: Job, op: str, grid: RankGrid) -> str:
+    """Names the algorithm whose traffic the table lists for a group."""
+    if grid.partitions or job.backend.carries_all:
+        return job.backend.name
+    if op == "all_to_all":
+        return job.dispatch.algorithm
+    return "direct" if op in PAIRWISE else "hierarchical"
+
+
+def _scaled_by_batch(job: Job, traffic: pl.DataFrame) -> pl.DataFrame:
+    """Scales down what replicas with smaller batches send, except for weights and gradients."""
     if not (batches := job.plan.batch_per_replica):
         return traffic
-    share = np.zeros(job.cluster.n_gpus)
-    share[job.rank_map.gpus] = floats(batches)[:, None, None] / max(batches)
-    scale = np.where(traffic["kind"] == "dp", 1.0, share[traffic["src"]])
+    scale_by_gpu = np.zeros(job.cluster.n_gpus)
+    scale_by_gpu[job.rank_map.gpus] = floats(batches)[:, None, None] / max(batches)
+    scale = np.where(traffic["kind"] == "dp", 1.0, scale_by_gpu[traffic["src"]])
     return traffic.with_columns(bytes=traffic["bytes"] * pl.Series(scale))

@@ -2,130 +2,173 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from railsim._base.columns import Floats, Ints, floats, ints, sum_by_bin
 from railsim.llm.pipeline import WEIGHTS
 from railsim.llm.plan_table import block_kinds, blocks_by_chunk
-from railsim.llm.volumes import WeightCall, When, weight_calls
+from railsim.llm.volumes import StepPhase, WeightCall, weight_calls
 from railsim.training.analytic.step_time import count_buckets
+from railsim.training.block_ops import TAGS
 from railsim.training.calls import StepCalls
-from railsim.training.dag import NONE, Dag
+from railsim.training.dag import NONE, DagBuilder
 from railsim.training.jobs import Job
-from railsim.training.pipelines import TAGS, Pipeline
+from railsim.training.pipelines import PipelineOps, TrafficStalls
+
+
+class _CallChains(NamedTuple):
+    """The collectives of each visit or bucket. Both ops are `NONE` where nothing moves."""
+
+    first_op: Ints
+    last_op: Ints
 
 
 @dataclass
 class WeightTraffic:
-    """Adds the calls to a step. Overlap is only a matter of which op waits for which."""
+    """Adds the collectives of weights and gradients to a step.
 
-    dag: Dag
+    Overlap needs no special ops. It follows from which ops wait for these collectives.
+    """
+
+    dag: DagBuilder
     job: Job
     calls: StepCalls
-    pipelines: Sequence[Pipeline]
-    holds: list[tuple[Ints, Ints]] = field(default_factory=list)
-    """Ops of the pipelines, and the calls that they wait for."""
+    pipelines: Sequence[PipelineOps]
+    stalls: list[TrafficStalls] = field(default_factory=list)
+    """The ops of the pipelines that wait for these collectives."""
     reductions: list[Ints] = field(default_factory=list)
-    """The calls that the optimizer waits for."""
-    _scattered: Ints | None = None
-    """For each visit, the call that ends the scatter of its gradients."""
+    """The collectives that the optimizer must wait for."""
+    _last_scatter_by_visit: Ints | None = None
+    """Under ZeRO 2 and 3, the op that completes the reduce-scatter of each visit's gradients."""
 
-    def add_block_by_block(self) -> None:
-        """ZeRO 2 scatters each block's gradients at once, and ZeRO 3 also gathers its weights.
+    def add_per_block_calls(self) -> None:
+        """Adds ZeRO 2's reduce-scatter after each block, and ZeRO 3's all-gather before it.
 
-        Under overlap the calls run one block ahead or behind, as there is room for one more.
+        Under overlap, there is memory for one more block. So a gather runs one block ahead of the
+        compute, and a scatter runs one block behind.
         """
-        made = [one for one in weight_calls(self.job.plans, "backward") if one.op != "all_gather"]
-        if not made:
+        plans = self.job.plans
+        scatter_calls = [
+            call for call in weight_calls(plans, "backward") if call.op != "all_gather"
+        ]
+        if not scatter_calls:
             return
-        [pipeline], overlaps = self.pipelines, "dp" in self.job.plan.overlap
-        heads, done, slack = pipeline.heads, pipeline.tails, 1 + overlaps
-        order, (blocks, passes) = (
-            pipeline.order,
-            (pipeline.visits.values, pipeline.visits.row_of_value),
+        [pipeline] = self.pipelines
+        first_ops, last_ops = pipeline.first_ops, pipeline.last_ops
+        block_of_visit = pipeline.visits.values
+        pass_of_visit = pipeline.visits.row_of_value
+        blocks_in_memory = 2 if "dp" in self.job.plan.overlap else 1
+
+        has_gradients = pipeline.order.computes_weights[pass_of_visit]
+        scatters = self._add_chains(
+            scatter_calls, pipeline.stage, lambda sizes: sizes[block_of_visit] * has_gradients
         )
-        completes = order.completes[passes]
-        scatters, scattered = self._in_turn(
-            made, pipeline.stage, lambda size: size[blocks] * completes
-        )
-        self.dag.wait(scatters, done)
-        self._hold(pipeline.of_visit_on_stage(heads, slack), scattered)
-        self.reductions.append(scattered)
-        self._scattered = scattered
-        if made := [*weight_calls(self.job.plans, "forward")]:
-            needs = order.action[passes] != WEIGHTS
-            gathers, gathered = self._in_turn(
-                made, pipeline.stage, lambda size: size[blocks] * needs
+        self.dag.wait(scatters.first_op, last_ops)
+        self._stall(pipeline.shifted(first_ops, blocks_in_memory), scatters.last_op)
+        self.reductions.append(scatters.last_op)
+        self._last_scatter_by_visit = scatters.last_op
+
+        if gather_calls := list(weight_calls(plans, "forward")):
+            needs_weights = pipeline.order.action[pass_of_visit] != WEIGHTS
+            gathers = self._add_chains(
+                gather_calls, pipeline.stage, lambda sizes: sizes[block_of_visit] * needs_weights
             )
-            self._hold(heads, gathered)
-            # One communicator runs both, a call at a time, and a prefetch is issued first.
-            for earlier in (done, scattered):
-                self.dag.wait(gathers, pipeline.of_visit_on_stage(earlier, -slack))
-            self.dag.wait(scatters, pipeline.of_visit_on_stage(gathered, slack - 1))
+            self._stall(first_ops, gathers.last_op)
+            # One communicator runs the gathers and the scatters, one call at a time. A block's
+            # scatter is issued after the gather that prefetches the next block.
+            for earlier_ops in (last_ops, scatters.last_op):
+                self.dag.wait(gathers.first_op, pipeline.shifted(earlier_ops, -blocks_in_memory))
+            latest_gather = pipeline.shifted(gathers.last_op, blocks_in_memory - 1)
+            self.dag.wait(scatters.first_op, latest_gather)
 
-    def add_once_a_step(self) -> None:
-        """Buckets of weights come before their first use, and gradients go after their last."""
-        for when in ("start", "end"):
-            if made := [*weight_calls(self.job.plans, when)]:
-                self._add_buckets(when, made)
+    def add_per_step_calls(self) -> None:
+        """Gathers each bucket of weights before its first use, and reduces it after its last."""
+        for phase in ("start", "end"):
+            if calls := list(weight_calls(self.job.plans, phase)):
+                self._add_buckets(phase, calls)
 
-    def _add_buckets(self, when: When, made: list[WeightCall]) -> None:
-        first_pipeline, uses = self.pipelines[0], []
-        for pipeline in self.pipelines:
-            bucket = self._buckets(pipeline, when)
-            visits = np.arange(len(bucket))[:: 1 if when == "start" else -1]
-            uses.append(visits[np.unique(bucket[visits], return_index=True)[1]])
-        order, bucket = np.argsort(uses[0]), self._buckets(first_pipeline, when)
-        blocks = first_pipeline.visits.values
-        once = np.unique(bucket * (blocks.max() + 1) + blocks, return_index=True)[1]
-        first, last = self._in_turn(
-            made,
-            first_pipeline.stage[uses[0][order]],
-            lambda size: sum_by_bin(bucket[once], size[blocks[once]], len(order))[order],
-        )
-        for pipeline, use in zip(self.pipelines, uses, strict=True):
-            if when == "start":
-                self._hold(pipeline.heads[use[order]], last)
+    def _add_buckets(self, phase: StepPhase, calls: list[WeightCall]) -> None:
+        # All pipelines have the same buckets, so the first pipeline gives their order and sizes.
+        reference = self.pipelines[0]
+        uses = [self._deciding_visits(pipeline, phase) for pipeline in self.pipelines]
+        running_order = np.argsort(uses[0])
+        uses = [visits[running_order] for visits in uses]
+        reference_uses = uses[0]
+
+        bucket_of_visit = self._bucket_of_visit(reference, phase)
+        block_of_visit = reference.visits.values
+        bucket_and_block = bucket_of_visit * (block_of_visit.max() + 1) + block_of_visit
+        _, one_visit_each = np.unique(bucket_and_block, return_index=True)
+
+        def bucket_sizes(block_sizes: Floats) -> Floats:
+            sizes = block_sizes[block_of_visit[one_visit_each]]
+            by_bucket = sum_by_bin(bucket_of_visit[one_visit_each], sizes, len(running_order))
+            return by_bucket[running_order]
+
+        chains = self._add_chains(calls, reference.stage[reference_uses], bucket_sizes)
+        for pipeline, visits in zip(self.pipelines, uses, strict=True):
+            if phase == "start":
+                self._stall(pipeline.first_ops[visits], chains.last_op)
             else:
-                self.dag.wait(first, pipeline.tails[use[order]])
-        if when == "end":
-            self.reductions.append(last)
-            if self._scattered is not None:
-                self.dag.wait(first, self._scattered[uses[0][order]])
+                self.dag.wait(chains.first_op, pipeline.last_ops[visits])
+        if phase == "end":
+            self.reductions.append(chains.last_op)
+            if self._last_scatter_by_visit is not None:
+                self.dag.wait(chains.first_op, self._last_scatter_by_visit[reference_uses])
 
-    def _buckets(self, pipeline: Pipeline, when: When) -> Ints:
-        """The bucket of each visit. A stage has just one, or some for each of its chunks."""
-        job, chunks = self.job, blocks_by_chunk(self.job.model, self.job.plan)
-        counts = ints(count_buckets(job.plans, job.stages, job.healthy_work, job.costs, when)[:, 0])
-        stage, block = pipeline.stage, pipeline.visits.values
-        chunk, place = chunks.row_of_value[block], chunks.place_in_row[block]
-        in_chunk = np.maximum(counts // (job.plan.interleave * job.plan.pipeline.copies), 1)[stage]
-        own = chunks.offsets[chunk] + np.minimum(place * in_chunk // chunks.lengths[chunk], place)
-        key = stage * len(chunks.values) + own * (counts > 1)[stage]
+    def _deciding_visits(self, pipeline: PipelineOps, phase: StepPhase) -> Ints:
+        """Returns the first visit to each bucket for the phase "start", and otherwise the last."""
+        bucket_of_visit = self._bucket_of_visit(pipeline, phase)
+        visits = np.arange(len(bucket_of_visit))
+        if phase == "end":
+            visits = visits[::-1]
+        _, first_found = np.unique(bucket_of_visit[visits], return_index=True)
+        return visits[first_found]
+
+    def _bucket_of_visit(self, pipeline: PipelineOps, phase: StepPhase) -> Ints:
+        """Numbers the buckets. A stage has a single bucket, or at least one for each chunk."""
+        job, plan = self.job, self.job.plan
+        chunks = blocks_by_chunk(job.model, plan)
+        counts = count_buckets(job.plans, job.stages, job.healthy_work, job.costs, phase)
+        buckets_by_stage = ints(counts[:, 0])
+        chunks_per_stage = plan.interleave * plan.pipeline.stages_per_chunk
+        stage = pipeline.stage
+        block = pipeline.visits.values
+        chunk = chunks.row_of_value[block]
+        place = chunks.place_in_row[block]
+        buckets_in_chunk = np.maximum(buckets_by_stage // chunks_per_stage, 1)[stage]
+        bucket_in_chunk = np.minimum(place * buckets_in_chunk // chunks.lengths[chunk], place)
+        has_several = (buckets_by_stage > 1)[stage]
+        key_on_stage = np.where(has_several, chunks.offsets[chunk] + bucket_in_chunk, 0)
+        key = stage * len(chunks.values) + key_on_stage
+        # The keys have gaps, which this closes.
         return ints(np.cumsum(np.bincount(key) > 0)[key] - 1)
 
-    def _in_turn(
-        self, made: list[WeightCall], stage: Ints, by_entry: Callable[[Floats], Floats]
-    ) -> tuple[Ints, Ints]:
-        """Adds each call for each entry. Those of a stage run one after another.
+    def _add_chains(
+        self, calls: list[WeightCall], stage: Ints, entry_sizes: Callable[[Floats], Floats]
+    ) -> _CallChains:
+        """Adds every call for every entry, which is a visit or a bucket on the given `stage`.
 
-        `by_entry` turns a call's bytes for each block of the model into those for each entry. This
-        gives each entry's first and last op, which are `NONE` where it moves nothing.
+        The calls of one stage run one after another. `entry_sizes` turns a call's bytes for each
+        block of the model into its bytes for each entry.
         """
         kinds = block_kinds(self.job.model)
         sizes = np.column_stack(
-            [by_entry(floats([*map(np.max, one.sizes)])[kinds]) for one in made]
+            [entry_sizes(floats([np.max(size) for size in call.sizes])[kinds]) for call in calls]
         )
-        calls = np.column_stack(
-            [self.calls.collective(self.job, one.group, one.op)[stage] for one in made]
+        call_indices = np.column_stack(
+            [self.calls.collective(self.job, call.group, call.op)[stage] for call in calls]
         )
-        ops = self.dag.add(np.where(sizes > 0, calls, NONE), TAGS.index("dp"), sizes)
-        real = ops != NONE
-        in_turn, own = ops[real], np.broadcast_to(stage[:, None], ops.shape)[real]
-        self.dag.wait(in_turn[1:], np.where(own[1:] == own[:-1], in_turn[:-1], NONE))
-        return ops[np.arange(len(ops)), real.argmax(axis=1)], ops.max(axis=1)
+        ops = self.dag.add(np.where(sizes > 0, call_indices, NONE), TAGS.index("dp"), sizes)
+        exists = ops != NONE
+        sequence = ops[exists]
+        op_stage = np.broadcast_to(stage[:, None], ops.shape)[exists]
+        self.dag.wait(sequence[1:], np.where(op_stage[1:] == op_stage[:-1], sequence[:-1], NONE))
+        first_op = ops[np.arange(len(ops)), exists.argmax(axis=1)]
+        return _CallChains(first_op, last_op=ops.max(axis=1))
 
-    def _hold(self, ops: Ints, calls: Ints) -> None:
-        self.dag.wait(ops, calls)
-        self.holds.append((ops, calls))
+    def _stall(self, ops: Ints, collectives: Ints) -> None:
+        self.dag.wait(ops, collectives)
+        self.stalls.append(TrafficStalls(ops, collectives))

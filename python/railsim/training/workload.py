@@ -1,4 +1,4 @@
-"""A training step as a workload: each stage's passes layer by layer, its traffic, the optimizer."""
+"""Writes a training step as ops: each stage's passes, all the traffic, and the optimizer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,87 +6,100 @@ from dataclasses import dataclass
 import numpy as np
 
 from railsim._base.columns import Floats, Ints
+from railsim.training.block_ops import TAGS, BlockOpTable
 from railsim.training.calls import StepCalls
-from railsim.training.dag import Dag
+from railsim.training.dag import DagBuilder
 from railsim.training.jobs import Job
-from railsim.training.pipelines import TAGS, PassActions, Pipeline
+from railsim.training.pipelines import PipelineOps, TrafficStalls
 from railsim.training.weights import WeightTraffic
 from railsim.workloads.ops import Ops, refuse_too_many
 
 
 @dataclass(frozen=True, eq=False)
 class StepOps:
-    """A step's ops, and what is needed to read a run of them as a step."""
+    """A step's ops, with what is needed to break a run of them down into the step's parts."""
 
     ops: Ops
-    pipelines: list[Pipeline]
-    holds: dict[str, list[tuple[Ints, Ints]]]
-    """By kind of traffic: ops of the pipelines, and the calls that their stage stalls for."""
-    once_a_step: range
-    """The calls that move weights and gradients however many microbatches there are."""
+    pipelines: list[PipelineOps]
+    stalls: dict[str, list[TrafficStalls]]
+    """The ops that wait for traffic outside the layers, by the kind of that traffic."""
+    per_step_ops: range
+    """The collectives of weights and gradients that run once, however many microbatches run."""
     barrier: int
-    """The op at which all gradients are final."""
+    """The op at which all gradients are final. Only the optimizer's ops come after it."""
 
 
 class StepWriter:
-    """Writes a job's step, for its own count of microbatches or for another."""
+    """Writes a job's step, with the plan's number of microbatches or with another number."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._calls = job, StepCalls(job)
-        self._programs: dict[Job, PassActions] = {}
+        self._job = job
+        self._calls = StepCalls(job)
+        self._tables: dict[Job, BlockOpTable] = {}
 
-    def ops_a_microbatch(self, replicas: Job) -> int:
-        return self._program(replicas).count_ops(replicas)
+    def ops_per_microbatch(self, replicas: Job) -> int:
+        return self._table(replicas).ops_per_microbatch(replicas)
 
-    def whole(self) -> StepOps:
-        return self.written({group: group.plan.microbatches for group in self._job.replica_groups})
+    def write_whole(self) -> StepOps:
+        return self.write({group: group.plan.microbatches for group in self._job.replica_groups})
 
-    def in_brief(self) -> tuple[StepOps, Floats]:
-        """The step with as few microbatches as stand for all, and how many ops each stands for."""
+    def write_shortened(self) -> tuple[StepOps, Floats]:
+        """Writes the fewest microbatches that show all the traffic.
+
+        One microbatch is enough, unless microbatches take different ways through the stages. The
+        second result says how many times each op runs in the whole step.
+        """
         plan = self._job.plan
-        # One microbatch stands for all, unless they take different ways.
-        few = plan.microbatches if callable(plan.schedule) or plan.pipeline.copies > 1 else 1
-        step = self.written({self._job: few})
-        repeats = np.full(len(step.ops), plan.microbatches / few)
-        repeats[step.once_a_step] = 1
+        ways_differ = callable(plan.schedule) or plan.pipeline.stages_per_chunk > 1
+        microbatches = plan.microbatches if ways_differ else 1
+        step = self.write({self._job: microbatches})
+        repeats = np.full(len(step.ops), plan.microbatches / microbatches)
+        repeats[step.per_step_ops] = 1
         return step, repeats
 
-    def written(self, microbatches: Mapping[Job, int]) -> StepOps:
-        """The step of these groups of replicas, each with a pipeline of so many microbatches."""
-        count = sum(self.ops_a_microbatch(group) * n for group, n in microbatches.items())
-        refuse_too_many(count, "Use method='analytic', or fewer microbatches.")
-        job, calls, dag = self._job, self._calls, Dag()
+    def write(self, microbatches: Mapping[Job, int]) -> StepOps:
+        """Writes a step in which each of these groups of replicas runs this many microbatches."""
+        size = sum(self.ops_per_microbatch(group) * count for group, count in microbatches.items())
+        refuse_too_many(size, "Use method='analytic', or fewer microbatches.")
+        dag = DagBuilder()
         pipelines = [
-            Pipeline.added_to(dag, group, self._program(group), n)
-            for group, n in microbatches.items()
+            PipelineOps.added_to(dag, group, self._table(group), count)
+            for group, count in microbatches.items()
         ]
-        blocking_sends = [pipeline.add_sends(dag, calls) for pipeline in pipelines]
-        for blocked, sends in blocking_sends:
-            dag.wait(blocked, sends)
-        weights = WeightTraffic(dag, job, calls, pipelines)
-        weights.add_block_by_block()
-        first = dag.count
-        weights.add_once_a_step()
-        once_a_step = range(first, dag.count)
+        send_stalls = [pipeline.add_sends(dag, self._calls) for pipeline in pipelines]
+        for stalls in send_stalls:
+            dag.wait(stalls.stalled_ops, stalls.traffic_ops)
+        weights = WeightTraffic(dag, self._job, self._calls, pipelines)
+        weights.add_per_block_calls()
+        first_per_step_op = dag.count
+        weights.add_per_step_calls()
+        per_step_ops = range(first_per_step_op, dag.count)
         barrier = self._add_optimizer(dag, pipelines, weights.reductions)
-        ops = dag.ops(job.model.name, calls.calls, TAGS)
-        holds = {"pp": blocking_sends, "dp": weights.holds}
-        return StepOps(ops, pipelines, holds, once_a_step, barrier)
+        ops = dag.build(self._job.model.name, self._calls.calls, TAGS)
+        stalls_by_kind = {"pp": send_stalls, "dp": weights.stalls}
+        return StepOps(ops, pipelines, stalls_by_kind, per_step_ops, barrier)
 
-    def _add_optimizer(self, dag: Dag, pipelines: list[Pipeline], reductions: list[Ints]) -> int:
-        """Clipping needs the norm of all gradients, so every stage updates after one barrier."""
+    def _add_optimizer(
+        self, dag: DagBuilder, pipelines: list[PipelineOps], reductions: list[Ints]
+    ) -> int:
+        """Adds a barrier and then each stage's update, and returns the barrier.
+
+        Gradient clipping needs the norm of all gradients, so no stage can update before the rest.
+        """
         tag = TAGS.index("optimizer")
         [barrier] = dag.add(self._calls.compute(pipelines[0].replicas)[:1], tag, 0.0)
         for ops in reductions:
             dag.wait(barrier, ops)
         for pipeline in pipelines:
-            replicas, ends_a_stage = pipeline.replicas, np.diff(pipeline.stage, append=-1) != 0
-            dag.wait(barrier, pipeline.tails[ends_a_stage])
+            replicas = pipeline.replicas
+            is_last_on_stage = np.diff(pipeline.stage, append=-1) != 0
+            dag.wait(barrier, pipeline.last_ops[is_last_on_stage])
             seconds = replicas.stages.total(replicas.healthy_work.optimizer)[:, 0]
-            dag.wait(dag.add(self._calls.compute(replicas), tag, seconds), barrier)
+            updates = dag.add(self._calls.compute(replicas), tag, seconds)
+            dag.wait(updates, barrier)
         return int(barrier)
 
-    def _program(self, replicas: Job) -> PassActions:
-        if replicas not in self._programs:
-            self._programs[replicas] = PassActions.of(replicas, self._calls)
-        return self._programs[replicas]
+    def _table(self, replicas: Job) -> BlockOpTable:
+        if replicas not in self._tables:
+            self._tables[replicas] = BlockOpTable.of(replicas, self._calls)
+        return self._tables[replicas]

@@ -1,1 +1,1 @@
-"""A step's time in closed form. It ranks plans, and checks the engine."""
+"""A step's time in closed form. The search ranks plans by it, and tests check the engine by it."""

@@ -1,4 +1,4 @@
-"""What crossing between the partitions of a mixed cluster costs, in closed form."""
+"""The closed-form cost of traffic between the partitions of a mixed cluster."""
 
 import numpy as np
 
@@ -11,95 +11,127 @@ from railsim.schedules.goals import PAIRWISE, bus_factor, must_cross
 from railsim.schedules.stages import Copies
 from railsim.training.analytic.alpha_beta import AlphaBeta
 
-_HALVES = ("reduce_scatter", "all_gather")
-_SUMS = HostLink.CPU | HostLink.GLOO_SUM
+_ALL_REDUCE_HALVES = ("reduce_scatter", "all_gather")
+_SUMMING_LINKS = HostLink.CPU | HostLink.GLOO_SUM
 
 
 def members_by_partition(cluster: Cluster, groups: Ints) -> Ints:
-    """How many ranks of each group lie in each partition. Both go by [stage, group, …]."""
-    numbers = np.arange(len(cluster.partitions))
-    return np.stack([(cluster.fabric.partition_of[groups] == n).sum(axis=-1) for n in numbers], -1)
+    """Turns GPUs by [stage, group, rank] into counts of ranks by [stage, group, partition]."""
+    partition_of_rank = cluster.fabric.partition_of[groups]
+    partitions = range(len(cluster.partitions))
+    return np.stack([(partition_of_rank == number).sum(axis=-1) for number in partitions], -1)
 
 
 def crossing_cost(cluster: Cluster, backend: Backend, op: str, members: Ints) -> AlphaBeta:
-    """By stage: the time for the bytes that must cross, on the slowest of the links that they pass.
+    """Costs, for each stage, the bytes of a collective that must cross the border.
 
-    Those are a partition's way to the border, its border NICs and its host links. Each stage is
-    taken to have them to itself.
+    The slowest link on their way sets the time. That is a partition's connection to the border,
+    its border NICs, or a link in its hosts. Each stage is assumed to have these links to itself.
+    `members` comes from `members_by_partition`.
     """
-    if backend.runs(op) == "all_reduce":
-        # Its sums are scattered evenly over the partitions, whatever their sizes, and gathered.
-        halves = [
-            _crossing_cost(cluster, backend, half, members, even=op == "all_reduce")
-            for half in _HALVES
-        ]
-        return halves[0].plus(halves[1])
-    return _crossing_cost(cluster, backend, op, members, even=False, unpacks=op == "all_gather")
+    if backend.runs(op) != "all_reduce":
+        return _one_crossing(cluster, backend, op, members, unpacks=op == "all_gather")
+    # An all-reduce scatters its sums evenly over the partitions, whatever their sizes.
+    splits_evenly = op == "all_reduce"
+    scatter, gather = (
+        _one_crossing(cluster, backend, half, members, splits_evenly=splits_evenly)
+        for half in _ALL_REDUCE_HALVES
+    )
+    return scatter.plus(gather)
 
 
-def flat_cost(cluster: Cluster, backend: Backend, op: str, ranks: int) -> AlphaBeta:
-    """The time of a collective whose every hop passes the hosts, at the slowest host's rate."""
+def through_hosts_cost(cluster: Cluster, backend: Backend, op: str, ranks: int) -> AlphaBeta:
+    """Costs a collective in which every hop passes through the hosts, by the slowest host."""
+    if ranks <= 1:
+        return AlphaBeta(0.0, 0.0)
     op = backend.runs(op)
-    protocol, per_byte = backend.protocol(cluster, copies_of(op, ranks)), 0.0
-    thread = _host_rates(cluster, HostLink.TCP).min() / 2  # It receives as much as it sends.
-    for stage in (stages := _HALVES if op == "all_reduce" else [op]):
-        rate = _host_rates(cluster, backend.host_path(reduces="reduce" in stage)).min()
-        per_byte += bus_factor(stage, ranks) / min(rate, thread)
+    protocol = backend.protocol(cluster, copies_of(op, ranks))
+    # One thread does the sending, and it also receives as much as it sends.
+    thread_rate = _host_rates(cluster, HostLink.TCP).min() / 2
+    stages = _ALL_REDUCE_HALVES if op == "all_reduce" else [op]
+    per_byte = 0.0
+    for stage in stages:
+        path_rate = _host_rates(cluster, backend.host_path(reduces="reduce" in stage)).min()
+        per_byte += bus_factor(stage, ranks) / min(path_rate, thread_rate)
     hops = 1 if op in PAIRWISE else (ranks - 1) * len(stages)
     latency = protocol.step_across + (0.0 if cluster.is_ideal else 2 * hosts.figure("copy_latency"))
-    return AlphaBeta((per_byte + protocol.copying) * (ranks > 1), hops * latency * (ranks > 1))
+    return AlphaBeta(per_byte + protocol.copying, hops * latency)
 
 
-def _crossing_cost(
-    cluster: Cluster, backend: Backend, op: str, members: Ints, even: bool, unpacks: bool = False
+def _one_crossing(
+    cluster: Cluster,
+    backend: Backend,
+    op: str,
+    members: Ints,
+    *,
+    splits_evenly: bool = False,
+    unpacks: bool = False,
 ) -> AlphaBeta:
+    """Costs a collective whose data crosses the border once.
+
+    With `splits_evenly`, each partition owns an equal share of the data, whatever its ranks. With
+    `unpacks`, the receiving host copies what arrives once more.
+    """
     assert cluster.border
-    protocol, path = (
-        backend.protocol(cluster, Copies(over_pcie=1.0)),
-        backend.host_path(op == "reduce_scatter"),
+    protocol = backend.protocol(cluster, Copies(over_pcie=1.0))
+    path = backend.host_path(op == "reduce_scatter")
+    nic_rate = protocol.efficiency_across * floats(
+        [
+            partition.domain.nic_bandwidth * partition.border_nics / partition.domain.size
+            for partition in cluster.partitions
+        ]
     )
-    crossing = _crossing(op, np.minimum(members, 1) if even else members)
-    nic, border = (
-        protocol.efficiency_across
-        * floats(
-            [
-                (one.domain.nic_bandwidth * one.border_nics / one.domain.size, one.border_capacity)
-                for one in cluster.partitions
-            ]
-        ).T
+    border_rate = protocol.efficiency_across * floats(
+        [partition.border_capacity for partition in cluster.partitions]
     )
-    # Only what arrives passes the core that adds.
-    by_way = [_host_rates(cluster, links) for links in (path & ~_SUMS, path)]
-    each = crossing / np.maximum(members, 1)
-    by_rank = each / np.minimum(by_way, nic)[:, None, None]
-    # Gloo's one thread sends and receives, and it waits while whole tensors are copied.
-    by_rank = np.maximum(by_rank, each.sum(axis=0) / _host_rates(cluster, path & HostLink.TCP))
-    by_border = crossing.sum(axis=2) / border
-    per_byte = np.maximum(by_rank.max(axis=(0, 2, 3)), by_border.max(axis=(0, 2)))
-    sent, received = each.max(axis=(2, 3))
+    # Only arriving data passes through the CPU core that sums.
+    outgoing_rate = np.minimum(_host_rates(cluster, path & ~_SUMMING_LINKS), nic_rate)
+    incoming_rate = np.minimum(_host_rates(cluster, path), nic_rate)
+
+    # These four are indexed by [stage, group, partition].
+    leaving, entering = _crossing_shares(op, np.minimum(members, 1) if splits_evenly else members)
+    sent_per_rank = leaving / np.maximum(members, 1)
+    received_per_rank = entering / np.maximum(members, 1)
+
+    on_rank_links = np.maximum(sent_per_rank / outgoing_rate, received_per_rank / incoming_rate)
+    # Gloo has one thread that both sends and receives.
+    in_thread = (sent_per_rank + received_per_rank) / _host_rates(cluster, path & HostLink.TCP)
+    slowest_rank = np.maximum(on_rank_links, in_thread).max(axis=(1, 2))
+    on_border = np.maximum(leaving.sum(axis=1), entering.sum(axis=1)) / border_rate
+    per_byte = np.maximum(slowest_rank, on_border.max(axis=1))
+
+    # Nothing is sent while whole tensors are copied.
+    most_sent = sent_per_rank.max(axis=(1, 2))
+    most_received = received_per_rank.max(axis=(1, 2))
     unpacking = backend.protocol(cluster, Copies(on_the_host=unpacks)).copying
-    per_byte += (sent + received) * protocol.copying + received * unpacking
-    links = cluster.border.latency + 2 * hosts.figure("copy_latency") * bool(path)
-    latency = protocol.step_across + (0.0 if cluster.is_ideal else links)
+    per_byte += (most_sent + most_received) * protocol.copying + most_received * unpacking
+
+    copy_latency = 2 * hosts.figure("copy_latency") if path else 0.0
+    link_latency = 0.0 if cluster.is_ideal else cluster.border.latency + copy_latency
     hops = np.count_nonzero(members, axis=2).max(axis=1) - 1
-    return AlphaBeta(per_byte[:, None], latency * hops[:, None])
+    return AlphaBeta(per_byte[:, None], (protocol.step_across + link_latency) * hops[:, None])
 
 
-def _crossing(op: str, members: Ints) -> Floats:
-    """The share of the size that leaves each partition, and that enters it, for each group."""
-    rows = members.reshape(-1, members.shape[-1])
-    examples, which = distinct_rows(rows)
-    shares = np.zeros((2, len(examples), rows.shape[1]))
-    for number, counts in enumerate(rows[examples]):
+def _crossing_shares(op: str, members: Ints) -> tuple[Floats, Floats]:
+    """Returns the shares of the size that leave and that enter each partition, for each group."""
+    groups = members.reshape(-1, members.shape[-1])
+    examples, example_of_group = distinct_rows(groups)
+    shares = np.zeros((2, len(examples), groups.shape[1]))
+    for example, counts in enumerate(groups[examples]):
         if len(present := np.flatnonzero(counts)) > 1:
-            side = np.repeat(np.arange(len(present)), counts[present])
-            shares[:, number, present] = must_cross(op, side, 0, None)
-    return shares[:, which].reshape(2, *members.shape)
+            side_of_rank = np.repeat(np.arange(len(present)), counts[present])
+            shares[:, example, present] = must_cross(op, side_of_rank, 0, None)
+    leaving, entering = shares[:, example_of_group].reshape(2, *members.shape)
+    return leaving, entering
 
 
 def _host_rates(cluster: Cluster, path: HostLink) -> Floats:
-    """For each partition, the rate of the slowest host link on the path."""
-    assert cluster.border
-    tcp, latency = cluster.border.tcp_bandwidth, cluster.border.latency
-    rates = [hosts.link_rates(one.domain.gpu, tcp, latency) for one in cluster.partitions]
-    return floats(np.where([kind in path for kind in HostLink], rates, np.inf).min(axis=1))
+    """Returns, for each partition, the rate of the slowest host link on the path."""
+    border = cluster.border
+    assert border
+    rates = [
+        hosts.link_rates(partition.domain.gpu, border.tcp_bandwidth, border.latency)
+        for partition in cluster.partitions
+    ]
+    is_on_path = [link in path for link in HostLink]
+    return floats(np.where(is_on_path, rates, np.inf).min(axis=1))

@@ -1,4 +1,4 @@
-"""Which networks the closed form describes, and on which its formulas for collectives hold."""
+"""Which networks the closed form describes, and where its formulas for collectives hold."""
 
 import math
 
@@ -12,11 +12,11 @@ from railsim.workloads import Settings
 
 
 def has_closed_form(cluster: Cluster) -> bool:
-    """The closed form reads a network from its builder's arguments, and no graph has those."""
+    """Whether a Clos builder made the cluster. The closed form reads that builder's arguments."""
     return all(partition.design for partition in cluster.partitions)
 
 
-def refuse_without_closed_form(cluster: Cluster) -> None:
+def require_closed_form(cluster: Cluster) -> None:
     if not has_closed_form(cluster):
         raise InputError(
             "method='analytic' describes only the networks of rail_only, rail_optimized and "
@@ -25,25 +25,32 @@ def refuse_without_closed_form(cluster: Cluster) -> None:
 
 
 def formulas_hold(job: Job, settings: Settings) -> bool:
-    """Whether a collective's time follows from the bandwidth of a NIC and of a domain alone.
+    """Whether a collective's time follows from just the bandwidths of a NIC and of a domain.
 
-    That needs a healthy, sprayed network that does not block, a NIC for each GPU, and groups that
-    fill domains with a switch. An ideal cluster keeps Rail-only's own formulas for any groups.
+    That needs a healthy, sprayed, non-blocking network with a NIC for each GPU, and the default
+    choice of GPUs. The plan must also fill whole switched domains or lie within one, except on an
+    ideal cluster, which keeps the Rail-only paper's formulas for any groups.
     """
     cluster = job.cluster
+    if cluster.fabric.is_damaged or settings.is_hashed_on(cluster) or not _has_default_gpus(job):
+        return False
     designs = [partition.design for partition in cluster.partitions if partition.design]
-    if cluster.fabric.is_damaged or settings.is_hashed_on(cluster) or not _is_placed_as_usual(job):
-        return False
-    if any(one.thinnest[1] > 1 or one.domain.nics < one.domain.size for one in designs):
-        return False
-    held = math.prod(job.rank_map.inside)
-    fills_domains = held == job.plan.n_gpus or all(one.domain.size == held for one in designs)
-    return cluster.is_ideal or (fills_domains and not any(one.domain.meshed for one in designs))
+    for design in designs:
+        _, oversubscription, _ = design.thinnest
+        if oversubscription > 1 or design.domain.nics < design.domain.size:
+            return False
+    if cluster.is_ideal:
+        return True
+    per_domain = math.prod(job.rank_map.inside)
+    lies_in_one_domain = per_domain == job.plan.n_gpus
+    fills_domains = all(design.domain.size == per_domain for design in designs)
+    has_mesh = any(design.domain.meshed for design in designs)
+    return (lies_in_one_domain or fills_domains) and not has_mesh
 
 
-def _is_placed_as_usual(job: Job) -> bool:
+def _has_default_gpus(job: Job) -> bool:
     try:
         return np.array_equal(job.rank_map.gpus, map_ranks(job.cluster, job.plan).gpus)
     except InputError:
-        # Too few whole domains survive for the usual placement.
+        # Too few whole domains survive for the default placement.
         return False

@@ -1,4 +1,6 @@
-"""The costs of one plan on its own GPUs: with uneven routing, and across the partitions."""
+"""The costs of one plan on its actual GPUs, including uneven routing and mixed clusters."""
+
+from functools import cache
 
 import numpy as np
 
@@ -8,123 +10,158 @@ from railsim.collectives.backends import Backend
 from railsim.collectives.deepep import algorithm_of
 from railsim.collectives.rank_grid import RankGrid
 from railsim.fabric import Cluster
+from railsim.llm.groups import ProcessGroup
 from railsim.llm.placement import Placement
 from railsim.llm.plan_table import Plans
-from railsim.llm.volumes import layer_size
-from railsim.training.analytic.alpha_beta import AlphaBeta, AlphaBetaModel, Extent, alpha_beta_of
-from railsim.training.analytic.border import crossing_cost, flat_cost, members_by_partition
-from railsim.training.analytic.costs import FREE, Costs, costs_of, usual_calls
-from railsim.training.experts import Dispatch
-from railsim.training.rank_map import Pool, RankMap
+from railsim.llm.volumes import layer_collective_size
+from railsim.training.analytic.alpha_beta import (
+    AlphaBeta,
+    AlphaBetaModel,
+    GroupExtent,
+    alpha_beta_of,
+)
+from railsim.training.analytic.border import (
+    crossing_cost,
+    members_by_partition,
+    through_hosts_cost,
+)
+from railsim.training.analytic.costs import FREE, TrafficCosts, costs_of, typical_collectives
+from railsim.training.experts import ExpertDispatch
+from railsim.training.rank_map import IntactDomains, RankMap
 
 
 def placed_costs(
-    cluster: Cluster, plans: Plans, rank_map: RankMap, dispatch: Dispatch, backend: Backend
-) -> Costs:
-    """By stage. A stage pays what its slowest partition does, and what the border adds."""
+    cluster: Cluster, plans: Plans, rank_map: RankMap, dispatch: ExpertDispatch, backend: Backend
+) -> TrafficCosts:
+    """Costs each stage's traffic by its slowest partition, plus any crossing of the border."""
     if backend.carries_all:
-        return _through_hosts(cluster, plans, rank_map, backend)
-    size, order = Pool.of(cluster).size, Placement.parse(rank_map.plan.placement).order
+        return _costs_through_hosts(cluster, plans, rank_map, backend)
+    domain_size = IntactDomains.of(cluster).size
+    order = Placement.parse(rank_map.plan.placement).order
     networks = {
-        n: alpha_beta_of(cluster, size, rank_map.gpus.ravel(), n)
-        for n in cluster.partitions_of(rank_map.gpus)
+        partition: alpha_beta_of(cluster, domain_size, rank_map.gpus.ravel(), partition)
+        for partition in cluster.partitions_of(rank_map.gpus)
     }
-    each = []
-    for partition, speed in rank_map.speeds(cluster).items():
-        costs = costs_of(plans, ints(rank_map.inside)[:, None], networks[partition], order)
-        if rank_map.plan.ep > 1 and (
-            dispatch.shares is not None or dispatch.algorithm == "two_phase"
-        ):
-            costs = _with_routing(costs, cluster, plans, rank_map, dispatch, networks[partition])
-        each.append((speed < np.inf, costs))
+    is_plain_all_to_all = dispatch.shares is None and dispatch.algorithm != "two_phase"
+    costs_by_partition = []
+    stages_by_partition = []
+    for partition, speeds in rank_map.lowest_speeds(cluster).items():
+        network = networks[partition]
+        costs = costs_of(plans, ints(rank_map.inside)[:, None], network, order)
+        if rank_map.plan.ep > 1 and not is_plain_all_to_all:
+            costs = _with_exact_all_to_alls(costs, cluster, plans, rank_map, dispatch, network)
+        costs_by_partition.append(costs)
+        stages_by_partition.append(speeds < np.inf)
     if len(networks) == 1:
-        return each[0][1]
-    return _with_border(_slowest(each), cluster, plans, rank_map, backend, networks)
+        return costs_by_partition[0]
+    slowest = _slowest_partition(costs_by_partition, stages_by_partition)
+    return _with_border(slowest, cluster, plans, rank_map, backend, networks)
 
 
-def _through_hosts(cluster: Cluster, plans: Plans, rank_map: RankMap, backend: Backend) -> Costs:
-    collectives = {
-        (group, op): flat_cost(
-            cluster, backend, "all_to_all" if group == "ep" else op, rank_map.ranks(group).shape[2]
-        )
-        for group, op, _ in usual_calls(plans)
-    }
-    send = flat_cost(cluster, backend, "send_recv", 2)
-    return Costs(collectives, send, send)
+def _costs_through_hosts(
+    cluster: Cluster, plans: Plans, rank_map: RankMap, backend: Backend
+) -> TrafficCosts:
+    collectives = {}
+    for group, op, _ in typical_collectives(plans):
+        ranks = rank_map.ranks(group).shape[-1]
+        operation = "all_to_all" if group == "ep" else op
+        collectives[group, op] = through_hosts_cost(cluster, backend, operation, ranks)
+    send = through_hosts_cost(cluster, backend, "send_recv", 2)
+    return TrafficCosts(collectives, send_inside=send, send_across=send)
 
 
-def _with_routing(
-    costs: Costs,
+def _with_exact_all_to_alls(
+    costs: TrafficCosts,
     cluster: Cluster,
     plans: Plans,
     rank_map: RankMap,
-    dispatch: Dispatch,
+    dispatch: ExpertDispatch,
     network: AlphaBetaModel,
-) -> Costs:
-    """Each stage of the library's own schedule costs what its busiest link does."""
-    group = rank_map.groups("ep")[0, 0]
-    grid, routed = RankGrid.of(cluster, group.ravel()), dict(costs.collectives)
+) -> TrafficCosts:
+    """Costs the all-to-alls from their real schedules, each stage of those by its busiest link."""
+    first_group = rank_map.groups("ep")[0, 0]
+    _, per_domain = first_group.shape
+    grid = RankGrid.of(cluster, first_group.ravel())
     algorithm = ALGORITHMS["direct" if grid.partitions else dispatch.algorithm]
+    collectives = dict(costs.collectives)
     for op, operation in dispatch.operations(grid, plans.model.top_k).items():
-        cost, size = FREE, layer_size(plans, "ep", op)
+        size = layer_collective_size(plans, "ep", op)
+        kernels = algorithm_of(op, dispatch.algorithm)
         [schedule] = algorithm.schedules(operation, grid)
+        cost = FREE
         for traffic in schedule.traffic:
-            (src, dst, share), shares = traffic.pattern.pairs(), np.zeros((group.size, group.size))
+            src, dst, share = traffic.pattern.pairs()
+            shares = np.zeros((first_group.size, first_group.size))
             shares[src, dst] = share
-            kernels = algorithm_of(op, dispatch.algorithm)
-            cost = cost.plus(network.exchange_of(shares, group.shape[1], size, kernels))
-        routed["ep", op] = cost
-    return costs._replace(collectives=routed)
+            cost = cost.plus(network.uneven_all_to_all(shares, per_domain, size, kernels))
+        collectives["ep", op] = cost
+    return costs._replace(collectives=collectives)
 
 
-def _slowest(each: list[tuple[Bools, Costs]]) -> Costs:
-    """The worst of the partitions' costs, each counted on the stages that it has GPUs on."""
-    collectives = {
-        call: _worst(
-            [AlphaBeta(*(term * used for term in costs.collectives[call])) for used, costs in each]
-        )
-        for call in each[0][1].collectives
-    }
-    inside = _worst([costs.send_inside for _, costs in each])
-    return Costs(collectives, inside, _worst([costs.send_across for _, costs in each]))
+def _slowest_partition(
+    costs_by_partition: list[TrafficCosts], stages_by_partition: list[Bools]
+) -> TrafficCosts:
+    """Takes the worst of the partitions' costs. Each counts on the stages where it has GPUs."""
+    collectives = {}
+    for group, op in costs_by_partition[0].collectives:
+        on_own_stages = [
+            AlphaBeta(*(term * has_gpus for term in costs.of(group, op)))
+            for costs, has_gpus in zip(costs_by_partition, stages_by_partition, strict=True)
+        ]
+        collectives[group, op] = _worst(on_own_stages)
+    return TrafficCosts(
+        collectives,
+        send_inside=_worst([costs.send_inside for costs in costs_by_partition]),
+        send_across=_worst([costs.send_across for costs in costs_by_partition]),
+    )
 
 
 def _with_border(
-    costs: Costs,
+    costs: TrafficCosts,
     cluster: Cluster,
     plans: Plans,
     rank_map: RankMap,
     backend: Backend,
     networks: dict[int, AlphaBetaModel],
-) -> Costs:
-    collectives, members = dict(costs.collectives), dict[str, tuple[int, Ints]]()
-    for group, op, size in usual_calls(plans):
-        if group not in members:
-            gpus = rank_map.groups(group)
-            members[group] = gpus.shape[3], members_by_partition(cluster, rank_map.ranks(group))
-        x, counts = members[group]
-        if (np.count_nonzero(counts, axis=2) == 1).all():
+) -> TrafficCosts:
+    """Replaces the costs of the groups that span several partitions, and costs sends across."""
+
+    @cache
+    def members_of(group: ProcessGroup) -> Ints:
+        return members_by_partition(cluster, rank_map.ranks(group))
+
+    collectives = dict(costs.collectives)
+    for group, op, size in typical_collectives(plans):
+        members = members_of(group)
+        if (np.count_nonzero(members, axis=2) == 1).all():
             continue
         if group == "ep":
-            crossing = crossing_cost(cluster, backend, "all_to_all", counts)
+            crossing = crossing_cost(cluster, backend, "all_to_all", members)
             collectives[group, op] = _worst([collectives[group, op], crossing])
             continue
-        # Each library gathers among its own members, and the border joins them.
-        domains = np.maximum(counts.max(axis=1) / x, 1)
-        inside = _worst(
-            [one.gather(op, Extent(x, domains[:, [n]]), size) for n, one in networks.items()]
+        # Each vendor's library runs the collective among its ranks, and the backend joins them.
+        per_domain = rank_map.groups(group).shape[-1]
+        domains = np.maximum(members.max(axis=1) / per_domain, 1)
+        within = _worst(
+            [
+                network.collective(op, GroupExtent(per_domain, domains[:, [partition]]), size)
+                for partition, network in networks.items()
+            ]
         )
-        both = inside.plus(crossing := crossing_cost(cluster, backend, op, counts))
+        crossing = crossing_cost(cluster, backend, op, members)
+        cost = within.plus(crossing)
         if backend.has("pipelining"):
-            both = both._replace(per_byte=np.maximum(inside.per_byte, crossing.per_byte))
-        collectives[group, op] = both
-    here = rank_map.by_stage
-    pairs = members_by_partition(cluster, np.stack([here, np.roll(here, -1, axis=0)], axis=-1))
-    sends = crossing_cost(cluster, backend, "send_recv", pairs)
-    return costs._replace(collectives=collectives, send_over_border=AlphaBeta(*map(np.max, sends)))
+            cost = cost._replace(per_byte=np.maximum(within.per_byte, crossing.per_byte))
+        collectives[group, op] = cost
+    senders = rank_map.by_stage
+    pairs = np.stack([senders, np.roll(senders, -1, axis=0)], axis=-1)
+    sends = crossing_cost(cluster, backend, "send_recv", members_by_partition(cluster, pairs))
+    slowest_send = AlphaBeta(np.max(sends.per_byte), np.max(sends.per_call))
+    return costs._replace(collectives=collectives, send_over_border=slowest_send)
 
 
 def _worst(costs: list[AlphaBeta]) -> AlphaBeta:
+    """Takes the largest time per byte and the largest time per call."""
     return AlphaBeta(
         *(np.max(np.broadcast_arrays(*terms), axis=0) for terms in zip(*costs, strict=True))
     )

@@ -1,197 +1,242 @@
-"""Every plan worth trying for a model, a batch and a number of GPUs, and every placement of it."""
+"""Lists the plans worth trying for a model, a batch and a number of GPUs, and their placements."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from railsim._base.columns import Bools, Floats, Ints, Ragged, floats, ints
-from railsim._base.divisors import divisors
-from railsim.llm.groups import usual_etp
-from railsim.llm.memory import memory_held
+from railsim._base.columns import Bools, Floats, Ints, floats, ints
+from railsim._base.divisors import ceil_div, divisors
+from railsim.llm.groups import default_etp
+from railsim.llm.memory import total_memory
 from railsim.llm.model import Model
-from railsim.llm.plan import RECOMPUTE, Plan, even_layers, tensor_degrees
+from railsim.llm.plan import RECOMPUTE_POLICIES, even_layers, valid_tp_degrees
 from railsim.llm.plan_table import Plans, typical_stages
 
-MAX_MICROBATCH = 64
-INTERLEAVES = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16]
-SHORTEST_CONTEXT = 128
-_SHARDS = (2, 8, 32, 128)
-# A plan that cannot use every GPU must use this share of the most that any can.
-_FULLNESS = 0.75
-# An interleaved stage's longest chunk over its mean. Less even chunks stall the pipeline.
-_UNEVENNESS = 1.15
+_MAX_MICROBATCH = 64
+_INTERLEAVES = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16]
+# Context parallelism leaves each GPU at least this many tokens of a sequence.
+_MIN_TOKENS_PER_CP_RANK = 128
+_HYBRID_DP_SHARDS = (2, 8, 32, 128)
+# If no plan can use every GPU, a plan must use this share of the most GPUs that any plan can.
+_MIN_SHARE_OF_GPUS = 0.75
+# The most that a stage's longest chunk may exceed its mean. Less even chunks stall the pipeline.
+_MAX_CHUNK_IMBALANCE = 1.15
+# This value of etp stands for the default, until each row's tp and ep are known.
+_DEFAULT_ETP = 0
+
+_PlanColumns = dict[str, Ints]
 
 
-Kind = Callable[[Plan | Plans], Any]
-"""Sorts plans into kinds, which the closed form gets wrong alike."""
+def valid_plans(template: Plans, gpus: int, fixed: Mapping[str, int], *, leave_idle: bool) -> Plans:
+    """Lists all degrees, microbatch sizes and interleavings that divide the model and the batch.
 
-
-def as_one(plan: Plan | Plans) -> Any:
-    return 0 * plan.tp
-
-
-def by_zero(plan: Plan | Plans) -> Any:
-    """Its ZeRO stage, where 0 counts as 1: the two send about the same bytes."""
-    return np.maximum(plan.zero, 1)
-
-
-def by_depth(plan: Plan | Plans) -> Any:
-    return plan.pp
-
-
-def by_shape(plan: Plan | Plans) -> Any:
-    """Its tp, and whether it has a pipeline, a split sequence and spread experts."""
-    return 8 * plan.tp + 4 * (plan.pp > 1) + 2 * (plan.cp > 1) + (plan.ep > 1)
-
-
-def valid_plans(like: Plans, gpus: int, fixed: Mapping[str, int], *, leave_idle: bool) -> Plans:
-    """All degrees, microbatches and interleavings that divide the model and the batch.
-
-    Columns in `fixed` take only that value. `recompute` and `zero` are left for `lightest`.
+    A column in `fixed` takes only that value. With `leave_idle`, plans need not use every GPU.
+    `recompute` and `zero` are 0 in the result, and `fit_in_memory` chooses them later.
     """
-    model, common = like.model, like.common
-    rows = _degrees(model, common.global_batch, gpus, fixed, leave_idle)
-    rows = _crossed(rows, "ep", divisors(model.experts or 1), fixed)
-    # Experts are whole, or split by what ep leaves of tp, which 0 stands for here.
-    rows = _crossed(rows, "etp", [0, 1] if model.experts else [0], fixed)
-    usual = usual_etp(rows["tp"], rows["ep"])
-    is_new = (rows["etp"] != usual) | ("etp" in fixed)
-    rows["etp"] = np.where(rows["etp"] > 0, rows["etp"], usual)
-    rows["dp_shard"] = np.full_like(usual, fixed["dp_shard"]) if "dp_shard" in fixed else rows["dp"]
-    divides = rows["tp"] * rows["cp"] * rows["dp"] % (rows["ep"] * rows["etp"]) == 0
-    rows = _kept(rows, is_new & divides & (rows["dp"] % rows["dp_shard"] == 0))
-    sizes = [n for n in divisors(common.global_batch) if n <= MAX_MICROBATCH]
-    rows = _crossed(rows, "microbatch", sizes, fixed)
-    rows = _kept(rows, common.global_batch % (rows["dp"] * rows["microbatch"]) == 0)
-    rows = _crossed(rows, "interleave", INTERLEAVES, fixed)
-    v, pp = rows["interleave"], rows["pp"]
-    layers = -(-model.layers // pp)
-    even = -(-layers // v) * v <= _UNEVENNESS * layers
-    # Where dense and MoE layers alternate, other chunks would put the experts on a few stages.
-    even &= (model.moe_every == 1) | (layers % (v * model.moe_every) == 0)
-    count = common.global_batch // (rows["dp"] * rows["microbatch"])
-    fills = even & (pp > 1) & (count >= pp)
-    ends_alone = (pp > 1) & (v * pp <= model.layers + 2) & (v > 1)
-    runs = ((v * pp <= model.layers) | ends_alone) & ((v == 1) | fills | ("interleave" in fixed))
-    runs &= v <= even_layers(model, pp, pp - 1) + 1
-    if like.pipeline.copies > 1:
-        runs &= (v == 1) & (pp % 2 == 0) & (count % 2 == 0) & (count >= 2 * pp)
-    columns: dict[str, Any] = _kept(rows, runs)
-    return replace(like, zero=0 * columns["tp"], recompute=0 * columns["tp"], **columns)
+    model = template.model
+    batch = template.common.global_batch
+    rows = _main_degrees(model, batch, gpus, fixed, leave_idle)
+    rows = _with_expert_degrees(rows, model, fixed)
+    rows["dp_shard"] = (
+        np.full_like(rows["dp"], fixed["dp_shard"]) if "dp_shard" in fixed else rows["dp"]
+    )
+    rows = _filtered(rows, rows["dp"] % rows["dp_shard"] == 0)
+    microbatch_sizes = [size for size in divisors(batch) if size <= _MAX_MICROBATCH]
+    rows = _cross_join(rows, "microbatch", microbatch_sizes, fixed)
+    rows = _filtered(rows, batch % (rows["dp"] * rows["microbatch"]) == 0)
+    rows = _cross_join(rows, "interleave", _INTERLEAVES, fixed)
+    columns: dict[str, Any] = _filtered(rows, _has_sound_pipeline(rows, template, fixed))
+    zeros = np.zeros_like(columns["tp"])
+    return replace(template, zero=zeros, recompute=zeros, **columns)
 
 
-def _degrees(
+def _main_degrees(
     model: Model, batch: int, gpus: int, fixed: Mapping[str, int], leave_idle: bool
-) -> dict[str, Ints]:
-    contexts = [
-        n for n in divisors(model.seq_len) if n == 1 or n * SHORTEST_CONTEXT <= model.seq_len
+) -> _PlanColumns:
+    """Lists the combinations of tp, cp and pp, each with the largest dp that fits the GPUs."""
+    cp_degrees = [
+        cp
+        for cp in divisors(model.seq_len)
+        if cp == 1 or cp * _MIN_TOKENS_PER_CP_RANK <= model.seq_len
     ]
-    # Of the depths that give the fullest stage as many layers, only the least is worth trying.
-    depths = {-(-model.layers // n) for n in range(1, model.layers + 1)} if leave_idle else set()
-    depths |= {n for n in divisors(gpus) if n <= model.layers}
-    rows = {"tp": ints([fixed["tp"]] if "tp" in fixed else tensor_degrees(model))}
-    rows = _crossed(_crossed(rows, "cp", contexts, fixed), "pp", sorted(depths), fixed)
-    replica = rows["tp"] * rows["cp"] * rows["pp"]
-    options = ints(
+    pp_degrees = {pp for pp in divisors(gpus) if pp <= model.layers}
+    if leave_idle:
+        # For each number of layers on the fullest stage, only the fewest stages are worth trying.
+        pp_degrees |= {ceil_div(model.layers, layers) for layers in range(1, model.layers + 1)}
+    rows = {"tp": ints([fixed["tp"]] if "tp" in fixed else valid_tp_degrees(model))}
+    rows = _cross_join(rows, "cp", cp_degrees, fixed)
+    rows = _cross_join(rows, "pp", sorted(pp_degrees), fixed)
+    replica_gpus = rows["tp"] * rows["cp"] * rows["pp"]
+    dp_degrees = ints(
         [fixed["dp"]] if "dp" in fixed else divisors(batch // fixed.get("microbatch", 1))
     )
-    largest = np.searchsorted(options, gpus // replica, side="right") - 1
-    rows["dp"] = options[largest]
-    used = np.where(largest >= 0, replica * rows["dp"], 0)
-    least = max(_FULLNESS * used.max(), 1) if leave_idle else gpus
-    return _kept(rows, used >= least)
+    largest_that_fits = np.searchsorted(dp_degrees, gpus // replica_gpus, side="right") - 1
+    rows["dp"] = dp_degrees[largest_that_fits]
+    used_gpus = np.where(largest_that_fits >= 0, replica_gpus * rows["dp"], 0)
+    fewest_gpus = max(_MIN_SHARE_OF_GPUS * used_gpus.max(), 1) if leave_idle else gpus
+    return _filtered(rows, used_gpus >= fewest_gpus)
 
 
-def _crossed(
-    rows: dict[str, Ints], name: str, values: list[int], fixed: Mapping[str, int]
-) -> dict[str, Ints]:
+def _with_expert_degrees(
+    rows: _PlanColumns, model: Model, fixed: Mapping[str, int]
+) -> _PlanColumns:
+    """Adds each valid ep, with the default etp and with whole experts."""
+    rows = _cross_join(rows, "ep", divisors(model.experts or 1), fixed)
+    rows = _cross_join(rows, "etp", [_DEFAULT_ETP, 1] if model.experts else [_DEFAULT_ETP], fixed)
+    default = default_etp(rows["tp"], rows["ep"])
+    repeats_the_default = (rows["etp"] == default) & ("etp" not in fixed)
+    rows["etp"] = np.where(rows["etp"] == _DEFAULT_ETP, default, rows["etp"])
+    divides_stage = rows["tp"] * rows["cp"] * rows["dp"] % (rows["ep"] * rows["etp"]) == 0
+    return _filtered(rows, divides_stage & ~repeats_the_default)
+
+
+def _has_sound_pipeline(rows: _PlanColumns, template: Plans, fixed: Mapping[str, int]) -> Bools:
+    """Returns whether each row's pipeline can run, and whether its interleaving is worth a try."""
+    model = template.model
+    v, pp = rows["interleave"], rows["pp"]
+    microbatches = template.common.global_batch // (rows["dp"] * rows["microbatch"])
+
+    # In an interleaved pipeline, the embedding and the head may each form a chunk with no layer.
+    most_chunks = np.where((pp > 1) & (v > 1), model.layers + 2, model.layers)
+    has_enough_layers = (v * pp <= most_chunks) & (v <= even_layers(model, pp, pp - 1) + 1)
+
+    stage_layers = ceil_div(model.layers, pp)
+    has_even_chunks = ceil_div(stage_layers, v) * v <= _MAX_CHUNK_IMBALANCE * stage_layers
+    # If dense and MoE layers alternate, a chunk must hold whole periods of that pattern. Otherwise
+    # the experts would gather on a few stages.
+    has_even_chunks &= (model.moe_every == 1) | (stage_layers % (v * model.moe_every) == 0)
+    interleaving_pays = has_even_chunks & (pp > 1) & (microbatches >= pp)
+
+    is_sound: Bools = has_enough_layers & ((v == 1) | interleaving_pays | ("interleave" in fixed))
+    if template.schedule == "dualpipe":
+        is_sound &= (v == 1) & (pp % 2 == 0) & (microbatches % 2 == 0) & (microbatches >= 2 * pp)
+    return is_sound
+
+
+def _cross_join(
+    rows: _PlanColumns, name: str, values: list[int], fixed: Mapping[str, int]
+) -> _PlanColumns:
+    """Repeats each row for each value of a new column, or for just the column's fixed value."""
     values = [fixed[name]] if name in fixed else values
-    repeated = {column: np.repeat(old, len(values)) for column, old in rows.items()}
+    repeated = {other: np.repeat(column, len(values)) for other, column in rows.items()}
     return repeated | {name: np.tile(ints(values), len(rows["tp"]))}
 
 
-def _kept(rows: dict[str, Ints], keep: Bools) -> dict[str, Ints]:
+def _filtered(rows: _PlanColumns, keep: Bools) -> _PlanColumns:
     return {name: column[keep] for name, column in rows.items()}
 
 
-def lightest(plans: Plans, memory: float, fixed: Mapping[str, int]) -> tuple[Plans, float]:
-    """The plans that fit, and the least memory that any needs.
+def fit_in_memory(plans: Plans, memory: float, fixed: Mapping[str, int]) -> tuple[Plans, float]:
+    """Chooses `zero` and `recompute` so that plans fit, and drops the plans that cannot.
 
-    More recomputation, or ZeRO 2 or 3, is never faster, so a plan gets them only where it does not
-    fit without. ZeRO 0 and 1 are both kept: one sums in a single call, the other updates less.
+    More recomputation is never faster, and neither is ZeRO 2 or 3. So a plan gets a higher ZeRO
+    stage only if that lets it fit with less recomputation. ZeRO 0 and 1 are both kept, since the
+    first reduces in a single collective and the second updates fewer parameters.
+
+    The second result is the least memory that any of the plans needs.
     """
-    modes = [fixed["recompute"]] if "recompute" in fixed else range(len(RECOMPUTE))
-    found, least = [], math.inf
-    is_shared = (plans.cp * plans.dp > 1) | ("zero" in fixed or "dp_shard" in fixed)
-    modes_left = np.full(len(plans), len(RECOMPUTE))
-    for zero in [fixed["zero"]] if "zero" in fixed else range("dp_shard" in fixed, 4):
-        for mode in modes:
-            rows = np.flatnonzero((modes_left > mode) & (is_shared | (zero == 0)))
-            needed = _memory(_with(plans.take(rows), zero, mode))
-            least = min(least, needed.min(initial=math.inf))
+    policies = [fixed["recompute"]] if "recompute" in fixed else range(len(RECOMPUTE_POLICIES))
+    lowest_zero = 1 if "dp_shard" in fixed else 0
+    zero_stages = [fixed["zero"]] if "zero" in fixed else range(lowest_zero, 4)
+    can_shard = (plans.cp * plans.dp > 1) | ("zero" in fixed or "dp_shard" in fixed)
+    # For each plan, the lowest policy with which it has fitted so far.
+    fitting_policy = np.full(len(plans), len(RECOMPUTE_POLICIES))
+    kept_rows, kept_zeros, kept_policies = [], [], []
+    least_memory = math.inf
+    for zero in zero_stages:
+        for policy in policies:
+            rows = np.flatnonzero((fitting_policy > policy) & (can_shard | (zero == 0)))
+            trials = replace(
+                plans.take(rows),
+                zero=np.full_like(rows, zero),
+                recompute=np.full_like(rows, policy),
+            )
+            needed = _peak_memory(trials)
+            least_memory = min(least_memory, needed.min(initial=math.inf))
             fitting = rows[needed <= memory]
-            modes_left[fitting] = mode
-            found.append(np.stack([fitting, 0 * fitting + zero, 0 * fitting + mode]))
+            fitting_policy[fitting] = policy
+            kept_rows.append(fitting)
+            kept_zeros.append(np.full_like(fitting, zero))
+            kept_policies.append(np.full_like(fitting, policy))
         if zero == 0:
-            modes_left[:] = len(RECOMPUTE)
-    rows, zeros, recomputes = np.concatenate(found, axis=1)
-    chosen = replace(plans.take(rows), zero=zeros, recompute=recomputes)
-    return chosen if "dp_shard" in fixed else _with_hybrids(chosen, memory), least
+            # ZeRO 1 is tried whether or not ZeRO 0 fitted.
+            fitting_policy[:] = len(RECOMPUTE_POLICIES)
+    kept = replace(
+        plans.take(np.hstack(kept_rows)),
+        zero=np.hstack(kept_zeros),
+        recompute=np.hstack(kept_policies),
+    )
+    if "dp_shard" not in fixed:
+        kept = _with_hybrid_sharding(kept, memory)
+    return kept, least_memory
 
 
-def _with_hybrids(plans: Plans, memory: float) -> Plans:
-    """The plans, and each of ZeRO 2 or 3 again, sharded over the fewest replicas it fits on."""
-    rows, shards = [np.arange(len(plans))], [plans.dp_shard]
-    left = np.flatnonzero(plans.zero > 1)
-    for shard in _SHARDS:
-        tried = left[(plans.dp[left] % shard == 0) & (plans.dp[left] > shard)]
-        fitting = tried[_memory(replace(plans.take(tried), dp_shard=0 * tried + shard)) <= memory]
-        left = np.setdiff1d(left, fitting)
+def _with_hybrid_sharding(plans: Plans, memory: float) -> Plans:
+    """Adds a copy of each ZeRO 2 or 3 plan that is sharded over the fewest replicas that fit."""
+    rows = [np.arange(len(plans))]
+    dp_shards = [plans.dp_shard]
+    without_copy = np.flatnonzero(plans.zero >= 2)
+    for dp_shard in _HYBRID_DP_SHARDS:
+        dp = plans.dp[without_copy]
+        tried = without_copy[(dp % dp_shard == 0) & (dp > dp_shard)]
+        trials = replace(plans.take(tried), dp_shard=np.full_like(tried, dp_shard))
+        fitting = tried[_peak_memory(trials) <= memory]
+        without_copy = np.setdiff1d(without_copy, fitting)
         rows.append(fitting)
-        shards.append(0 * fitting + shard)
-    return replace(plans.take(np.hstack(rows)), dp_shard=np.hstack(shards))
+        dp_shards.append(np.full_like(fitting, dp_shard))
+    return replace(plans.take(np.hstack(rows)), dp_shard=np.hstack(dp_shards))
 
 
-def _with(plans: Plans, zero: int, recompute: int) -> Plans:
-    return replace(plans, zero=0 * plans.tp + zero, recompute=0 * plans.tp + recompute)
+def _peak_memory(plans: Plans) -> Floats:
+    return floats(total_memory(plans, typical_stages(plans)).max(axis=0, initial=0))
 
 
-def _memory(plans: Plans) -> Floats:
-    return floats(memory_held(plans, typical_stages(plans)).max(axis=0, initial=0))
+def placements(plans: Plans, domain_size: int, domains: int) -> tuple[Ints, Ints]:
+    """Lists every way to fill a domain with each plan.
 
-
-def placements(plans: Plans, size: int, domains: int) -> tuple[Ints, Ints]:
-    """Each way to fill a domain: the plan's row, and its tp, cp, dp and pp inside the domain."""
-    ways = [_fillings(tuple(row), size, domains) for row in plans.degrees.T.tolist()]
-    rows = Ragged.from_lengths([], [len(way) for way in ways]).row_of_value
-    return rows, np.concatenate(ways).T
+    Returns the plan's row for each placement, and the degrees inside a domain by
+    [dimension, placement].
+    """
+    by_plan = [
+        _domain_fillings(tuple(degrees), domain_size, domains)
+        for degrees in plans.degrees.T.tolist()
+    ]
+    rows = np.repeat(np.arange(len(plans)), [len(fillings) for fillings in by_plan])
+    return rows, np.concatenate(by_plan).T
 
 
 @lru_cache(maxsize=50_000)
-def _fillings(degrees: tuple[int, ...], size: int, domains: int) -> Ints:
-    """The ways to fill a domain with these degrees.
+def _domain_fillings(degrees: tuple[int, ...], domain_size: int, domains: int) -> Ints:
+    """Lists the degrees inside a domain that let a plan fit and that cannot be grown.
 
-    It keeps only those that no dimension could add to, since a domain is there to be used.
+    Links within a domain are the fastest, so a filling is dropped if another one takes a multiple
+    of its GPUs.
+
+    Example:
+        >>> _domain_fillings((4, 1, 4, 1), domain_size=8, domains=2).tolist()
+        [[4, 1, 2, 1], [2, 1, 4, 1]]
     """
-    gpus = math.prod(degrees)
-    ways = ints(list(_within(degrees, size)))
-    blocks = ways.prod(axis=1)
-    ways = ways[size // blocks * blocks * domains >= gpus]
-    blocks = ways.prod(axis=1)
-    outgrown = [
-        block for block in set(blocks.tolist()) if np.any((blocks % block == 0) & (blocks > block))
+    fillings = ints(list(_factors_within(degrees, domain_size)))
+    tiles = fillings.prod(axis=1)
+    plan_fits = domain_size // tiles * tiles * domains >= math.prod(degrees)
+    fillings = fillings[plan_fits]
+    tiles = tiles[plan_fits]
+    can_grow = [
+        tile for tile in set(tiles.tolist()) if np.any((tiles % tile == 0) & (tiles > tile))
     ]
-    return ints(ways[~np.isin(blocks, outgrown)])
+    return ints(fillings[~np.isin(tiles, can_grow)])
 
 
-def _within(degrees: tuple[int, ...], room: int) -> Iterator[tuple[int, ...]]:
+def _factors_within(degrees: tuple[int, ...], limit: int) -> Iterator[tuple[int, ...]]:
+    """Yields each choice of one factor of every degree, such that the product is within a limit."""
     if not degrees:
         yield ()
         return
-    for inside in reversed(divisors(degrees[0])):
-        if inside <= room:
-            yield from ((inside, *rest) for rest in _within(degrees[1:], room // inside))
+    for factor in reversed(divisors(degrees[0])):
+        if factor <= limit:
+            for rest in _factors_within(degrees[1:], limit // factor):
+                yield (factor, *rest)

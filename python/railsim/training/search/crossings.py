@@ -1,4 +1,4 @@
-"""The ways to lay a plan across the parts of a mixed cluster, ranked with the border in view."""
+"""Lays plans across the partitions of a mixed cluster, and ranks them with the border's costs."""
 
 import math
 from collections.abc import Callable
@@ -6,58 +6,78 @@ from dataclasses import replace
 
 import numpy as np
 
-from railsim.llm.placement import DIMENSIONS, Placement
+from railsim.llm.placement import DP, PP, Placement
 from railsim.llm.plan import MAX_BATCH, Plan
-from railsim.training.balance import balanced, batches, merit
+from railsim.training.balance import balanced, balanced_batches, fit_then_time
 from railsim.training.jobs import Job
 
-# The last dimension of an order is the one that crosses between parts.
-_ORDERS = (DIMENSIONS, ("tp", "cp", "pp", "dp"))
+# The last dimension of an order is the one that crosses between partitions.
+_PIPELINE_CROSSES = ("tp", "cp", "dp", "pp")
+_REPLICAS_CROSS = ("tp", "cp", "pp", "dp")
 
 
-def ranked_across(plans: list[Plan], job_of: Callable[[Plan], Job]) -> list[Plan]:
-    """Each plan with its pipeline across the parts and with its replicas; the fastest first."""
+def ranked_across_border(plans: list[Plan], job_of: Callable[[Plan], Job]) -> list[Plan]:
+    """Tries each plan with its pipeline, and with its replicas, crossing the border.
+
+    The result has the fastest plan first, with the layers and the batch split to suit the GPUs.
+    """
     placed = [
         replace(plan, placement=str(replace(Placement.parse(plan.placement), order=order)))
         for plan in dict.fromkeys(plans)
-        for order in _orders(plan)
+        for order in _distinct_orders(plan)
     ]
-    jobs = [*map(job_of, placed)]
-    split = [_split(job) for job in [job for job in jobs if _is_aligned(job)] or jobs]
-    return list(dict.fromkeys(job.plan for job in sorted(split, key=merit)))
+    jobs = [job_of(plan) for plan in placed]
+    aligned_jobs = [job for job in jobs if _is_aligned_with_partitions(job)]
+    balanced_jobs = [_rebalanced(job) for job in aligned_jobs or jobs]
+    return list(dict.fromkeys(job.plan for job in sorted(balanced_jobs, key=fit_then_time)))
 
 
 def divisible(batch: int, gpus: int) -> int:
-    """A batch near this one that the factors of `gpus` divide."""
-    lacking = gpus // math.gcd(gpus, batch ** gpus.bit_length())
-    padded = batch * lacking // math.gcd(batch, 2 ** round(math.log2(lacking)))
-    return padded if padded <= MAX_BATCH else batch
+    """Returns a batch near this one that has the prime factors of `gpus`, so that dp can use them.
+
+    Example:
+        >>> divisible(1024, gpus=48), divisible(1024, gpus=64)
+        (768, 1024)
+    """
+    # A high power of the batch has each of the batch's prime factors as often as `gpus` can.
+    missing_factor = gpus // math.gcd(gpus, batch ** gpus.bit_length())
+    nearest_power_of_two = 2 ** round(math.log2(missing_factor))
+    adjusted = batch * missing_factor // math.gcd(batch, nearest_power_of_two)
+    return adjusted if adjusted <= MAX_BATCH else batch
 
 
 def with_batch(plan: Plan, batch: int) -> Plan | None:
-    """The plan for another batch, split as evenly as can be, if every replica then has some."""
-    microbatches, rest = divmod(batch, plan.microbatch)
-    each, spare = divmod(microbatches, plan.dp)
-    if rest or not each:
+    """Gives a plan another batch, split as evenly as possible among the replicas.
+
+    Returns None unless the batch is whole microbatches, with at least one for each replica.
+    """
+    microbatches, leftover_sequences = divmod(batch, plan.microbatch)
+    per_replica, spare = divmod(microbatches, plan.dp)
+    if leftover_sequences or not per_replica:
         return None
-    split = tuple((each + (replica < spare)) * plan.microbatch for replica in range(plan.dp))
-    return replace(plan, global_batch=batch, batch_per_replica=split if spare else None)
+    counts = [per_replica + 1] * spare + [per_replica] * (plan.dp - spare)
+    batches = tuple(count * plan.microbatch for count in counts)
+    return replace(plan, global_batch=batch, batch_per_replica=batches if spare else None)
 
 
-def _orders(plan: Plan) -> tuple[tuple[str, ...], ...]:
-    """The order matters only if both the replicas and the stages reach beyond a domain."""
+def _distinct_orders(plan: Plan) -> list[tuple[str, ...]]:
+    """Lists the orders to try. They differ only if both dp and pp reach beyond a domain."""
     inside = Placement.parse(plan.placement).inside or (1, 1, 1, 1)
-    return _ORDERS if plan.dp > inside[2] and plan.pp > inside[3] else _ORDERS[:1]
+    if plan.dp > inside[DP] and plan.pp > inside[PP]:
+        return [_PIPELINE_CROSSES, _REPLICAS_CROSS]
+    return [_PIPELINE_CROSSES]
 
 
-def _is_aligned(job: Job) -> bool:
-    """Whether every stage lies in one part, or every replica."""
-    parts = job.cluster.fabric.partition_of[job.rank_map.gpus]
-    return not np.ptp(parts, axis=(1, 2, 3)).any() or not np.ptp(parts, axis=(0, 2, 3)).any()
+def _is_aligned_with_partitions(job: Job) -> bool:
+    """Whether each stage lies within one partition, or else each replica does."""
+    partitions = job.cluster.fabric.partition_of[job.rank_map.gpus]
+    a_stage_is_split = np.ptp(partitions, axis=(1, 2, 3)).any()
+    a_replica_is_split = np.ptp(partitions, axis=(0, 2, 3)).any()
+    return not (a_stage_is_split and a_replica_is_split)
 
 
-def _split(job: Job) -> Job:
-    """An uneven batch from `with_batch` is only a stand-in for one that suits the GPUs."""
+def _rebalanced(job: Job) -> Job:
+    """Balances a job. An uneven batch from `with_batch` ignores speeds, so it is replaced first."""
     if job.plan.batch_per_replica:
-        job = job.replanned(batch_per_replica=batches(job))
+        job = job.with_plan_fields(batch_per_replica=balanced_batches(job))
     return balanced(job)

@@ -1,10 +1,10 @@
-"""The search for the fastest plan."""
+"""`best_plans`: ranks all plans in closed form, and then times the steps of a shortlist."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
+from typing import Any, get_args
 
 import polars as pl
 
@@ -14,30 +14,48 @@ from railsim._base.columns import floats
 from railsim._base.errors import InputError, NoRouteError
 from railsim._base.notes import notes_in_one_cell
 from railsim._base.progress import Progress
-from railsim.collectives.backends import BACKENDS
 from railsim.fabric import Cluster, check_cluster
 from railsim.llm.model import Model, as_model
 from railsim.llm.plan import MAX_BATCH, Plan
 from railsim.training.analytic.alpha_beta import alpha_beta_of
-from railsim.training.analytic.coverage import has_closed_form, refuse_without_closed_form
+from railsim.training.analytic.coverage import has_closed_form, require_closed_form
 from railsim.training.experts import ExpertOptions
 from railsim.training.jobs import Job
-from railsim.training.rank_map import Pool, map_ranks
-from railsim.training.search.candidates import Kind, as_one, by_depth, by_shape, by_zero
-from railsim.training.search.crossings import divisible, ranked_across, with_batch
-from railsim.training.search.estimates import Room, ranked
-from railsim.training.search.questions import Question, candidates_for, ranked_by_kind
-from railsim.training.search.shortlist import Shortlist
-from railsim.training.steps import METHODS, Step, step_of
+from railsim.training.rank_map import IntactDomains, map_ranks
+from railsim.training.search.categories import (
+    PlanCategorizer,
+    by_parallelism,
+    by_pipeline_depth,
+    by_zero_stage,
+    single_category,
+)
+from railsim.training.search.crossings import divisible, ranked_across_border, with_batch
+from railsim.training.search.estimates import fastest_plans
+from railsim.training.search.queries import (
+    PlanQuery,
+    candidates_for,
+    fastest_plans_for,
+    queries_by_schedule,
+)
+from railsim.training.search.shortlist import PlanShortlist
+from railsim.training.steps import Step, time_job
 from railsim.workloads import Settings, Simulator
 
-# Plans timed beyond those asked for, in case the closed form ranks them too low.
+# This many more plans are timed than were asked for, in case the closed form ranks them too low.
 _RUNNERS_UP = 3
-# The closed form is seldom more than this much too slow, so a plan further behind is not played.
-_IN_THE_RUNNING = 1.02
-_TYPES: dict[str, Any] = {"overlap": pl.List(pl.String)}
-_TYPES |= {"notes": pl.String, "gradients": pl.String, "etp": pl.Int64, "dp_shard": pl.Int64}
-_TYPES |= dict.fromkeys(["layers_per_stage", "batch_per_replica"], pl.List(pl.Int64))
+# The closed form seldom overestimates a time by more than this factor. So a plan is not timed if
+# its estimate is further than this behind the plans that were.
+_MAX_OVERESTIMATE = 1.02
+# Polars cannot infer these columns' types if all their values are null or empty.
+_COLUMN_TYPES: dict[str, Any] = {
+    "overlap": pl.List(pl.String),
+    "layers_per_stage": pl.List(pl.Int64),
+    "batch_per_replica": pl.List(pl.Int64),
+    "gradients": pl.String,
+    "etp": pl.Int64,
+    "dp_shard": pl.Int64,
+    "notes": pl.String,
+}
 
 
 @Progress("Trying plans")
@@ -58,44 +76,105 @@ def best_plans(
     all_to_all: AllToAllAlgorithm = "direct",
     **fixed: Any,
 ) -> pl.DataFrame:
-    """The fastest plans that fit in memory: a row each, for `Plan.from_row`.
+    """Searches for the fastest training plans that fit in memory.
 
-    Every valid plan and placement is ranked in closed form, and the best are timed by `method`.
-    The options are `train_step`'s. The search assumes a well-tuned stack: it also chooses the
-    overlap, the CUDA graphs, the dispatcher and fused experts, where the software has them.
+    Every valid plan and placement is ranked in closed form. The best `top`, and up to three close
+    runners-up, are then timed by `method`. The search varies tp, cp, pp, dp, ep, etp, `microbatch`
+    (up to 64), `interleave` (up to 16), `recompute`, `zero`, `dp_shard`, the software's schedules,
+    and the degrees inside a domain. It proposes no plan that the software would refuse.
 
-    A field of `Plan` as a keyword holds that choice fixed: `tp=8`, `precision="fp8"`. The
-    placement and the uneven splits are always the search's own. Plans use every GPU, unless none
-    can or the count suits the batch so badly that fewer are faster.
+    The search assumes a well-tuned stack, so it also chooses the overlap, the CUDA graphs, the
+    dispatcher and fused experts. For an untuned stack, pass `overlap="dp"`, `cuda_graphs="none"`
+    and `dispatch="all_to_all"`. All other fields of a plan keep their defaults.
 
-    On a mixed cluster the pipeline or the replicas cross between vendors, over `transport`. There
-    the closed form sees the border only for a shortlist: the best few plans of each depth.
+    Plans use every GPU. They leave some idle only if no other plan fits, or if the number of GPUs
+    has an odd factor that the batch lacks.
+
+    On a mixed cluster, either the pipeline or the replicas cross between vendors. The cost of
+    that crossing is estimated only for the best few plans of each pipeline depth.
+
+    Args:
+        cluster: The cluster to train on. Domains that have lost a GPU are not used.
+        model: A `Model`, or a name that `rs.model` knows.
+        global_batch: The number of sequences in one step.
+        top: The most plans to return.
+        method: How the best plans are timed. "simulate" plays each step. "analytic" uses the closed
+            form, which is faster but ignores contention, and is only for clusters from
+            `rail_only`, `rail_optimized` and `fat_tree`.
+        transport: The library that carries traffic between the parts of a mixed cluster, which is
+            "hetccl", "openmpi" or "gloo". "torch_gloo" also carries the traffic within each part.
+        routing: How traffic is spread over the paths between two NICs. "spray" uses all shortest
+            paths, "ecmp" hashes each queue pair onto one of them, and "nonminimal" also
+            uses longer paths on a network that is not a Clos. By default the cluster's technology
+            decides.
+        seed: The seed for the experts' popularity and for hashing.
+        tolerance: The relative error that is accepted in return for a faster simulation of very
+            many flows, as in `collective`.
+        skew: How unevenly tokens pick experts, as the standard deviation of the logarithm of the
+            experts' popularity. The default of 0 is even.
+        domains_per_token: The most domains in which a token's experts may lie, as in `train_step`.
+        expert_traffic: Measured token counts, as a matrix that is indexed by [src][dst] within an
+            expert-parallel group. Its size fixes ep.
+        all_to_all: How the experts' all-to-all crosses between domains. "direct" sends straight to
+            each receiver, and "two_phase" sends inside the domain and then along the rails.
+        **fixed: Fields of `Plan` to hold fixed, such as `tp=8`, `zero=1` or `precision="fp8"`. Any
+            field works except `placement`, `layers_per_stage` and `batch_per_replica`, which the
+            search always chooses.
+
+    Returns:
+        A table with a row for each plan, the fastest first. `Plan.from_row` turns a row into a
+        plan. The table has a column for each field of `Plan`, and these columns:
+
+        - `gpus` is the number of GPUs that the plan uses.
+        - `time` is the step's seconds.
+        - `mfu` and `causal_mfu` are the model FLOPs utilization, as in `Step`.
+        - `memory` is the bytes on the fullest GPU.
+        - `seq_len` is the model's sequence length.
+        - `notes` has the step's notes as one text.
+
+    Raises:
+        InputError: No plan fits in memory, or none has the fixed values. In the first case, the
+            message says how much memory is missing.
+
+    Example:
+        >>> cluster = rs.rail_only("dgx-h100", gpus=8)
+        >>> best = rs.best_plans(cluster, "llama3-8b", global_batch=8, top=1, method="analytic")
+        >>> plan = rs.Plan.from_row(best.row(0, named=True))
+        >>> plan.tp, plan.pp, plan.dp, round(best["time"][0], 2)
+        (1, 1, 8, 0.85)
     """
-    top, model = whole_number("top", top, most=100_000), as_model(model)
-    method = one_of("method", method, METHODS)
+    top = whole_number("top", top, most=100_000)
+    model = as_model(model)
+    method = one_of("method", method, get_args(StepMethod))
     settings = Settings.checked(routing, seed, tolerance=tolerance)
     experts = ExpertOptions.checked(
         model,
         None,
         skew=skew,
-        matrix=expert_traffic,
-        limit=domains_per_token,
-        algorithm=all_to_all,
+        expert_traffic=expert_traffic,
+        domains_per_token=domains_per_token,
+        all_to_all=all_to_all,
         seed=settings.seed,
     )
     simulator = Simulator(check_cluster(cluster), settings)
-    # A step holds its whole run, so each is let go as soon as its row is made.
-    rows = [
-        dataclasses.asdict(step.plan)
-        | {"gpus": step.plan.n_gpus, "time": step.time, "mfu": step.mfu, "memory": step.memory}
-        | {"causal_mfu": step.causal_mfu, "seq_len": model.seq_len}
-        | {"notes": notes_in_one_cell(step.notes)}
-        for step in _likely_best(
-            simulator, model, global_batch, top, method, transport, experts, fixed
-        )
-    ]
+    steps = _time_shortlist(simulator, model, global_batch, top, method, transport, experts, fixed)
+    # A step holds its whole run in memory, so only its row is kept.
+    rows = [_row_of(step) for step in steps]
     columns = {name: [row[name] for row in rows] for name in rows[0]}
-    return pl.DataFrame(columns, schema_overrides=_TYPES).sort("time", maintain_order=True)[:top]
+    table = pl.DataFrame(columns, schema_overrides=_COLUMN_TYPES)
+    return table.sort("time", maintain_order=True).head(top)
+
+
+def _row_of(step: Step) -> dict[str, Any]:
+    return dataclasses.asdict(step.plan) | {
+        "gpus": step.plan.n_gpus,
+        "time": step.time,
+        "mfu": step.mfu,
+        "memory": step.memory,
+        "causal_mfu": step.causal_mfu,
+        "seq_len": step.model.seq_len,
+        "notes": notes_in_one_cell(step.notes),
+    }
 
 
 @Progress("Trying plans")
@@ -109,10 +188,10 @@ def best_step(
     settings: Settings | None = None,
     **fixed: Any,
 ) -> Step:
-    """The step of the first row of `best_plans`."""
-    simulator, model = Simulator(check_cluster(cluster), settings), as_model(model)
-    steps = _likely_best(
-        simulator, model, global_batch, 1, method, transport, ExpertOptions(), fixed
+    """Returns the step of the plan that `best_plans` would put first."""
+    simulator = Simulator(check_cluster(cluster), settings)
+    steps = _time_shortlist(
+        simulator, as_model(model), global_batch, 1, method, transport, ExpertOptions(), fixed
     )
     return min(steps, key=lambda step: step.time)
 
@@ -120,24 +199,24 @@ def best_step(
 def first_in_closed_form(
     cluster: Cluster, model: Model, global_batch: int, **fixed: Any
 ) -> tuple[Plan, float]:
-    """The plan that the search's own estimate ranks first on one vendor's GPUs, with that estimate.
+    """Returns the plan with the lowest estimate on one vendor's GPUs, and that estimate.
 
-    It takes a fraction of the time of a whole search.
+    It builds no step, so it takes a fraction of the time of a whole search.
     """
-    questions = [*Question.each(cluster, model, global_batch, ExpertOptions(), fixed)]
-    if not (times := _for_one_vendor(cluster, questions, 1, as_one)):
-        raise _no_route(cluster)
+    queries = list(queries_by_schedule(cluster, model, global_batch, ExpertOptions(), fixed))
+    if not (times := _estimates_for_one_vendor(cluster, queries, 1, single_category)):
+        raise _no_route_error(cluster)
     return next(iter(times.items()))
 
 
-def _no_route(cluster: Cluster) -> NoRouteError:
+def _no_route_error(cluster: Cluster) -> NoRouteError:
     return NoRouteError(
         f"No plan that fits can route its traffic on {cluster.name} with relay={cluster.relay!r}. "
         "Use a network whose rails meet, or another number of GPUs."
     )
 
 
-def _likely_best(
+def _time_shortlist(
     simulator: Simulator,
     model: Model,
     global_batch: int,
@@ -147,86 +226,101 @@ def _likely_best(
     experts: ExpertOptions,
     fixed: dict[str, Any],
 ) -> Iterator[Step]:
-    """The `top` steps that the closed form ranks first, and any close runners-up."""
+    """Yields the steps of the `top` plans by the closed form, and of any close runners-up."""
     cluster = simulator.cluster
     batch = whole_number("global_batch", global_batch, most=MAX_BATCH)
-    transport = one_of("transport", transport, BACKENDS)
+    transport = one_of("transport", transport, get_args(TransportName))
     if method != "simulate":
-        refuse_without_closed_form(cluster)
-    if not len(Pool.of(cluster).gpus):
+        require_closed_form(cluster)
+    if not len(IntactDomains.of(cluster).gpus):
         raise InputError("Every domain has lost a GPU, so none is whole. Fail fewer GPUs.")
-    questions = [*Question.each(cluster, model, batch, experts, fixed)]
+    queries = list(queries_by_schedule(cluster, model, batch, experts, fixed))
 
     def job_of(plan: Plan) -> Job:
         return Job.of(cluster, model, map_ranks(cluster, plan), experts, transport)
 
-    # The search's own estimate rounds off uneven stages, so it keeps a reserve too.
-    count, is_played = 3 * top + 3 * _RUNNERS_UP, method == "simulate"
-    # The closed form knows nothing of a graph's shape, so there each shape of plan gets a try.
-    explores = not has_closed_form(cluster)
-    kind: Kind = by_shape if explores else by_zero
+    # The ranking only approximates uneven stages, so the shortlist is longer than what is timed.
+    length = 3 * (top + _RUNNERS_UP)
+    # The closed form cannot see the topology of an arbitrary graph. On such a network, the best
+    # plan of each mix of parallelism is timed.
+    tries_every_category = not has_closed_form(cluster)
+    categorize: PlanCategorizer = by_parallelism if tries_every_category else by_zero_stage
     if cluster.border:
-        plans = ranked_across(_for_mixed(cluster, questions[0], count), job_of)[:count]
+        plans = _plans_for_mixed(cluster, queries[0], length)
+        plans = ranked_across_border(plans, job_of)[:length]
     else:
-        plans = [*_for_one_vendor(cluster, questions, count, kind if is_played else as_one)]
-    shortlist, to_beat = Shortlist(plans, job_of, kind, explores), math.inf
+        ranked_within = categorize if method == "simulate" else single_category
+        plans = list(_estimates_for_one_vendor(cluster, queries, length, ranked_within))
+    shortlist = PlanShortlist(plans, job_of, categorize, tries_every_category)
+    most_steps = top + _RUNNERS_UP
+    if tries_every_category:
+        most_steps += shortlist.categories
+
     times: list[float] = []
-    refusal: InputError = _no_route(cluster)
-    tries = top + _RUNNERS_UP + explores * shortlist.kinds
-    while len(times) < tries and (job := shortlist.pop(to_beat)):
+    to_beat = math.inf
+    last_error: InputError = _no_route_error(cluster)
+    while len(times) < most_steps and (job := shortlist.pop(to_beat)):
         try:
-            step = step_of(job, method, simulator)
+            step = time_job(job, method, simulator)
         except NoRouteError as error:
-            refusal = error
+            last_error = error
             continue
         shortlist.record(job, step.time)
         if step.fits:
             times.append(step.time)
             yield step
         else:
-            refusal = questions[0].nothing_fits(step.memory)
+            last_error = queries[0].out_of_memory_error(step.memory)
         if len(times) >= top:
-            to_beat = _IN_THE_RUNNING * sorted(times)[top - 1]
+            to_beat = _MAX_OVERESTIMATE * sorted(times)[top - 1]
     if not times:
-        raise refusal
+        raise last_error
 
 
-def _for_one_vendor(
-    cluster: Cluster, questions: list[Question], count: int, kind: Kind
+def _estimates_for_one_vendor(
+    cluster: Cluster, queries: list[PlanQuery], count: int, categorize: PlanCategorizer
 ) -> dict[Plan, float]:
-    """The best plans of each kind with their times in closed form, the fastest first."""
-    pool, times, refusals = Pool.of(cluster), dict[Plan, float](), []
-    network = alpha_beta_of(cluster, pool.size, pool.gpus)
-    for question in questions:
+    """Returns the best plans of each category with their closed-form times, the fastest first."""
+    intact = IntactDomains.of(cluster)
+    network = alpha_beta_of(cluster, intact.size, intact.gpus)
+    times: dict[Plan, float] = {}
+    errors = []
+    for query in queries:
         try:
-            times |= ranked_by_kind(question, kind, network, Room.of(pool), count)
-        except InputError as refusal:
-            refusals.append(refusal)
-    if len(refusals) == len(questions):
-        raise refusals[0]
-    return dict(sorted(times.items(), key=lambda pair: pair[1]))
+            times |= fastest_plans_for(query, categorize, network, intact.count, count)
+        except InputError as error:
+            errors.append(error)
+    if len(errors) == len(queries):
+        raise errors[0]
+    return {plan: times[plan] for plan in sorted(times, key=times.__getitem__)}
 
 
-def _for_mixed(cluster: Cluster, question: Question, count: int) -> list[Plan]:
-    """The best plans, and the best of each depth, as if it had no border.
+def _plans_for_mixed(cluster: Cluster, query: PlanQuery, count: int) -> list[Plan]:
+    """Returns the best plans overall and of each pipeline depth, ignoring the border's costs.
 
-    Uneven layers can use the larger GPUs' memory, and an uneven batch any number of replicas.
+    An uneven split of the layers can use the larger GPUs' memory, so plans are also listed for the
+    mean memory. An uneven split of the batch allows any number of replicas, so plans are also
+    listed for a nearby batch that more values of dp divide.
     """
-    pool, batch = Pool.of(cluster), question.common.global_batch
-    network = alpha_beta_of(cluster, pool.size, pool.gpus)
-    memories = floats([one.domain.gpu.memory for one in cluster.partitions])
-    rooms = {memories.min(), memories[cluster.fabric.partition_of[pool.gpus]].mean()}
-    plans, refusals = list[Plan](), []
-    for room, padded in product(sorted(rooms), sorted({batch, divisible(batch, question.gpus)})):
-        common = dataclasses.replace(question.common, global_batch=padded)
+    intact = IntactDomains.of(cluster)
+    network = alpha_beta_of(cluster, intact.size, intact.gpus)
+    batch = query.common.global_batch
+    by_partition = floats([partition.domain.gpu.memory for partition in cluster.partitions])
+    mean_memory = by_partition[cluster.fabric.partition_of[intact.gpus]].mean()
+    memories = sorted({by_partition.min(), mean_memory})
+    batches = sorted({batch, divisible(batch, query.gpus)})
+    plans: list[Plan] = []
+    errors = []
+    for memory, assumed_batch in product(memories, batches):
+        common = dataclasses.replace(query.common, global_batch=assumed_batch)
         try:
-            groups = candidates_for(dataclasses.replace(question, common=common, room=room))
-        except InputError as refusal:
-            refusals.append(refusal)
+            tables = candidates_for(dataclasses.replace(query, common=common, gpu_memory=memory))
+        except InputError as error:
+            errors.append(error)
             continue
-        for kind, most in ((as_one, count), (by_depth, _RUNNERS_UP)):
-            plans += ranked(groups, kind, question.tuning, network, Room.of(pool), most)
-    kept = [plan for plan in (with_batch(plan, batch) for plan in plans) if plan]
-    if refusals and not kept:
-        raise refusals[-1]
-    return kept
+        for categorize, most in ((single_category, count), (by_pipeline_depth, _RUNNERS_UP)):
+            plans += fastest_plans(tables, categorize, query.settings, network, intact.count, most)
+    with_real_batch = [changed for plan in plans if (changed := with_batch(plan, batch))]
+    if errors and not with_real_batch:
+        raise errors[-1]
+    return with_real_batch

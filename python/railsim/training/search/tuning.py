@@ -1,11 +1,11 @@
-"""The settings of the software that a search chooses, beside the degrees.
+"""The software settings that a search chooses in addition to the degrees.
 
-They are the overlap, the CUDA graphs, the fused experts and the dispatcher. None changes a plan's
-memory. So the search ranks each plan under the best tuned settings that its software accepts, and
-tries the other settings only on the plans that come out on top.
+They are the overlap, the CUDA graphs, fused experts and the dispatcher. None of them changes a
+plan's memory. So the search ranks each plan under the most tuned settings that its software
+accepts, and tries the other settings only on the plans that come out on top.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
@@ -13,94 +13,111 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from railsim._base.choices import CudaGraphScope, ParallelismKind, TrainingDispatch
 from railsim._base.columns import Bools
 from railsim.fabric import Cluster
 from railsim.llm.model import Model
 from railsim.llm.plan import Plan
 from railsim.llm.plan_table import Plans
-from railsim.llm.refusals import is_consistent
+from railsim.llm.refusals import breaks_no_rule
 from railsim.llm.software import software_of
 from railsim.training.libraries import has_cuda, has_fused_experts
 
 
-class Setup(NamedTuple):
-    """Fields of `Plan`."""
+class KernelSettings(NamedTuple):
+    """Values for the fields of `Plan` that have these names."""
 
-    cuda_graphs: str
+    cuda_graphs: CudaGraphScope
     fused_experts: bool
-    dispatch: str
+    dispatch: TrainingDispatch
 
 
 @dataclass(frozen=True)
-class Tuning:
-    setups: tuple[Setup, ...]
-    """The plainest comes first, and the one that is usually the fastest comes last."""
+class SettingsSpace:
+    """The settings that a search may choose from."""
+
+    kernel_settings: tuple[KernelSettings, ...]
+    """The simplest combination comes first, and the one that is usually fastest comes last."""
     chooses_overlap: bool
 
     @staticmethod
-    def of(cluster: Cluster, model: Model, common: Plan, given: list[str]) -> "Tuning":
-        """All that the software has for this cluster, but for the settings that are `given`."""
+    def of(cluster: Cluster, model: Model, common: Plan, fixed: Collection[str]) -> "SettingsSpace":
+        """Lists what the software offers on this cluster. Fields in `fixed` stay as in `common`."""
         software = software_of(common.software)
-        choices: dict[str, list[Any]] = {name: [getattr(common, name)] for name in Setup._fields}
-        available: dict[str, list[Any]] = {}
+        offered: dict[str, tuple[Any, ...]] = {}
         if has_cuda(cluster):
-            available["cuda_graphs"] = software.cuda_graphs.split()
+            offered["cuda_graphs"] = software.cuda_graphs
         if model.experts and has_cuda(cluster) and not cluster.border:
-            available["dispatch"] = software.dispatchers.split()
+            offered["dispatch"] = software.dispatchers
         if model.experts and has_fused_experts(cluster) and software.fuses_experts:
-            available["fused_experts"] = [False, True]
-        choices |= {name: values for name, values in available.items() if name not in given}
-        setups = tuple(Setup(*values) for values in product(*choices.values()))
-        return Tuning(setups, chooses_overlap="overlap" not in given)
+            offered["fused_experts"] = (False, True)
+        values_by_field = [
+            offered[name] if name in offered and name not in fixed else (getattr(common, name),)
+            for name in KernelSettings._fields
+        ]
+        combinations = tuple(KernelSettings(*values) for values in product(*values_by_field))
+        return SettingsSpace(combinations, chooses_overlap="overlap" not in fixed)
 
     def accepts(self, plans: Plans) -> Bools:
-        """Whether the software would run each plan under some setup."""
-        return reduce(np.logical_or, map(is_consistent, self.each_setup(plans)))
+        """Returns whether the software would run each plan under any of the kernel settings."""
+        return reduce(np.logical_or, map(breaks_no_rule, self.with_each_kernel_setting(plans)))
 
-    def each_setup(self, plans: Plans) -> Iterator[Plans]:
-        return (with_settings(plans, **setup._asdict()) for setup in self.setups)
+    def with_each_kernel_setting(self, plans: Plans) -> Iterator[Plans]:
+        return (_with_settings(plans, **settings._asdict()) for settings in self.kernel_settings)
 
     def tuned(self, plans: Plans) -> Iterator[Plans]:
-        """The plans, in groups that share their best tuned settings.
+        """Gives each plan the most tuned settings that it accepts, and yields a table for each.
 
-        Overlapping the experts' traffic costs multiprocessors and time on the host, and does not
-        always pay. So a plan with spread experts comes twice: with that overlap and without.
+        Overlapping the experts' traffic costs multiprocessors and time on the host, so it does not
+        always pay. A plan with ep above 1 therefore comes twice, with and without that overlap.
         """
-        for overlap, is_left in self._overlaps(plans):
-            for tuned in reversed([*self.each_setup(with_settings(plans, overlap=overlap))]):
-                is_taken = is_left & is_consistent(tuned)
-                is_left &= ~is_taken
-                if is_taken.any():
-                    yield tuned.take(np.flatnonzero(is_taken))
+        for overlap, is_unassigned in self._overlaps_to_try(plans):
+            variants = list(self.with_each_kernel_setting(_with_settings(plans, overlap=overlap)))
+            for variant in reversed(variants):
+                is_assigned = is_unassigned & breaks_no_rule(variant)
+                is_unassigned &= ~is_assigned
+                if is_assigned.any():
+                    yield variant.take(np.flatnonzero(is_assigned))
 
-    def _overlaps(self, plans: Plans) -> Iterator[tuple[tuple[str, ...], Bools]]:
-        """Each overlap to try, and the plans to try it on."""
-        every = np.ones(len(plans), np.bool_)
+    def _overlaps_to_try(self, plans: Plans) -> Iterator[tuple[tuple[ParallelismKind, ...], Bools]]:
+        """Yields each value of `overlap`, with a mask of the plans to try it on."""
+        all_plans = np.ones(len(plans), np.bool_)
         if not self.chooses_overlap:
-            yield plans.common.overlap, every
+            yield plans.common.overlap, all_plans
             return
-        left_out = {"ep"} if plans.common.sequence_parallel else {"ep", "tp"}
-        usual = tuple(kind for kind in plans.software.overlaps.split() if kind not in left_out)
-        yield (*usual, "ep"), plans.ep > 1
-        yield usual, every
+        excluded = {"ep"} if plans.common.sequence_parallel else {"ep", "tp"}
+        without_ep = tuple(kind for kind in plans.software.overlaps if kind not in excluded)
+        yield (*without_ep, "ep"), plans.ep > 1
+        yield without_ep, all_plans
 
-    def alternatives(self, plans: Plans) -> Iterator[Plans]:
-        """The tuned plans under each other choice of settings, the plainest first."""
-        for setup in self.each_setup(plans):
-            # Beside small products, the tp traffic's kernels cost more than the overlap hides.
-            if self.chooses_overlap and "tp" in plans.common.overlap and (plans.tp > 1).any():
-                yield with_settings(setup, overlap={*plans.common.overlap} - {"tp"})
-            yield setup
+    def variants(self, plans: Plans) -> Iterator[Plans]:
+        """Yields the tuned plans under every choice of settings, with the simplest first."""
+        # With small matrix products, the tp collectives' kernels cost more than overlap hides.
+        tries_without_tp_overlap = (
+            self.chooses_overlap and "tp" in plans.common.overlap and (plans.tp > 1).any()
+        )
+        for variant in self.with_each_kernel_setting(plans):
+            if tries_without_tp_overlap:
+                yield without_tp_overlap(variant)
+            yield variant
 
     def plan(self, plans: Plans, row: int, placement: str) -> Plan:
-        """A row as a plan. An overlap of the search's own names only traffic that the plan has."""
+        """Returns a row as a `Plan`. A chosen overlap omits any tp, cp or pp that has no effect."""
         plan = plans.plan(row, placement)
         if not self.chooses_overlap:
             return plan
-        has_sends = plan.pp > 1 and plans.overlaps_sends[row]
-        is_used = {"tp": plan.tp > 1, "cp": plan.cp > 1, "pp": has_sends}
-        return replace(plan, overlap=tuple(k for k in plan.overlap if is_used.get(k, True)))
+        has_effect = {
+            "tp": plan.tp > 1,
+            "cp": plan.cp > 1,
+            "pp": plan.pp > 1 and plans.overlaps_sends[row],
+        }
+        overlap = tuple(kind for kind in plan.overlap if has_effect.get(kind, True))
+        return replace(plan, overlap=overlap)
 
 
-def with_settings(plans: Plans, **settings: Any) -> Plans:
+def without_tp_overlap(plans: Plans) -> Plans:
+    return _with_settings(plans, overlap=set(plans.common.overlap) - {"tp"})
+
+
+def _with_settings(plans: Plans, **settings: Any) -> Plans:
     return replace(plans, common=replace(plans.common, **settings))
