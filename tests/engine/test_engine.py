@@ -9,7 +9,7 @@ from engine_reference import Transfer, exact_sent_times, random_transfers, workl
 from railsim._base.columns import Ragged
 from railsim._base.errors import InputError
 from railsim.engine import transfers as engine
-from railsim.engine.transfers import Transfers, bytes_left, link_bytes_until, run
+from railsim.engine.transfers import Transfers, bytes_left, link_bytes_until, play_transfers
 
 ON_LINK_0 = [(0, 1.0)]
 
@@ -37,23 +37,23 @@ def skewed_exchange(gpus, seed=0):
 def test_latency_occupies_no_link():
     first = Transfer(10, ON_LINK_0, latency=100)
     queued, answer = Transfer(10, ON_LINK_0, after_sent=[0]), Transfer(0, after_arrived=[0])
-    times = run(workload_of([10], [first, queued, answer]))
+    times = play_transfers(workload_of([10], [first, queued, answer]))
     assert times.began.tolist() == [0, 1, 101]
     assert times.arrived.tolist() == [101, 2, 101]
 
 
 def test_a_coefficient_is_consumption_not_priority():
     heavy, repeated = Transfer(1, [(0, 7.0)]), Transfer(1, [(0, 1.0), (0, 2.0)])
-    assert run(workload_of([1], [heavy, repeated])).sent.tolist() == [10, 10]
+    assert play_transfers(workload_of([1], [heavy, repeated])).sent.tolist() == [10, 10]
 
 
 def test_a_transfer_may_wait_for_a_later_row():
     transfers = [Transfer(1, ON_LINK_0, after_sent=[1]), Transfer(2, ON_LINK_0)]
-    assert run(workload_of([1], transfers)).sent.tolist() == [3, 2]
+    assert play_transfers(workload_of([1], transfers)).sent.tolist() == [3, 2]
 
 
 def test_no_transfers_take_no_time():
-    assert run(workload_of([], [])).sent.size == 0
+    assert play_transfers(workload_of([], [])).sent.size == 0
 
 
 def test_a_tiny_coefficient_is_not_lost_beside_a_huge_one():
@@ -64,24 +64,26 @@ def test_a_tiny_coefficient_is_not_lost_beside_a_huge_one():
         Transfer(20, [(0, 1e-9), (2, 1.0)], start=5),
     ]
     exact = exact_sent_times(capacity, transfers)
-    assert run(workload_of(capacity, transfers)).sent == pytest.approx(exact, rel=1e-12)
+    assert play_transfers(workload_of(capacity, transfers)).sent == pytest.approx(exact, rel=1e-12)
 
 
 def test_a_wild_first_guess_at_a_rate_leaves_no_rounding_behind():
     drawn = random_transfers(1325039, links=5, count=10, decades=9, waits=0)
-    assert run(workload_of(*drawn)).sent == pytest.approx(exact_sent_times(*drawn), rel=1e-12)
+    assert play_transfers(workload_of(*drawn)).sent == pytest.approx(
+        exact_sent_times(*drawn), rel=1e-12
+    )
 
 
 def test_a_byte_keeps_its_digits_beside_a_petabyte():
     transfers = [Transfer(1e15, ON_LINK_0), Transfer(1.1, [(0, 1.0), (1, 1.0)], start=0.5)]
     transfers += [Transfer(1e3, [(1, 1.0)], start=0.5), Transfer(1.3, ON_LINK_0, start=0.9)]
     exact = exact_sent_times([1e15, 1], transfers)
-    assert run(workload_of([1e15, 1], transfers)).sent == pytest.approx(exact, rel=1e-12)
+    assert play_transfers(workload_of([1e15, 1], transfers)).sent == pytest.approx(exact, rel=1e-12)
 
 
 def test_equal_flows_end_together():
     workload = skewed_exchange(300)
-    sent = run(replace(workload, size=np.full(300 * 300, 0.1))).sent
+    sent = play_transfers(replace(workload, size=np.full(300 * 300, 0.1))).sent
     assert np.unique(sent) == pytest.approx([30])
 
 
@@ -90,14 +92,16 @@ def test_a_large_incast_drains_in_order_of_size():
     size = np.sort(np.random.default_rng(0).random(count))
     links = np.column_stack([np.zeros(count, int), 1 + np.arange(count) // 2])
     workload = independent(np.ones(count), size, links)
-    sent = run(replace(workload, coefficient=workload.coefficient / 3)).sent
+    sent = play_transfers(replace(workload, coefficient=workload.coefficient / 3)).sent
     expected = np.cumsum(np.diff(size, prepend=0) * np.arange(count, 0, -1)) / 3
     np.testing.assert_allclose(sent, expected, rtol=1e-10)
 
 
 def test_a_transfer_over_many_links_goes_at_the_slowest():
     capacity = np.linspace(3, 2, 200_000)
-    assert run(independent(capacity, np.array([6.0]), np.arange(200_000)[None])).sent == [3]
+    assert play_transfers(
+        independent(capacity, np.array([6.0]), np.arange(200_000)[None])
+    ).sent == [3]
 
 
 def test_a_run_can_be_looked_at_midway():
@@ -109,7 +113,9 @@ def test_a_run_can_be_looked_at_midway():
 
 def test_a_tolerance_changes_single_flows_but_little_on_average():
     workload = replace(skewed_exchange(64), task=np.zeros(64 * 64, np.int64))
-    errors = np.abs(run(workload, tolerance=0.05).sent / run(workload).sent - 1)
+    errors = np.abs(
+        play_transfers(workload, tolerance=0.05).sent / play_transfers(workload).sent - 1
+    )
     assert 1e-6 < errors.mean() < 0.05
 
 
@@ -117,9 +123,9 @@ def test_runs_in_threads_give_the_same_bits_as_runs_in_turn():
     workloads = [skewed_exchange(40, seed) for seed in range(4)]
     workloads += [workload_of(*random_transfers(seed, 6, 300)) for seed in range(4)]
     with ThreadPoolExecutor(4) as threads:
-        together = list(threads.map(run, workloads))
+        together = list(threads.map(play_transfers, workloads))
     for workload, times in zip(workloads, together, strict=True):
-        assert np.array_equal(run(workload).sent, times.sent)
+        assert np.array_equal(play_transfers(workload).sent, times.sent)
 
 
 def test_another_thread_runs_meanwhile_and_its_ctrl_c_stops_the_run(monkeypatch):
@@ -133,7 +139,7 @@ def test_another_thread_runs_meanwhile_and_its_ctrl_c_stops_the_run(monkeypatch)
     presser = threading.Thread(target=lambda: under_way.wait(60) and _thread.interrupt_main())
     presser.start()
     with pytest.raises(KeyboardInterrupt):
-        run(skewed_exchange(300))
+        play_transfers(skewed_exchange(300))
     presser.join()
     assert max(reports, default=0) < 300 * 300 / 2
 
@@ -152,24 +158,24 @@ def test_another_thread_runs_meanwhile_and_its_ctrl_c_stops_the_run(monkeypatch)
 )
 def test_an_error_names_the_flow(second, message):
     with pytest.raises(InputError, match=message):
-        run(workload_of([1, 0], [Transfer(1, ON_LINK_0), second]))
+        play_transfers(workload_of([1, 0], [Transfer(1, ON_LINK_0), second]))
 
 
 def test_the_flow_named_is_on_the_cycle_not_behind_it():
     transfers = [Transfer(1, after_sent=[other]) for other in (1, 2, 3, 2)]
     with pytest.raises(InputError, match="Flow 2 waits for itself"):
-        run(workload_of([], transfers))
+        play_transfers(workload_of([], transfers))
 
 
 def test_columns_must_be_as_long_as_each_other():
     with pytest.raises(InputError, match="latency has 2 rows, not 1"):
-        run(replace(workload_of([1], [Transfer(1)]), latency=np.zeros(2)))
+        play_transfers(replace(workload_of([1], [Transfer(1)]), latency=np.zeros(2)))
 
 
 @pytest.mark.parametrize("tolerance", [-0.1, 1, float("nan"), "1%", None])
 def test_a_tolerance_is_a_small_number(tolerance):
     with pytest.raises(InputError, match="tolerance="):
-        run(workload_of([], []), tolerance=tolerance)
+        play_transfers(workload_of([], []), tolerance=tolerance)
 
 
 def test_too_many_samples_are_refused():

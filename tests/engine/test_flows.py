@@ -58,7 +58,7 @@ def test_no_flows_give_no_rows():
         ({"path": [[0], []]}, "flow 1 names no link"),
         ({"path": [[0], None]}, "flow 1 names no link"),
         ({"path": [[0, 1], [0, None]]}, "flow 1 holds None"),
-        ({"path": [[0, 1], [2]]}, "flow 1 holds 2, which is no link"),
+        ({"path": [[0, 1], [2]]}, "flow 1 holds 2, which is not a link"),
         ({"path": [[-1], [0]]}, "flow 0 holds -1"),
         ({"path": [[0.0], [0.5]]}, "flow 1 holds 0.5"),
         ({"path": [0, 1]}, "path column holds Int64"),

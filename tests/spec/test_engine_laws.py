@@ -10,7 +10,7 @@ from engine_reference import exact_sent_times, random_transfers, workload_of
 from hypothesis import given
 from hypothesis import strategies as st
 from railsim._base.columns import Ragged, sum_by_bin
-from railsim.engine.transfers import bytes_left, link_bytes_until, run
+from railsim.engine.transfers import bytes_left, link_bytes_until, play_transfers
 
 
 def transfers(most=20, decades=(0,), waits=(0.0, 0.3)):
@@ -30,7 +30,7 @@ def workloads(**options):
 
 def steady_rates(workload):
     """The transfers' rates in each stretch between two events."""
-    times = run(workload)
+    times = play_transfers(workload)
     events = np.unique([times.began, times.sent])
     for first, last in itertools.pairwise(events):
         if last - first > 1e-4 * last:
@@ -47,7 +47,7 @@ def use_of_links(workload, amounts):
 @given(transfers(decades=(0, 0, 3, 9)))
 def test_times_are_those_of_exact_arithmetic(drawn):
     exact = exact_sent_times(*drawn)
-    assert run(workload_of(*drawn)).sent == pytest.approx(exact, rel=1e-9, abs=0)
+    assert play_transfers(workload_of(*drawn)).sent == pytest.approx(exact, rel=1e-9, abs=0)
 
 
 @given(workloads(most=60))
@@ -70,12 +70,14 @@ def test_every_flow_has_a_full_link_on_which_none_is_faster(workload):
 def in_steps(workload, tolerance):
     """Plays the transfers as one task, which even a few of them make a crowd of."""
     with mock.patch("railsim.engine.transfers.LEAST_CROWD", 10):
-        return run(replace(workload, task=np.zeros(len(workload.size), int)), tolerance=tolerance)
+        return play_transfers(
+            replace(workload, task=np.zeros(len(workload.size), int)), tolerance=tolerance
+        )
 
 
 @given(workloads(most=60), st.floats(0, 1))
 def test_bytes_are_conserved(workload, share):
-    end = run(workload).sent.max()
+    end = play_transfers(workload).sent.max()
     midway, at_end = link_bytes_until(workload, [share * end, end])
     sent = workload.size - bytes_left(workload, share * end)
     assert midway == pytest.approx(use_of_links(workload, sent), rel=1e-9, abs=1e-12)
@@ -84,7 +86,7 @@ def test_bytes_are_conserved(workload, share):
 
 @given(workloads(most=60))
 def test_a_transfer_begins_as_soon_as_it_may(workload):
-    times = run(workload)
+    times = play_transfers(workload)
     for transfer, began in enumerate(times.began):
         assert began == max(
             [
@@ -107,7 +109,9 @@ def test_time_scales_with_size_and_inversely_with_bandwidth(workload, larger, fa
         start=workload.start * longer,
         latency=workload.latency * longer,
     )
-    assert run(scaled).arrived == pytest.approx(run(workload).arrived * longer, rel=1e-9, abs=0)
+    assert play_transfers(scaled).arrived == pytest.approx(
+        play_transfers(workload).arrived * longer, rel=1e-9, abs=0
+    )
 
 
 @given(workloads(most=200, waits=(0,)), st.randoms(use_true_random=True))
@@ -120,13 +124,15 @@ def test_the_order_of_flows_does_not_matter(workload, random):
         links=workload.links.take(order),
         coefficient=workload.coefficient[workload.links.spans(order).values],
     )
-    assert run(shuffled).sent == pytest.approx(run(workload).sent[order], rel=1e-9, abs=0)
+    assert play_transfers(shuffled).sent == pytest.approx(
+        play_transfers(workload).sent[order], rel=1e-9, abs=0
+    )
 
 
 @given(workloads(most=400, decades=(0, 1)), st.sampled_from([0.001, 0.01, 0.1]))
 def test_the_last_finish_is_within_the_tolerance(workload, tolerance):
     rough = in_steps(workload, tolerance).arrived.max()
-    assert rough == pytest.approx(run(workload).arrived.max(), rel=tolerance, abs=0)
+    assert rough == pytest.approx(play_transfers(workload).arrived.max(), rel=tolerance, abs=0)
 
 
 @given(st.integers(0, 2**32), st.sampled_from([0.001, 0.01, 0.1]))
@@ -142,5 +148,5 @@ def test_errors_do_not_compound_along_contending_chains(seed, tolerance):
         after_sent=Ragged.from_lengths(np.arange(count - chains), np.arange(count) >= chains),
         after_arrived=Ragged.empty(count),
     )
-    rough = run(workload, tolerance=tolerance).sent.max()
-    assert rough == pytest.approx(run(workload).sent.max(), rel=tolerance, abs=0)
+    rough = play_transfers(workload, tolerance=tolerance).sent.max()
+    assert rough == pytest.approx(play_transfers(workload).sent.max(), rel=tolerance, abs=0)

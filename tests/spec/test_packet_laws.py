@@ -118,7 +118,7 @@ def test_a_step_is_about_as_fast_without_its_own_pauses(build, thinning, shape, 
     tp, pp, zero = shape
     plan = rs.Plan(tp=tp, pp=pp, dp=256 // (tp * pp), global_batch=512, zero=zero)
     without = rs.train_step(cluster, "llama3-8b", plan, seed=seed)
-    with mock.patch("railsim.workloads.assembly.may_pause", lambda _: True):
+    with mock.patch("railsim.workloads.assembly.follows_pauses", lambda _: True):
         paused = rs.train_step(cluster, "llama3-8b", plan, seed=seed)
     runs = (step._simulation.played.run for step in (without, paused))
     assert [run.playback.transfers.lossless is not None for run in runs] == [False, True]

@@ -1,1 +1,1 @@
-"""The one library of collectives: algorithms, the backends that run them, and the tuner."""
+"""The collective library: algorithms, the backends that run them, and the tuner that chooses."""

@@ -1,8 +1,8 @@
-"""Who carries a schedule's traffic, and under which protocols.
+"""Says which library carries a schedule's traffic, and under which protocols.
 
-Within a partition it is the vendor's own library, for which NCCL stands. Between partitions it is
-HetCCL, Open MPI or Gloo, which differ in how much of the way leads through the hosts. Under
-`torch.distributed`, Gloo carries the traffic within a partition too.
+Within a partition, the vendor's library carries the traffic, and railsim models it as NCCL. Between
+partitions, a backend does: HetCCL, Open MPI or Gloo. These differ in how much of the path leads
+through the hosts. Under `torch.distributed`, Gloo carries the traffic within a partition too.
 """
 
 from dataclasses import dataclass, replace
@@ -26,50 +26,58 @@ from railsim.schedules.stages import NO_COPIES, Copies, LibraryCall, Traffic
 from railsim.schedules.traffic import Pattern
 
 MECHANISMS: tuple[HetcclMechanism, ...] = get_args(HetcclMechanism)
-_STAGED = HostLink.PCIE | HostLink.COPY
+_THROUGH_HOST_MEMORY = HostLink.PCIE | HostLink.COPY
 
 
 @dataclass(frozen=True)
 class Backend:
-    """A way to carry data between vendors: HetCCL, less the mechanisms that it lacks."""
+    """A library that carries data between vendors, described by how it differs from HetCCL."""
 
     name: str
-    lacks: frozenset[str] = frozenset()
+    lacks: frozenset[HetcclMechanism] = frozenset()
+    """The mechanisms of HetCCL that the backend does not have."""
     is_gloo: bool = False
     """Whether it sends over TCP, sums in a plain loop, and copies whole tensors to the host."""
     carries_all: bool = False
     """Whether it runs whole collectives, and leaves nothing to the vendors' libraries."""
 
-    def without(self, mechanisms: frozenset[str]) -> "Backend":
+    def without(self, mechanisms: frozenset[HetcclMechanism]) -> "Backend":
         return replace(self, lacks=self.lacks | mechanisms)
 
-    def has(self, mechanism: str) -> bool:
+    def has(self, mechanism: HetcclMechanism) -> bool:
         return mechanism not in self.lacks
 
     def host_path(self, reduces: bool = False) -> HostLink:
-        """The host links that data passes. With no border communicator, a CPU does the adding."""
-        path = HostLink.NONE if self.has("device_to_device") else _STAGED
+        """Returns the host links that data passes. With no border communicator, a CPU reduces."""
+        path = HostLink.NONE if self.has("device_to_device") else _THROUGH_HOST_MEMORY
         if reduces and not self.has("border_communicator"):
-            path |= _STAGED | (HostLink.GLOO_SUM if self.is_gloo else HostLink.CPU)
-        return path | HostLink.TCP if self.is_gloo else path
+            path |= _THROUGH_HOST_MEMORY | (HostLink.GLOO_SUM if self.is_gloo else HostLink.CPU)
+        if self.is_gloo:
+            path |= HostLink.TCP
+        return path
 
     def runs(self, op: str) -> str:
-        """PyTorch makes Gloo's reduce-scatter from a whole all-reduce, and drops the rest."""
+        """Returns the operation that the backend really runs when it is asked for `op`.
+
+        PyTorch makes Gloo's reduce-scatter from a whole all-reduce, and drops the other shards.
+        """
         return "all_reduce" if self.is_gloo and op == "reduce_scatter" else op
 
     def carrying(self, pattern: Pattern, copies: Copies, reduces: bool = False) -> Traffic:
-        """A pattern on this backend's way through the hosts and over the border.
+        """Returns the pattern as traffic that takes this backend's path through hosts and border.
 
-        Only Gloo waits for its `copies`. The other backends copy piece by piece, as they send.
+        Only Gloo waits for the `copies`. The other backends copy piece by piece while they send.
         """
-        path, one_nic = self.host_path(reduces), not self.has("spreading")
         routed = replace(
-            pattern, through_host=path, always_through_host=self.carries_all, one_border_nic=one_nic
+            pattern,
+            through_host=self.host_path(reduces),
+            always_through_host=self.carries_all,
+            one_border_nic=not self.has("spreading"),
         )
         return Traffic(routed, self.name, copies=copies)
 
     def protocol(self, cluster: Cluster, copies: Copies = NO_COPIES) -> Protocol:
-        """Its overheads. Links carry as much payload as under the least efficient library."""
+        """Returns the backend's overheads. Links get the lowest efficiency of any vendor."""
         if not cluster.has_overheads:
             return Protocol()
         libraries = [partition.domain.library for partition in cluster.partitions]
@@ -84,28 +92,34 @@ class Backend:
         )
 
 
-_ON_THE_HOST = frozenset(MECHANISMS) - {"spreading"}
+_ALL_EXCEPT_SPREADING = frozenset(MECHANISMS) - {"spreading"}
 BACKENDS = {
     "hetccl": Backend("hetccl"),
-    "openmpi": Backend("openmpi", _ON_THE_HOST),
-    "gloo": Backend("gloo", _ON_THE_HOST, is_gloo=True),
-    "torch_gloo": Backend("torch_gloo", _ON_THE_HOST, is_gloo=True, carries_all=True),
+    "openmpi": Backend("openmpi", lacks=_ALL_EXCEPT_SPREADING),
+    "gloo": Backend("gloo", lacks=_ALL_EXCEPT_SPREADING, is_gloo=True),
+    "torch_gloo": Backend(
+        "torch_gloo", lacks=_ALL_EXCEPT_SPREADING, is_gloo=True, carries_all=True
+    ),
 }
 
-
 BORDER_BACKENDS = tuple(name for name, backend in BACKENDS.items() if not backend.carries_all)
-"""Those that carry only what crosses between partitions."""
+"""The backends that carry only the traffic between partitions."""
 
 
 def copies_of(op: str, ranks: int) -> Copies:
-    """Gloo copies a rank's whole input to the host and its output back, and unpacks a gather."""
-    return Copies(1 + 1 / ranks, on_the_host=1.0) if op == "all_gather" else Copies(2.0)
+    """Returns what Gloo copies: a rank's whole input to the host, and its whole output back.
+
+    After an all-gather, Gloo also unpacks the output on the host.
+    """
+    if op == "all_gather":
+        return Copies(over_pcie=1 + 1 / ranks, on_the_host=1.0)
+    return Copies(over_pcie=2.0)
 
 
 def library_protocols(
     cluster: Cluster, call: LibraryCall, messages: Messages = NO_MESSAGES
 ) -> list[Protocol]:
-    """The protocols that a partition's library may choose from for this call."""
+    """Returns the protocols that a partition's library may choose from for this call."""
     if not cluster.has_overheads:
         return [Protocol()]
     domain = cluster.partitions[call.partition].domain
@@ -115,60 +129,73 @@ def library_protocols(
 def protocols_on(
     domain: Domain, op: str, algorithm: str, n_ranks: Any, n_domains: Any, messages: Messages
 ) -> list[Protocol]:
-    """NCCL's protocols, unless the algorithm has kernels of its own."""
+    """Returns NCCL's protocols on this hardware, or the one protocol of a DeepEP kernel.
+
+    The counts may be numpy columns.
+    """
     if algorithm in KERNELS:
         return [deepep_of(algorithm).protocol(algorithm, domain, n_domains)]
     protocols = nccl_protocols(domain, op, algorithm, n_ranks, n_domains)
-    return [messages.added_to(one, domain.library) for one in protocols]
+    return [messages.added_to(protocol, domain.library) for protocol in protocols]
 
 
 def send_protocols(cluster: Cluster, op: str, gpus: Ints) -> list[Protocol]:
-    """The protocols for a schedule that lists its sends.
+    """Returns the protocols for a schedule that lists its sends.
 
-    Across vendors there is one, with the worst figures of their libraries and of HetCCL.
+    Across vendors there is only one, with the worst figures of their libraries and of HetCCL.
     """
     calls = [LibraryCall(number, op, "sends", len(gpus)) for number in cluster.partitions_of(gpus)]
     if len(calls) == 1:
         return library_protocols(cluster, calls[0])
-    each = [BACKENDS["hetccl"].protocol(cluster)]
-    each += [library_protocols(cluster, call)[0] for call in calls]
-    return [
-        each[0]._replace(
-            launch=max(one.launch for one in each),
-            step_inside=max(one.step_inside for one in each),
-            step_across=max(one.step_across for one in each),
-        )
-    ]
+    hetccl = BACKENDS["hetccl"].protocol(cluster)
+    protocols = [hetccl, *(library_protocols(cluster, call)[0] for call in calls)]
+    worst = hetccl._replace(
+        launch=max(protocol.launch for protocol in protocols),
+        step_inside=max(protocol.step_inside for protocol in protocols),
+        step_across=max(protocol.step_across for protocol in protocols),
+    )
+    return [worst]
 
 
 def protocol_choices(cluster: Cluster, schedule: Schedule, gpus: Ints) -> list[list[Protocol]]:
-    """For each protocol that the libraries may choose, that of each of the schedule's patterns."""
+    """Lists the ways to play a schedule. Each has a protocol for each of `schedule.traffic`.
+
+    In choice i, all traffic takes its i-th protocol, or its last protocol if it has fewer.
+    """
     partition = int(cluster.fabric.partition_of[gpus[0]])
     n_domains = int(np.count_nonzero(np.bincount(cluster.fabric.domain_of[gpus])))
-    whole = LibraryCall(partition, schedule.op, schedule.algorithm, schedule.n_ranks, n_domains)
+    whole_call = LibraryCall(
+        partition, schedule.op, schedule.algorithm, schedule.n_ranks, n_domains
+    )
 
-    def open_to(traffic: Traffic) -> list[Protocol]:
+    def protocols_for(traffic: Traffic) -> list[Protocol]:
         if isinstance(traffic.carrier, str):
             return [BACKENDS[traffic.carrier].protocol(cluster, traffic.copies)]
         if schedule.send_graph is None:
-            call = traffic.carrier or whole
+            call = traffic.carrier or whole_call
             if cluster.has_overheads and call.algorithm in PAIR_BY_PAIR:
                 return library_protocols(cluster, call, messages_of(traffic.pattern, cluster, gpus))
             return library_protocols(cluster, call)
         protocols = send_protocols(cluster, schedule.op, gpus)
-        # An ideal cluster and a border between vendors have none of NCCL's protocols.
-        protocols = [one for one in protocols if one.name == schedule.protocol] or protocols
-        return protocols if traffic.launches else [one._replace(launch=0.0) for one in protocols]
+        # A program may name one of NCCL's protocols. An ideal cluster and a border have no such.
+        if named := [protocol for protocol in protocols if protocol.name == schedule.protocol]:
+            protocols = named
+        if traffic.launches:
+            return protocols
+        return [protocol._replace(launch=0.0) for protocol in protocols]
 
-    options = [open_to(traffic) for traffic in schedule.traffic]
+    by_traffic = [protocols_for(traffic) for traffic in schedule.traffic]
     return [
-        [own[min(choice, len(own) - 1)] for own in options]
-        for choice in range(max(map(len, options)))
+        [protocols[min(choice, len(protocols) - 1)] for protocols in by_traffic]
+        for choice in range(max(map(len, by_traffic)))
     ]
 
 
-def check_mechanisms(without: object) -> frozenset[str]:
+def check_mechanisms(without: object) -> frozenset[HetcclMechanism]:
+    """Checks the argument `without`, which is the name of a mechanism or a list of such names."""
     names = [without] if isinstance(without, str) else without
     if not is_list(names):
-        raise InputError(f"{shown('without', without)} is not a list. Use {', '.join(MECHANISMS)}.")
+        raise InputError(
+            f"{shown('without', without)} is not a list. List any of {', '.join(MECHANISMS)}."
+        )
     return frozenset(one_of("without", name, MECHANISMS) for name in names)

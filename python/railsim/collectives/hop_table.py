@@ -1,4 +1,4 @@
-"""The hops between ranks that an algorithm for any graph chooses among, and what each loads."""
+"""Lists the hops between ranks that spanning trees may use, and the links that each hop loads."""
 
 import math
 from dataclasses import replace
@@ -13,77 +13,95 @@ from railsim.engine.settings import Settings
 from railsim.fabric import Cluster, Fabric
 from railsim.schedules.traffic import Flows, Hops
 
-# All pairs of up to 128 ranks on switches, and a sample of those of more.
-_HOPS_BY_SWITCHES = 16_384
-_FEWEST_STRIDES = 8
-_NEAREST_IN_A_DOMAIN = 8
-# The bytes a second of a DGX H100, inside its domain and through a NIC.
-_STANDARD_INSIDE, _STANDARD_NIC = 450e9, 50e9
+# This many hops cover all pairs of up to 128 ranks. Among more ranks, the pairs are sampled.
+_MAX_SWITCHED_HOPS = 16_384
+_MIN_STRIDES = 8
+# Within a domain, ranks that are less than this far apart are always paired.
+_NEAR_IN_A_DOMAIN = 8
+# The bytes per second of a DGX H100, inside its domain and through a NIC.
+_STANDARD_INSIDE = 450e9
+_STANDARD_NIC = 50e9
 
 
 class HopTable(NamedTuple):
+    """A table of hops from rank `src` to rank `dst`. The Rust packer reads the fields by name."""
+
     ranks: int
+    """How many ranks there are."""
     src: Ints
     dst: Ints
     leaves_a_domain: Bools
     links: Ragged
-    """Of each hop, as the router sprays it."""
+    """The links over which the router sprays each hop."""
     seconds: Floats
-    """For which a byte keeps each of those links busy."""
+    """For each of `links.values`, how long one byte of the hop keeps that link busy."""
     slowest: Ints
-    """The hop with the most latency inside a domain, and that with the most across."""
+    """The hop with the most latency inside a domain, and the hop with the most between domains."""
 
 
 class HopTables:
-    """The hops between some ranks. They are the same pairs whatever the speeds and the faults.
+    """Routes the hops between some ranks, on the real fabric and on variants of it.
 
-    With `keeps_rails`, only GPUs of one rail are paired across domains.
+    The pairs of ranks are the same whatever the speeds and the faults. With `keeps_rails`, GPUs of
+    different domains are paired only if they are on the same rail.
     """
 
     def __init__(self, cluster: Cluster, gpus: Ints, *, keeps_rails: bool) -> None:
-        self._cluster, self._gpus, self._keeps_rails = cluster, gpus, keeps_rails
+        self._cluster = cluster
+        self._gpus = gpus
+        self._keeps_rails = keeps_rails
 
     @property
     def have_latency(self) -> bool:
         return self._cluster.has_overheads or bool(self._cluster.fabric.latency.any())
 
-    def as_they_are(self) -> HopTable:
+    def on_real_fabric(self) -> HopTable:
         return self._routed_on(self._cluster.fabric)
 
     def before_faults(self) -> HopTable | None:
-        """None if there is no fault."""
+        """Returns the hops on the undamaged fabric, or None if the fabric has no fault."""
         fabric = self._cluster.fabric
         return self._routed_on(fabric.as_built) if fabric.is_damaged else None
 
     def at_standard_speeds(self) -> HopTable:
-        """On the same wiring, with no faults, and with speeds that depend on the wiring alone."""
-        fabric, speeds = self._cluster.fabric, self._standard_speeds
-        return self._routed_on(replace(fabric.as_built, nominal=speeds, bandwidth=speeds))
+        """Returns the hops on the undamaged fabric, with speeds that depend on its wiring alone."""
+        speeds = self._standard_speeds
+        fabric = replace(self._cluster.fabric.as_built, nominal=speeds, bandwidth=speeds)
+        return self._routed_on(fabric)
 
     @property
     def are_at_standard_speeds(self) -> bool:
-        """Whether the links' speeds are the standard ones, times a power of two.
+        """Whether the links' speeds are the standard speeds times one power of two.
 
-        Any other factor would round the figures differently, and so break ties in another way.
+        Any other factor would round the loads differently, and so break ties in another way.
         """
         factors = self._cluster.fabric.bandwidth / self._standard_speeds
-        return bool((factors == factors[0]).all()) and math.frexp(factors[0])[0] == 0.5
+        mantissa, _ = math.frexp(factors[0])
+        return bool((factors == factors[0]).all()) and mantissa == 0.5
 
     @cached_property
     def _standard_speeds(self) -> Floats:
-        """Per link. A GPU's links into its domain share one speed, as do its links to switches."""
+        """The standard bandwidth of each link.
+
+        A GPU's links into its domain share `_STANDARD_INSIDE`, and its links to the network's
+        switches share `_STANDARD_NIC`.
+        """
         fabric = self._cluster.fabric
         if self._cluster.is_plain_graph:
             return np.full(len(fabric.src), _STANDARD_NIC)
-        is_outside, own = fabric.is_outside, fabric.src == 0
-        inside = int((own & ~is_outside).sum())
-        to_switches = int((own & is_outside & (fabric.dst >= fabric.n_gpus)).sum())
-        nic, domain = _STANDARD_NIC / max(to_switches, 1), _STANDARD_INSIDE / max(inside, 1)
-        return np.where(is_outside, nic, domain)
+        leaves_first_gpu = fabric.src == 0
+        n_inside = int((leaves_first_gpu & ~fabric.is_outside).sum())
+        n_uplinks = int(
+            (leaves_first_gpu & fabric.is_outside & (fabric.dst >= fabric.n_gpus)).sum()
+        )
+        outside = _STANDARD_NIC / max(n_uplinks, 1)
+        inside = _STANDARD_INSIDE / max(n_inside, 1)
+        return np.where(fabric.is_outside, outside, inside)
 
     def _routed_on(self, fabric: Fabric) -> HopTable:
-        gpus, domain = self._gpus, fabric.domain_of[self._gpus]
-        src, dst = _pairs(fabric, gpus)
+        gpus = self._gpus
+        domain = fabric.domain_of[gpus]
+        src, dst = _paired_ranks(fabric, gpus)
         if self._keeps_rails:
             rail = fabric.wired_rail[gpus]
             kept = (domain[src] == domain[dst]) | (rail[src] == rail[dst])
@@ -93,7 +111,11 @@ class HopTables:
         settings = Settings(routing="spray", fold=False)
         routes = lower(replace(self._cluster, fabric=fabric), [flows], settings)
         src, dst = src[routes.pattern], dst[routes.pattern]
-        latencies = (routes.latency_inside, routes.latency_across)
+        slowest = [
+            np.nanargmax(latency)
+            for latency in (routes.latency_inside, routes.latency_across)
+            if not np.isnan(latency).all()
+        ]
         return HopTable(
             ranks=len(gpus),
             src=src,
@@ -101,47 +123,59 @@ class HopTables:
             leaves_a_domain=domain[src] != domain[dst],
             links=routes.classes,
             seconds=routes.coefficient / routes.capacity[routes.classes.values],
-            slowest=ints([np.nanargmax(one) for one in latencies if not np.isnan(one).all()]),
+            slowest=ints(slowest),
         )
 
 
-def _pairs(fabric: Fabric, gpus: Ints) -> tuple[Ints, Ints]:
-    """Both ways between ranks that are cabled together, near in a domain, or some stride apart."""
-    count = len(gpus)
+def _paired_ranks(fabric: Fabric, gpus: Ints) -> tuple[Ints, Ints]:
+    """Pairs the ranks that are cabled together, one of `_strides` apart, or near in a domain.
+
+    Returns:
+        The senders and the receivers. Each pair appears in both directions.
+    """
+    n_ranks = len(gpus)
     rank_of = np.full(fabric.n_gpus, -1)
-    rank_of[gpus] = np.arange(count)
-    cabled = rank_of[[fabric.src[fabric.direct_links], fabric.dst[fabric.direct_links]]]
-    pairs = [cabled[:, cabled.min(axis=0, initial=0) >= 0], _apart(count, _strides(fabric, gpus))]
+    rank_of[gpus] = np.arange(n_ranks)
+    src = rank_of[fabric.src[fabric.direct_links]]
+    dst = rank_of[fabric.dst[fabric.direct_links]]
+    are_ranks = (src >= 0) & (dst >= 0)
+    pairs = [(src[are_ranks], dst[are_ranks]), _pairs_at_strides(n_ranks, _strides(fabric, gpus))]
     if fabric.is_outside.any():
-        near = _apart(count, np.arange(1, _NEAREST_IN_A_DOMAIN))
-        pairs.append(near[:, np.equal(*fabric.domain_of[gpus[near]])])
+        src, dst = _pairs_at_strides(n_ranks, np.arange(1, _NEAR_IN_A_DOMAIN))
+        share_a_domain = fabric.domain_of[gpus[src]] == fabric.domain_of[gpus[dst]]
+        pairs.append((src[share_a_domain], dst[share_a_domain]))
     src, dst = np.hstack(pairs)
-    src, dst = np.divmod(np.unique([src * count + dst, dst * count + src]), count)
+    src, dst = np.divmod(np.unique([src * n_ranks + dst, dst * n_ranks + src]), n_ranks)
     return src[src != dst], dst[src != dst]
 
 
 def _strides(fabric: Fabric, gpus: Ints) -> Ints:
-    """A stride of one joins any ranks. Through switches far ranks are as good as near ones."""
-    count = len(gpus)
+    """Chooses the distances in rank order at which ranks are paired.
+
+    Without switches, a stride of 1 is added only if cables do not already join the ranks. Through
+    switches, far ranks are as good as near ranks, so there are many strides.
+    """
+    n_ranks = len(gpus)
     if not len(fabric.radix):
         return ints([] if _cables_join(fabric, gpus) else [1])
-    wanted = max(_HOPS_BY_SWITCHES // (2 * count), _FEWEST_STRIDES)
-    if count // 2 <= wanted:
-        return np.arange(1, count // 2 + 1)
-    # Networks are mostly built in powers of two. The other strides are drawn, to reach the rest.
-    powers = 2 ** np.arange(int(np.log2(count)))
-    return np.append(powers, np.random.default_rng(0).integers(1, count // 2, wanted))
+    wanted = max(_MAX_SWITCHED_HOPS // (2 * n_ranks), _MIN_STRIDES)
+    if n_ranks // 2 <= wanted:
+        return np.arange(1, n_ranks // 2 + 1)
+    # Networks are mostly built in powers of two. Random strides reach the parts that those miss.
+    powers = 2 ** np.arange(int(np.log2(n_ranks)))
+    return np.append(powers, np.random.default_rng(0).integers(1, n_ranks // 2, wanted))
 
 
 def _cables_join(fabric: Fabric, gpus: Ints) -> bool:
-    """Whether two-way cables, as they were built, join these GPUs without passing any other."""
-    is_open = np.arange(fabric.n_nodes) >= fabric.n_gpus
-    is_open[gpus] = True
+    """Whether two-way cables, as they were built, join these GPUs without passing any other GPU."""
+    may_pass = np.arange(fabric.n_nodes) >= fabric.n_gpus
+    may_pass[gpus] = True
     is_two_way = fabric.reverse != np.arange(len(fabric.src))
-    parts = fabric.router.components(is_open[fabric.src] & is_open[fabric.dst] & is_two_way)
-    return not np.ptp(parts[gpus])
+    component = fabric.router.components(may_pass[fabric.src] & may_pass[fabric.dst] & is_two_way)
+    return not np.ptp(component[gpus])
 
 
-def _apart(count: int, strides: Ints) -> Ints:
-    rank = np.tile(np.arange(count), len(strides))
-    return np.array([rank, (rank + np.repeat(strides, count)) % count])
+def _pairs_at_strides(n_ranks: int, strides: Ints) -> tuple[Ints, Ints]:
+    """Pairs each rank r with rank r + s, modulo the count, for each stride s."""
+    rank = np.tile(np.arange(n_ranks), len(strides))
+    return rank, (rank + np.repeat(strides, n_ranks)) % n_ranks

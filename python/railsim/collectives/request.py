@@ -1,4 +1,4 @@
-"""A collective as it was asked for, checked."""
+"""Checks the arguments that describe a collective, and holds them as a `Call` or a `Request`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,22 +19,23 @@ from railsim.schedules.goals import OPERATIONS
 
 ALGORITHM_NAMES: tuple[AlgorithmName, ...] = get_args(AlgorithmName)
 _MAX_MATRIX_RANKS = 8192
+_MAX_MATRIX_BYTES = 1e21
 
 
 class Call(NamedTuple):
-    """An operation on some GPUs, whatever its size."""
+    """An operation and the groups of GPUs that run it. A call has no size."""
 
     operation: Operation
     groups: Ints
-    """The GPU of each rank, in a row for each group that runs a copy."""
+    """The GPU of each rank, by [group, rank]. Each group runs a copy of the operation."""
     algorithm: str | Schedule = "auto"
     lockstep: bool = False
-    """Whether all its flows advance together, as when each rank waits for the slowest."""
+    """Whether all the call's flows advance together, as when each rank waits for the slowest."""
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """One collective of one size, alone on a cluster."""
+    """A checked request to time one collective of one size, alone on a cluster."""
 
     cluster: Cluster
     operation: Operation
@@ -47,14 +48,17 @@ class Request:
         cluster: Cluster, op: str, size: float | str, ranks: Iterable[int] | None, root: int
     ) -> "Request":
         gpus = check_ranks(check_cluster(cluster), ranks)
-        op, size = one_of("op", op, OPERATIONS), parse_size("size", size)
+        op = one_of("op", op, OPERATIONS)
+        size = parse_size("size", size)
         root = whole_number("root", root, least=0, most=len(gpus) - 1)
         return Request(cluster, Operation(op, root), size, gpus)
 
     @staticmethod
     def of_matrix(cluster: Cluster, matrix: object, ranks: Iterable[int] | None) -> "Request":
+        """Checks the arguments of an uneven all-to-all."""
         gpus = check_ranks(check_cluster(cluster), ranks)
-        return Request(cluster, *check_matrix(matrix, len(gpus)), gpus)
+        operation, size = check_matrix(matrix, len(gpus))
+        return Request(cluster, operation, size, gpus)
 
     @property
     def op(self) -> str:
@@ -76,12 +80,12 @@ class Request:
         return Call(self.operation, self.gpus[None], algorithm)
 
     def lower_bound(self) -> float:
-        """A time that no schedule can beat."""
+        """Returns a time that no schedule can beat."""
         return lower_bound(self.cluster, self.op, self.gpus, self.root, self.shares).at(self.size)
 
 
 def check_algorithm(algorithm: object, op: str, n_ranks: int) -> str | Schedule:
-    """The name of an algorithm, or a schedule that does this operation on so many ranks."""
+    """Checks for the name of an algorithm, or a schedule of this operation on `n_ranks` ranks."""
     if not isinstance(algorithm, Schedule):
         return one_of("algorithm", algorithm, ALGORITHM_NAMES)
     if algorithm.op != op:
@@ -95,14 +99,14 @@ def check_algorithm(algorithm: object, op: str, n_ranks: int) -> str | Schedule:
 
 
 def check_ranks(cluster: Cluster, ranks: Iterable[int] | None) -> Ints:
-    """The GPU of each rank: all that survive, unless given."""
+    """Checks `ranks` and returns the GPU of each rank. None stands for all surviving GPUs."""
     alive = cluster.fabric.gpu_speed > 0
     gpus = np.flatnonzero(alive) if ranks is None else indices("ranks", ranks, cluster.n_gpus)
     check_groups(gpus[None])
     if (failed := gpus[~alive[gpus]]).size:
         raise NoRouteError(
             f"ranks holds GPU {failed[0]}, which is lost ({'; '.join(map(str, cluster.faults))}). "
-            "Leave it out, or leave ranks unset to run on all that survive."
+            "Leave it out, or leave ranks unset to run on all surviving GPUs."
         )
     return gpus
 
@@ -117,7 +121,11 @@ def check_groups(groups: Ints, name: str = "ranks") -> None:
 
 
 def check_matrix(matrix: object, ranks: int) -> tuple[Operation, float]:
-    """The all-to-all of these bytes from each rank to each other, and its largest sum of a row."""
+    """Checks a matrix of the bytes that each rank sends to each other rank.
+
+    Returns:
+        The all-to-all, and its size, which is the largest sum of a row.
+    """
     advice = f"Use {ranks} rows of {ranks} sizes in bytes, or name as many GPUs in ranks."
     if ranks > _MAX_MATRIX_RANKS:
         raise InputError(
@@ -130,8 +138,8 @@ def check_matrix(matrix: object, ranks: int) -> tuple[Operation, float]:
         raise InputError(f"matrix is not a square table of numbers. {advice}") from None
     if sizes.shape != (ranks, ranks):
         raise InputError(f"matrix has the shape {sizes.shape}. {advice}")
-    if not (sizes.min() >= 0 and sizes.max() <= 1e21):
-        src, dst = np.argwhere(~((sizes >= 0) & (sizes <= 1e21)))[0]
+    if not (sizes.min() >= 0 and sizes.max() <= _MAX_MATRIX_BYTES):
+        src, dst = np.argwhere(~((sizes >= 0) & (sizes <= _MAX_MATRIX_BYTES)))[0]
         raise InputError(f"matrix[{src}][{dst}] is {sizes[src, dst]}. Use bytes, from 0 to 1e21.")
     size = float(sizes.sum(axis=1).max())
     shares = sizes / (size or 1.0)

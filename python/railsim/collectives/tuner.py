@@ -1,7 +1,8 @@
 """Chooses an algorithm and a protocol for each operation, shape of group and size.
 
-Like NCCL's, the choice is made for a group alone on the cluster, whatever else will run beside it.
-Groups of one shape share it, so a step of thousands of groups is tuned only a few times.
+Like NCCL, the tuner chooses for a group as if it were alone on the cluster, whatever else will run
+beside it. Groups of the same shape share a choice, so a training step with thousands of groups is
+tuned only a few times.
 """
 
 from collections.abc import Hashable, Iterable, Iterator
@@ -15,11 +16,8 @@ from railsim._base.errors import NoRouteError
 from railsim._base.threads import count_threads, on_all_cores
 from railsim.collectives.candidates import (
     Candidate,
-    by_framework,
-    fallbacks_for,
-    has_fallbacks,
-    schedules_for,
 )
+from railsim.collectives.offers import by_framework, fallbacks_for, has_fallbacks, schedules_for
 from railsim.collectives.rank_grid import DoesNotApplyError
 from railsim.collectives.request import Call
 from railsim.engine.settings import Settings
@@ -29,190 +27,234 @@ from railsim.schedules import Schedule
 from railsim.schedules.protocol import Protocol
 
 MAX_CHUNKS = 64
+# From this many ranks, routing is slow enough to route several candidates on separate threads.
 _RANKS_WORTH_THREADS = 4096
+# From this many kinds of flow, a trial is slow enough to check a lower bound first.
 _KINDS_WORTH_A_BOUND = 1000
-# A tie, up to rounding, goes to the option that was tried first.
+# An option wins only below this share of the best time, so a tie goes to the earlier option.
 _TO_BEAT = 1 - 1e-10
 
 
 class Choice(NamedTuple):
+    """One way to run a call."""
+
     candidate: Candidate
     protocols: list[Protocol]
-    """One for each of the schedule's patterns."""
+    """The protocol for each of the schedule's patterns."""
     chunks: int
 
 
 class Winner(NamedTuple):
-    """A choice in a form that names no GPU."""
+    """A `Choice` in a form that names no GPU, so that other groups can reuse it."""
 
     algorithm: str
     protocols: int
-    """A place among the algorithm's choices of protocols."""
+    """An index into the candidate's `protocol_choices`."""
     chunks: int
+
+    @staticmethod
+    def of(choice: Choice) -> "Winner":
+        protocols = choice.candidate.protocol_choices.index(choice.protocols)
+        return Winner(choice.candidate.schedule.algorithm, protocols, choice.chunks)
 
 
 Winners = dict[Hashable, list[Winner]]
-"""For calls that were tuned before, what won at each of their sizes."""
+"""For each call that was tuned before, the winner at each of its sizes."""
 
-_Trial = tuple[Choice, Floats]
+
+class _TimedChoice(NamedTuple):
+    choice: Choice
+    times: Floats
+    """The seconds at each size."""
 
 
 class Tuner:
-    """Remembers the candidates that it has routed and timed, for as long as it is kept.
+    """Finds the fastest way to run each call, and caches the candidates that it has routed.
 
-    With `winners`, a call is not tried again on a group that spans as many domains as an earlier
-    one. The scattered jobs of a shared cluster have ever new shapes, and too many to try each.
+    With `winners`, a call reuses the choice of an earlier group that spanned as many domains. The
+    scattered jobs of a shared cluster need that, because they have too many shapes to tune each.
     """
 
     def __init__(
         self, cluster: Cluster, settings: Settings, winners: Winners | None = None
     ) -> None:
-        self.cluster, self.settings, self._winners = cluster, settings, winners
-        self._known: dict[Hashable, list[Candidate]] = {}
+        self.cluster = cluster
+        self.settings = settings
+        self._winners = winners
+        self._candidates: dict[Hashable, list[Candidate]] = {}
 
     def choose(self, call: Call, sizes: Floats, job: Ints | None) -> tuple[list[Choice], Ints]:
-        """The options for the call's first group, and which of them is fastest for each size."""
+        """Returns ways to run the call's first group, and which is fastest at each size."""
         if self._winners is None or not isinstance(call.algorithm, str):
             return self._fastest(call, sizes, job)
-        domains = len(np.unique(self.cluster.fabric.domain_of[call.groups[0]]))
-        key = signature(call), sizes.tobytes(), domains
-        if won := self._winners.get(key):
-            distinct = [*dict.fromkeys(won)]
+        n_domains = len(np.unique(self.cluster.fabric.domain_of[call.groups[0]]))
+        key = call_signature(call), sizes.tobytes(), n_domains
+        if winners := self._winners.get(key):
+            distinct = [*dict.fromkeys(winners)]
             with suppress(DoesNotApplyError, NoRouteError):
-                again = [self._again(winner, call, job) for winner in distinct]
-                return again, ints([*map(distinct.index, won)])
-        choices, which = self._fastest(call, sizes, job)
-        # The next group may have the route that this one lacks.
-        if not any(choices[number].candidate.schedule.by_framework for number in which):
-            self._winners[key] = [
-                Winner(one.schedule.algorithm, one.protocol_choices.index(protocols), chunks)
-                for one, protocols, chunks in (choices[number] for number in which)
-            ]
-        return choices, which
+                reused = [self._reuse(winner, call, job) for winner in distinct]
+                return reused, ints([distinct.index(winner) for winner in winners])
+        choices, fastest = self._fastest(call, sizes, job)
+        # A fallback is not remembered, because the next group may have the route that this lacks.
+        if not any(choices[index].candidate.schedule.by_framework for index in fastest):
+            self._winners[key] = [Winner.of(choices[index]) for index in fastest]
+        return choices, fastest
 
-    def _again(self, winner: Winner, call: Call, job: Ints | None) -> Choice:
-        """Raises if the winner cannot run on the call's first group."""
+    def _reuse(self, winner: Winner, call: Call, job: Ints | None) -> Choice:
+        """Applies an earlier winner to the call's first group, or raises if it cannot run there."""
         candidate = self.candidates(call._replace(algorithm=winner.algorithm), job)[0]
-        is_sure = rails_meet(self.cluster, call.groups[0]) and not self.cluster.fabric.is_damaged
-        if not (is_sure or candidate.route()):
+        is_healthy = not self.cluster.fabric.is_damaged
+        surely_has_route = rails_meet(self.cluster, call.groups[0]) and is_healthy
+        if not (surely_has_route or candidate.route()):
             raise NoRouteError(f"{winner.algorithm} has no route here.")
         return Choice(candidate, candidate.protocol_choices[winner.protocols], winner.chunks)
 
     def _fastest(self, call: Call, sizes: Floats, job: Ints | None) -> tuple[list[Choice], Ints]:
         candidates = self.candidates(call, job)
-        distinct, place = np.unique(sizes, return_inverse=True)
-        options = {candidate: candidate.likely_protocols(distinct) for candidate in candidates}
-        first, (protocols, *others) = next(iter(options.items()))
-        if len(options) == 1 and not others and not first.schedule.pipelines:
+        distinct_sizes, size_index = np.unique(sizes, return_inverse=True)
+        options = {
+            candidate: candidate.likely_protocols(distinct_sizes) for candidate in candidates
+        }
+        first = candidates[0]
+        if len(options) == 1 and len(options[first]) == 1 and not first.schedule.pipelines:
+            [protocols] = options[first]
             return [Choice(first, protocols, chunks=1)], np.zeros(len(sizes), np.int64)
-        trials = _timed(options, distinct)
+        trials = _time_candidates(options, distinct_sizes)
         if not any(trials.values()):
-            raise next(one.refusal for one in options if one.refusal)
-        best, which = np.full(len(distinct), np.inf), np.zeros(len(distinct), np.int64)
+            raise next(candidate.refusal for candidate in options if candidate.refusal)
+        best_time = np.full(len(distinct_sizes), np.inf)
+        fastest = np.zeros(len(distinct_sizes), np.int64)
         choices: list[Choice] = []
-        for choice, times in (trial for one in options for trial in trials.get(one, ())):
-            wins = times < best * _TO_BEAT
-            best[wins], which[wins] = times[wins], len(choices)
-            choices.append(choice)
-        return choices, which[place]
+        for candidate in options:
+            for choice, times in trials.get(candidate, ()):
+                wins = times < best_time * _TO_BEAT
+                best_time[wins] = times[wins]
+                fastest[wins] = len(choices)
+                choices.append(choice)
+        return choices, fastest[size_index]
 
     def candidates(self, call: Call, job: Ints | None = None) -> list[Candidate]:
-        """The algorithm named for the call's first group, or each that applies there.
+        """Returns the schedules to try on the call's first group.
 
-        For those that have no route, it adds what a framework would run in their place.
+        Where NCCL's algorithms have no route, the list has what a framework would run instead.
         """
         call = call._replace(groups=call.groups[:1])
-        key = (*signature(call), call.groups.tobytes(), job is None or job.tobytes())
-        if key not in self._known:
-            self._known[key] = self._with_a_route(call, job)
-        return self._known[key]
+        key = (*call_signature(call), call.groups.tobytes(), None if job is None else job.tobytes())
+        if key not in self._candidates:
+            self._candidates[key] = self._candidates_or_fallbacks(call, job)
+        return self._candidates[key]
 
-    def _with_a_route(self, call: Call, job: Ints | None) -> list[Candidate]:
-        def candidates(schedules: list[Schedule]) -> list[Candidate]:
-            return [Candidate(self.cluster, self.settings, one, call, job) for one in schedules]
+    def _candidates_or_fallbacks(self, call: Call, job: Ints | None) -> list[Candidate]:
+        def on_the_group(schedules: list[Schedule]) -> list[Candidate]:
+            return [
+                Candidate(self.cluster, self.settings, schedule, call, job)
+                for schedule in schedules
+            ]
 
-        own = candidates(schedules_for(self.cluster, call, job))
+        native = on_the_group(schedules_for(self.cluster, call, job))
         if not has_fallbacks(self.cluster, call):
-            return own
-        _route_some(likeliest := _likeliest_first(own))
-        if likeliest[0].route():
-            return own
-        if any(one.route() for one in own):
-            # A ring may be all that has a route, and in a large group it is far too slow.
-            return own + candidates(by_framework([one.schedule for one in own if not one.route()]))
-        for found in map(candidates, fallbacks_for(self.cluster, call, job)):
-            if any(one.route() for one in _likeliest_first(found)):
+            return native
+        by_latency = _lowest_latency_first(native)
+        _route_first_few(by_latency)
+        if by_latency[0].route():
+            return native
+        if any(candidate.route() for candidate in native):
+            # A ring may be all that has a route, and in a large group a ring is far too slow.
+            unroutable = [candidate.schedule for candidate in native if not candidate.route()]
+            return native + on_the_group(by_framework(unroutable))
+        for fallbacks in map(on_the_group, fallbacks_for(self.cluster, call, job)):
+            if any(candidate.route() for candidate in _lowest_latency_first(fallbacks)):
                 break
-        return found
+        return fallbacks
 
 
-def _likeliest_first(candidates: Iterable[Candidate]) -> list[Candidate]:
-    return sorted(candidates, key=lambda one: one.least_latency)
+def _lowest_latency_first(candidates: Iterable[Candidate]) -> list[Candidate]:
+    return sorted(candidates, key=lambda candidate: candidate.least_latency)
 
 
-def signature(call: Call) -> tuple[Hashable, ...]:
-    """A key that is equal for calls that differ only in their GPUs."""
+def call_signature(call: Call) -> tuple[Hashable, ...]:
+    """Returns a key that is equal for calls that differ only in their GPUs."""
     op, root, shares, without = call.operation
     return op, root, id(shares), without, call.algorithm, call.lockstep, call.groups.shape[1]
 
 
 def shapes(fabric: Fabric, groups: Ints) -> tuple[Ints, Ints]:
-    """The first group of each shape, and each group's shape. One schedule suits all of a shape."""
+    """Sorts groups by shape: how their ranks share domains, hosts and NICs.
+
+    One schedule suits all groups of a shape.
+
+    Returns:
+        The index of the first group of each shape, and the number of each group's shape.
+    """
     shape = fabric.router.shapes(groups)
+    # Shapes are numbered in the order in which they first appear.
     return np.flatnonzero(np.diff(np.maximum.accumulate(shape), prepend=-1)), shape
 
 
-def _timed(
+def _time_candidates(
     options: dict[Candidate, list[list[Protocol]]], sizes: Floats
-) -> dict[Candidate, list[_Trial]]:
-    """The trials of each candidate that has a route, less those that cannot win at any size.
+) -> dict[Candidate, list[_TimedChoice]]:
+    """Times each candidate that has a route, but skips those that cannot win at any size.
 
-    Routing is what takes long, and in a large group a ring loses by its latency alone. So the
-    candidates are routed a few at a time, those with the least latency first.
+    Routing is the slow part, and in a large group a ring loses by its latency alone. So the
+    candidates are routed a few at a time, starting from the lowest latency.
     """
-    waiting, best = _likeliest_first(options), np.full(len(sizes), np.inf)
-    trials: dict[Candidate, list[_Trial]] = {}
-    while waiting := [one for one in waiting if (one.least_latency * _TO_BEAT <= best).any()]:
-        count = _route_some(waiting)
-        for candidate in (one for one in waiting[:count] if not one.refusal):
+    waiting = _lowest_latency_first(options)
+    best_time = np.full(len(sizes), np.inf)
+    trials: dict[Candidate, list[_TimedChoice]] = {}
+
+    def could_win(candidate: Candidate) -> bool:
+        return bool((candidate.least_latency * _TO_BEAT <= best_time).any())
+
+    while waiting := list(filter(could_win, waiting)):
+        n_routed = _route_first_few(waiting)
+        for candidate in waiting[:n_routed]:
+            if candidate.refusal:
+                continue
             trials[candidate] = []
             for protocols in options[candidate]:
-                if not _is_hopeless(candidate, protocols, sizes, best):
-                    for trial in _trials(candidate, protocols, sizes):
+                if not _is_too_slow(candidate, protocols, sizes, best_time):
+                    for trial in _time_in_chunks(candidate, protocols, sizes):
                         trials[candidate].append(trial)
-                        best = np.minimum(best, trial[1])
-        del waiting[:count]
+                        best_time = np.minimum(best_time, trial.times)
+        del waiting[:n_routed]
     return trials
 
 
-def _route_some(candidates: list[Candidate]) -> int:
-    """Routes the first candidate, or in a large group one for each core. Gives how many."""
+def _route_first_few(candidates: list[Candidate]) -> int:
+    """Routes the first candidate, or in a large group one for each core, and returns how many."""
     first = candidates[0]
-    # The core routes a large exchange on all cores by itself.
+    # The Rust router already spreads a large all-to-all over all cores.
     if first.call.groups.size < _RANKS_WORTH_THREADS or first.schedule.op == "all_to_all":
         first.route()
         return 1
-    some = candidates[: count_threads()]
-    _ = first.cluster.fabric.router  # It is built once, before the threads need it.
-    return len(on_all_cores(Candidate.route, some, "algorithms"))
+    _ = first.cluster.fabric.router  # Builds the router once, before the threads need it.
+    return len(on_all_cores(Candidate.route, candidates[: count_threads()], "algorithms"))
 
 
-def _is_hopeless(
-    candidate: Candidate, protocols: list[Protocol], sizes: Floats, best: Floats
+def _is_too_slow(
+    candidate: Candidate, protocols: list[Protocol], sizes: Floats, best_time: Floats
 ) -> bool:
-    """Whether one link alone makes it too slow. Only a long trial is worth sparing in this way."""
+    """Whether the busiest link alone loses at every size. A quick trial is not checked."""
     if len(candidate.lowered.size) < _KINDS_WORTH_A_BOUND:
         return False
-    return bool((sizes * candidate.least_per_byte(protocols) * _TO_BEAT > best).all())
+    return bool((sizes * candidate.least_per_byte(protocols) * _TO_BEAT > best_time).all())
 
 
-def _trials(candidate: Candidate, protocols: list[Protocol], sizes: Floats) -> Iterator[_Trial]:
-    """Its times in ever more chunks. Smaller ones overlap more, until latency outweighs that."""
-    times, chunks = candidate.times(protocols, sizes), 1
-    yield Choice(candidate, protocols, chunks), times
-    gaining = np.full(len(sizes), candidate.schedule.pipelines)
-    while gaining.any() and (chunks := 2 * chunks) <= MAX_CHUNKS:
-        coarser, times = times, np.full(len(sizes), np.inf)
-        times[gaining] = candidate.times(protocols, sizes[gaining], chunks)
-        gaining = times < coarser * _TO_BEAT
-        yield Choice(candidate, protocols, chunks), times
+def _time_in_chunks(
+    candidate: Candidate, protocols: list[Protocol], sizes: Floats
+) -> Iterator[_TimedChoice]:
+    """Times the candidate in one chunk and, if it pipelines, in 2, 4, 8 and more chunks.
+
+    Smaller chunks overlap more but add latency, so each size stops once it no longer gains.
+    """
+    chunks = 1
+    times = candidate.times(protocols, sizes)
+    yield _TimedChoice(Choice(candidate, protocols, chunks), times)
+    is_gaining = np.full(len(sizes), candidate.schedule.pipelines)
+    while is_gaining.any() and (chunks := 2 * chunks) <= MAX_CHUNKS:
+        previous_times = times
+        times = np.full(len(sizes), np.inf)
+        times[is_gaining] = candidate.times(protocols, sizes[is_gaining], chunks)
+        is_gaining = times < previous_times * _TO_BEAT
+        yield _TimedChoice(Choice(candidate, protocols, chunks), times)

@@ -1,1 +1,1 @@
-"""Lowers traffic onto a fabric and plays it on the engine."""
+"""Routes traffic on a fabric, plays it on the flow engine, and computes lower bounds."""

@@ -1,4 +1,4 @@
-"""Bounds from flows, for graphs whose tightest cut no tier or link speed gives away."""
+"""Finds lower bounds from network flows, where tiers and link speeds miss the tightest cut."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,16 +10,18 @@ from railsim._base.extension import core
 from railsim.fabric import Fabric, Zone
 from railsim.fabric.network import Network
 
-# Work is counted in links × ranks, of the fabric as built, so that no fault changes the effort.
-_MAX_WORK_ON_GRAPHS = 1_500_000
-_MAX_WORK_ON_TIERS = 40_000
-_WORK_ON_LENGTHS = 3_000_000
-_WORK_ON_A_FAILURE = 500_000
-_FEWEST_ROUNDS, _MAX_ROUNDS = 24, 400
+# Work is counted as links × ranks. It counts the links as built, so a fault never changes it.
+_MAX_WORK_ON_A_GRAPH = 1_500_000
+_MAX_WORK_ON_A_CLOS = 40_000
+# The work that all rounds of a search for link lengths may take together.
+_WORK_AS_BUILT = 3_000_000
+_WORK_PER_FAILED_CABLE = 500_000
+_MIN_ROUNDS = 24
+_MAX_ROUNDS = 400
 
 
 class Spread(NamedTuple):
-    """A problem for the cut search, in which each node's supply must reach every rank."""
+    """A problem for the core's cut search, in which each node's supply must reach every rank."""
 
     network: Network
     ranks: Ints
@@ -27,9 +29,9 @@ class Spread(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """A problem for the cut search, in which data goes pair by pair.
+    """A problem for the core's cut search, in which each rank has bytes for each other rank.
 
-    Each rank has bytes for each other. Links get their lengths on `intact`.
+    The search first assigns lengths to the links of `intact`, in `rounds` rounds.
     """
 
     network: Network
@@ -40,49 +42,70 @@ class Pairs(NamedTuple):
 
 
 def is_affordable(fabric: Fabric, ranks: int) -> bool:
-    most = _MAX_WORK_ON_TIERS if fabric.is_clos else _MAX_WORK_ON_GRAPHS
-    return len(fabric.src) * ranks <= most
+    """Whether the fabric is small enough for `time_per_byte`."""
+    limit = _MAX_WORK_ON_A_CLOS if fabric.is_clos else _MAX_WORK_ON_A_GRAPH
+    return len(fabric.src) * ranks <= limit
 
 
 def time_per_byte(fabric: Fabric, op: str, gpus: Ints, root: int, shares: Floats | None) -> float:
-    """The least seconds for each byte of the size: infinite where a rank is cut off."""
-    network, count = _network(fabric, fabric.bandwidth), len(gpus)
+    """Returns the least seconds for each byte of the size, or infinity if a rank is cut off."""
+    network = _network_with(fabric, fabric.bandwidth)
+    n_ranks = len(gpus)
     if op in ("all_to_all", "send_recv"):
-        even = np.full((count, count), 1 / count)
-        matrix = np.roll(np.eye(count), 1, axis=1) if op == "send_recv" else even
-        asked = floats(matrix if shares is None else shares).ravel()
-        tries = (Pairs(network, like, gpus, asked, n) for like, n in _yardsticks(fabric, count))
-        return max(float(core.tightest_cut(one)["time"]) for one in tries) if asked.any() else 0.0
+        demand = _demand_matrix(op, n_ranks) if shares is None else floats(shares)
+        if not demand.any():
+            return 0.0
+        return max(
+            _tightest_cut(Pairs(network, intact, gpus, demand.ravel(), rounds))
+            for intact, rounds in _networks_for_lengths(fabric, n_ranks)
+        )
     supply = np.zeros(fabric.n_nodes)
-    sharded = op in ("all_gather", "reduce_scatter")
-    supply[gpus if sharded else gpus[root]] = 1 / count if sharded else 1.0
-    # A sum crosses the cuts that a spread crosses, the other way. An all-reduce does both.
-    ways = [] if op in ("reduce", "reduce_scatter") else [network]
+    if op in ("all_gather", "reduce_scatter"):
+        supply[gpus] = 1 / n_ranks
+    else:
+        supply[gpus[root]] = 1.0
+    # A reduction crosses the same cuts as a broadcast, in the other direction. An all-reduce does
+    # both.
+    directions = []
+    if op not in ("reduce", "reduce_scatter"):
+        directions.append(network)
     if op not in ("broadcast", "all_gather"):
-        ways.append(network.reversed())
-    return max(float(core.tightest_cut(Spread(way, gpus, supply))["time"]) for way in ways)
+        directions.append(network.reversed())
+    return max(_tightest_cut(Spread(direction, gpus, supply)) for direction in directions)
 
 
-def _yardsticks(fabric: Fabric, ranks: int) -> Iterator[tuple[Network, int]]:
-    """Networks to find lengths on, and in how many rounds.
+def _tightest_cut(problem: Spread | Pairs) -> float:
+    return float(core.tightest_cut(problem)["time"])
 
-    They are the fabric as built and, in a small graph, that without each failed cable in turn.
-    Another failure only adds to them, so the bound cannot fall.
+
+def _demand_matrix(op: str, n_ranks: int) -> Floats:
+    """Returns the [src, dst] shares of a send_recv or of an even all-to-all."""
+    if op == "send_recv":
+        return np.roll(np.eye(n_ranks), 1, axis=1)
+    return np.full((n_ranks, n_ranks), 1 / n_ranks)
+
+
+def _networks_for_lengths(fabric: Fabric, ranks: int) -> Iterator[tuple[Network, int]]:
+    """Yields each network on which to search for link lengths, with the rounds to spend on it.
+
+    The first is the fabric as built. A small graph adds one network for each failed cable, in
+    which only that cable is missing. A further failure only adds a network, so it cannot lower the
+    bound.
     """
     work = len(fabric.src) * ranks
-    yield _network(fabric, fabric.nominal), min(_WORK_ON_LENGTHS // work, _MAX_ROUNDS)
-    if fabric.is_clos or work * _FEWEST_ROUNDS > _WORK_ON_A_FAILURE:
+    yield _network_with(fabric, fabric.nominal), min(_WORK_AS_BUILT // work, _MAX_ROUNDS)
+    if fabric.is_clos or work * _MIN_ROUNDS > _WORK_PER_FAILED_CABLE:
         return
-    for link in np.unique(
-        np.minimum(fabric.reverse, np.arange(len(fabric.src)))[fabric.bandwidth == 0]
-    ):
+    first_link_of_cable = np.minimum(fabric.reverse, np.arange(len(fabric.src)))
+    for link in np.unique(first_link_of_cable[fabric.bandwidth == 0]):
         bandwidth = fabric.nominal.copy()
         bandwidth[[link, fabric.reverse[link]]] = 0.0
-        yield _network(fabric, bandwidth), min(_WORK_ON_A_FAILURE // work, _MAX_ROUNDS)
+        yield _network_with(fabric, bandwidth), min(_WORK_PER_FAILED_CABLE // work, _MAX_ROUNDS)
 
 
-def _network(fabric: Fabric, bandwidth: Floats) -> Network:
-    link = np.flatnonzero((bandwidth > 0) & (fabric.zone != Zone.HOST))
-    ends = fabric.src[link], fabric.dst[link]
-    routed = bandwidth * (fabric.zone != Zone.HOST)
-    return Network(fabric.n_gpus, fabric.n_nodes, *ends, link, routed, fabric.latency)
+def _network_with(fabric: Fabric, bandwidth: Floats) -> Network:
+    """Returns the fabric's graph with these bandwidths, without dead links and host links."""
+    usable = np.where(fabric.zone == Zone.HOST, 0.0, bandwidth)
+    link = np.flatnonzero(usable > 0)
+    src, dst = fabric.src[link], fabric.dst[link]
+    return Network(fabric.n_gpus, fabric.n_nodes, src, dst, link, usable, fabric.latency)

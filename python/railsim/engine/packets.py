@@ -1,4 +1,7 @@
-"""What the engine needs to add the waits that packets cause: uneven spraying, and pauses."""
+"""The engine's inputs for two effects of packets: uneven spraying, and the pauses of flow control.
+
+The Rust engine reads the fields and properties by their names.
+"""
 
 from typing import NamedTuple
 
@@ -7,56 +10,59 @@ import numpy as np
 from railsim._base.columns import Floats, Ints, Ragged, floats
 from railsim.hardware.technology import Technology
 
-# The engine reviews all the streams under way whenever some begin. This many visits to a stream
-# take about two seconds. Past them, it makes only a few for each stream that begins.
+# Whenever streams begin, the engine reviews all the streams under way for pauses. This many visits
+# to a stream take about two seconds. After them, it makes only a few visits for each new stream.
 FREE_VISITS = 2_000_000
 
 
 class Spraying(NamedTuple):
+    """How unevenly packets are sprayed over parallel links."""
+
     scatter: Floats
-    """By link: the fullest of its parallel links is over the mean by √(scatter × load) bytes."""
+    """For each bundle: its fullest link carries √(scatter × load) bytes more than the mean."""
     duty: Floats
-    """By transfer: the share of its time on a link during which it has packets on the wire."""
+    """For each transfer: the share of its time on a link during which it sends packets."""
 
     @staticmethod
     def of(technology: Technology, parallel_links: Ints, efficiency: Floats) -> "Spraying":
-        """A library that leaves a link idle at times lets the fullest link catch up in those."""
         scatter = technology.unevenness**2 * technology.packet * parallel_links
-        return Spraying(floats(scatter), np.minimum(efficiency / technology.efficiency, 1.0))
+        # If a library leaves links idle at times, the fullest link catches up during those times.
+        duty = np.minimum(efficiency / technology.efficiency, 1.0)
+        return Spraying(floats(scatter), duty)
 
 
 class Streams(NamedTuple):
-    """Each is the packets of one queue pair, on one path."""
+    """A table of streams, sorted by `kind`. A stream is the packets of one queue pair."""
 
     kind: Ints
-    """The kind of flow that it belongs to. They come in the order of these."""
+    """The kind of flow that the stream belongs to."""
     weight: Floats
-    """Its bytes for each byte of that flow."""
+    """The stream's bytes for each byte of that flow."""
     part: Floats
-    """Its share of the traffic between its two GPUs."""
+    """The stream's share of the traffic between its two GPUs."""
     paths: Ragged
-    """Links, in order from the sender."""
+    """The stream's links, in order from the sender."""
 
-    def of_kinds(self, kind: Ints, weight: Floats) -> "Streams":
-        """The same streams with new kinds and weights, and so in a new order."""
-        order = np.argsort(kind, kind="stable")
-        return Streams(kind[order], weight[order], self.part[order], self.paths.take(order))
+    def sorted_by_kind(self) -> "Streams":
+        order = np.argsort(self.kind, kind="stable")
+        paths = self.paths.take(order)
+        return Streams(self.kind[order], self.weight[order], self.part[order], paths)
 
 
 class Lossless(NamedTuple):
-    """A network that pauses its links, and the streams of some transfers over it."""
+    """A network that pauses links instead of dropping packets, and the streams that cross it."""
 
     buffer: float
     """The bytes that a switch holds from one link before it pauses that link."""
     capacity: Floats
-    """Of the links that the streams' paths name."""
+    """The bandwidth of each link that the streams' paths name."""
     streams: Streams
     kind: Ints
-    """By transfer, as are the other columns. −1 for one that has no streams."""
+    """For each transfer: the kind of its streams, or −1 if it has none."""
     efficiency: Floats
-    """The share of a link's bandwidth that carries its payload."""
+    """For each transfer: the share of a link's bandwidth that carries its payload."""
     in_flight: Floats
-    """The most bytes that a sender has in flight to one receiver."""
+    """For each transfer: the most bytes that a sender has in flight to one receiver."""
 
     @property
     def free_visits(self) -> int:
@@ -64,8 +70,10 @@ class Lossless(NamedTuple):
 
     @property
     def first_stream(self) -> Ints:
+        """The index of each transfer's first stream."""
         return np.searchsorted(self.streams.kind, self.kind, side="left")
 
     @property
     def end_stream(self) -> Ints:
+        """The index after each transfer's last stream."""
         return np.searchsorted(self.streams.kind, self.kind, side="right")

@@ -1,4 +1,4 @@
-"""What the router is told about some patterns, besides the patterns themselves."""
+"""The options that the Rust router takes along with some patterns. It reads the fields by name."""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -10,36 +10,38 @@ from railsim.engine import transfers
 from railsim.engine.settings import Settings
 from railsim.fabric import Cluster
 from railsim.schedules.tasks import Tasks
-from railsim.schedules.traffic import Exchange, Pattern, count_patterns
+from railsim.schedules.traffic import Exchange, Pattern, count_pattern_numbers
 
-# Listing this few flows is as quick as counting them from the structure.
+# Up to this many flows, listing an exchange is as quick as counting its flows from the structure.
 MAX_LISTED = 20_000
-# About a second's work, counted in links that routes use. Past it, exchanges are summed
-# or played in steps.
+# This is about a second's work, counted in the links of all routes. Exchanges that need more are
+# summed, or played in steps of time.
 EXACT_WORK = 12_000_000
 
 
 class DetourRequest(NamedTuple):
+    """Tells nonminimal routing which patterns to plan together, and how much each carries."""
+
     set: Ints
-    """By pattern: the set that it is planned with."""
+    """For each pattern, the number of the set that it is planned with."""
     bytes: Floats
-    """By pattern number: what it carries in all."""
+    """For each pattern number, the total size of the tasks that play it."""
 
     @staticmethod
     def of(patterns: Sequence[Pattern], tasks: Tasks | None) -> "DetourRequest":
-        """Calls of one form are taken to run at once, as those of a step's stages do."""
-        sets: dict[Hashable, int] = {}
-        numbers = [sets.setdefault(_form_of(pattern), len(sets)) for pattern in patterns]
-        count = sum(map(count_patterns, patterns))
+        """Assumes that patterns of one form run at once, as they do in a pipeline's stages."""
+        set_of_form: dict[Hashable, int] = {}
+        sets = [set_of_form.setdefault(_form_of(pattern), len(set_of_form)) for pattern in patterns]
+        count = sum(map(count_pattern_numbers, patterns))
         if tasks is None:
-            return DetourRequest(ints(numbers), np.ones(count))
-        return DetourRequest(
-            ints(numbers), sum_by_bin(tasks.pattern + 1, tasks.size, count + 1)[1:]
-        )
+            return DetourRequest(ints(sets), np.ones(count))
+        # Delays have the pattern −1, so they fall in an extra first bin that is dropped.
+        total_size = sum_by_bin(tasks.pattern + 1, tasks.size, count + 1)[1:]
+        return DetourRequest(ints(sets), total_size)
 
 
 def _form_of(pattern: Pattern) -> Hashable:
-    """Equal for all sends, and for the same stage of a collective on groups of one size."""
+    """Returns a key that all sends share, as does one stage of a collective on equal groups."""
     if isinstance(pattern, Exchange):
         return "exchange", pattern.size
     return "sends" if pattern.apart else pattern.steps
@@ -47,19 +49,22 @@ def _form_of(pattern: Pattern) -> Hashable:
 
 class RouterOptions(NamedTuple):
     ecmp_seed: int | None
-    """None unless flows are hashed."""
+    """The seed of the hash, or None if flows are not hashed."""
     queue_pairs: Ints
-    """By pattern."""
+    """For each pattern, how many queue pairs join two NICs."""
     detours: DetourRequest | None
     """None unless routing is nonminimal."""
     lists_streams: bool
     """Whether the engine will need each queue pair's path, to follow pauses."""
     fold: bool
     most_listed: int
+    """See `MAX_LISTED`."""
     budget: int | None
+    """See `EXACT_WORK`. With None, every exchange is played exactly."""
     least_crowd: int
+    """See `transfers.LEAST_CROWD`."""
     sums_equal_flows: bool = True
-    """Whether exchanges of equal flows are taken to meet no other traffic."""
+    """Whether to sum an exchange of equal flows, assuming that it meets no other traffic."""
 
     @staticmethod
     def of(
@@ -67,15 +72,16 @@ class RouterOptions(NamedTuple):
         patterns: Sequence[Pattern],
         settings: Settings,
         tasks: Tasks | None,
-        may_pause: bool,
+        follows_pauses: bool,
     ) -> "RouterOptions":
-        fabric, is_hashed = cluster.fabric, settings.is_hashed_on(cluster)
+        fabric = cluster.fabric
+        is_hashed = settings.is_hashed_on(cluster)
         is_lossless = fabric.packets is not None and fabric.packets.pause_buffer is not None
         return RouterOptions(
             ecmp_seed=settings.seed if is_hashed else None,
-            queue_pairs=ints([fabric.queue_pairs_of(one.queue_pairs) for one in patterns]),
+            queue_pairs=ints([fabric.queue_pairs_of(pattern.queue_pairs) for pattern in patterns]),
             detours=DetourRequest.of(patterns, tasks) if settings.takes_detours else None,
-            lists_streams=may_pause and is_hashed and is_lossless,
+            lists_streams=follows_pauses and is_hashed and is_lossless,
             fold=settings.fold,
             most_listed=MAX_LISTED,
             budget=EXACT_WORK if settings.may_estimate else None,

@@ -1,4 +1,4 @@
-"""How traffic is routed and played."""
+"""The options that say how traffic is routed and played."""
 
 from dataclasses import dataclass, replace
 from typing import get_args
@@ -8,18 +8,18 @@ from railsim._base.choices import RoutingName
 from railsim.engine.transfers import check_tolerance
 from railsim.fabric import Cluster
 
-USUAL_TOLERANCE = 0.03
-"""It holds where none is given, and playing exactly would take long."""
-# For a smaller error than this, steps would be so short that playing exactly is quicker.
+DEFAULT_TOLERANCE = 0.03
+"""The tolerance that applies if the user gives none and an exact run would be slow."""
+# Below this tolerance, the steps of time would be so short that playing exactly is quicker.
 _LEAST_TOLERANCE = 0.001
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A call's options, checked."""
+    """The checked `routing`, `seed`, `fold` and `tolerance` of a call. See `rs.collective`."""
 
-    routing: str | None = None
-    """None stands for that of the cluster's technology."""
+    routing: RoutingName | None = None
+    """None stands for the routing of the cluster's technology."""
     seed: int = 0
     fold: bool = True
     tolerance: float | None = None
@@ -45,6 +45,7 @@ class Settings:
         return self.routing == "nonminimal"
 
     def routing_on(self, cluster: Cluster) -> str:
+        """Returns the routing that applies on this cluster."""
         packets = cluster.fabric.packets
         return self.routing or (packets.routing if packets else "spray")
 
@@ -52,7 +53,11 @@ class Settings:
         return self.routing_on(cluster) == "ecmp"
 
     def fair_to(self, cluster: Cluster) -> "Settings":
-        """The settings for a comparison. A flat network is built for detours, so it gets them."""
+        """Returns the settings under which this cluster is fairly compared with others.
+
+        A flat network is designed for nonminimal routing, so it gets that routing unless the user
+        chose another or its technology hashes.
+        """
         if self.routing or cluster.is_clos or self.is_hashed_on(cluster):
             return self
         return replace(self, routing="nonminimal")

@@ -1,4 +1,4 @@
-"""The flow engine: max-min fair sharing of links among a DAG of transfers and delays."""
+"""The interface to the Rust engine, which shares links max-min fairly among a DAG of transfers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,40 +15,47 @@ from railsim.engine.packets import Lossless, Spraying
 
 MAX_TOLERANCE = 0.5
 MAX_SAMPLES = 250_000_000
-# Fewer flows of one task are quicker to play exactly than in steps.
+# A task with fewer flows than this is quicker to play exactly than in steps of time.
 LEAST_CROWD = 1000
 
 
 @dataclass(frozen=True, eq=False)
 class Transfers:
-    """Links, and transfers over them."""
+    """The engine's input: links, and the transfers that use them.
+
+    The columns have an entry for each transfer, except `capacity` and `coefficient`. The Rust
+    engine reads the fields by their names.
+    """
 
     capacity: Floats
-    """By link. The other columns are by transfer, except `coefficient`."""
+    """The bytes per second of each link."""
     size: Floats
-    """A transfer with no bytes or no links is a pure delay: it is sent as it begins."""
+    """The bytes to send. A transfer with no bytes or no links is sent the moment that it begins."""
     latency: Floats
-    """From the last byte sent to the last byte arrived. It occupies no link."""
+    """The seconds from sending the last byte to its arrival. They occupy no link."""
     start: Floats
-    """The earliest moment to begin."""
+    """The earliest moment at which the transfer may begin."""
     links: Ragged
-    """A link may repeat: its coefficients add."""
+    """The links that the transfer uses. If a link appears twice, its coefficients add up."""
     coefficient: Floats
-    """Parallel to `links.values`: at rate r a transfer uses coefficient × r of that link."""
+    """For each of `links.values`: at rate r, the transfer uses coefficient × r of that link."""
     after_sent: Ragged
-    """The transfers whose last byte must have been sent before this one begins."""
+    """The transfers that must have sent their last byte before this transfer begins."""
     after_arrived: Ragged
-    """Those whose last byte must have arrived."""
+    """The transfers whose last byte must have arrived before this transfer begins."""
     least_time: Floats = field(default_factory=lambda: floats([]))
-    """The least time from the beginning to the last byte sent. It may be left empty."""
+    """The least seconds from beginning to sending the last byte. The column may be left empty."""
     copies: int = 1
-    """How many times the transfers repeat at the same sizes. `links` then lists only one copy's."""
+    """How many equal copies of some transfers the table holds. `links` covers only the first."""
     task: Ints = field(default_factory=lambda: ints([]))
-    """Only the last finish of each task is held to a tolerance. Left empty, each is its own."""
+    """The task of each transfer. A tolerance applies only to the last finish of each task.
+
+    If the column is empty, each transfer is a separate task.
+    """
     crowds: Mapping[int, core.Crowd] = field(default_factory=dict)
-    """The transfers that stand for many flows, each of which goes at its own rate."""
+    """The transfers that stand for many flows, each with an independent rate."""
     spraying: Spraying | None = None
-    """Without this and `lossless`, the flows are pure fluid."""
+    """If this and `lossless` are both None, packets have no effect and flows are fluid."""
     lossless: Lossless | None = None
 
     def progress(self) -> Progress:
@@ -56,23 +63,28 @@ class Transfers:
         return Progress("Simulating", len(self.size) + in_crowds, "flows")
 
     def busy(self) -> Floats:
-        """The seconds that each link needs for all its bytes, so that no run can be shorter."""
+        """Returns the seconds that each link needs for all its bytes. No run can be shorter."""
         on_wire = self.size[self.links.row_of_value] * self.coefficient * self.copies
         return sum_by_bin(self.links.values, on_wire, len(self.capacity)) / self.capacity
 
 
 @dataclass(frozen=True, eq=False)
-class Timeline:
-    """When each transfer began, sent its last byte, and had it arrive."""
+class TransferTimes:
+    """When each transfer began, when it sent its last byte, and when that byte arrived."""
 
     began: Floats
     sent: Floats
     arrived: Floats
-    doubt: float | None
-    """If it was played in steps: how far, relatively, the last halving of them moved any finish."""
+    last_change: float | None
+    """The largest relative change in any finish when the steps of time were last halved.
+
+    It estimates the error, and is None if the transfers were played exactly.
+    """
 
 
 class Accuracy(NamedTuple):
+    """Tells the Rust engine when it may play in steps of time, and how exact it must be."""
+
     tolerance: float
     least_crowd: int
 
@@ -82,32 +94,34 @@ class Accuracy(NamedTuple):
 
 
 def check_tolerance(value: object) -> float:
-    """The relative error allowed in each task's finish. Zero is exact."""
+    """Checks the relative error that is allowed in each task's finish. Zero means exact."""
     return finite_number("tolerance", value, most=MAX_TOLERANCE)
 
 
-def run(transfers: Transfers, *, tolerance: float = 0.0) -> Timeline:
+def play_transfers(transfers: Transfers, *, tolerance: float = 0.0) -> TransferTimes:
     """Plays the transfers until the last has arrived."""
     with transfers.progress() as progress:
         progress.count(0)
-        return Timeline(*core.engine_run(transfers, Accuracy.of(tolerance), progress.count))
+        return TransferTimes(*core.engine_run(transfers, Accuracy.of(tolerance), progress.count))
 
 
 def bytes_left(transfers: Transfers, at: float, *, tolerance: float = 0.0) -> Floats:
-    """The bytes that each transfer has yet to send at that moment."""
-    at, accuracy = finite_number("at", at), Accuracy.of(tolerance)
+    """Returns the bytes that each transfer has yet to send at the moment `at`."""
+    at = finite_number("at", at)
+    accuracy = Accuracy.of(tolerance)
     with transfers.progress() as progress:
         return core.engine_bytes_left(transfers, at, accuracy, progress.count)
 
 
 def link_bytes_until(transfers: Transfers, times: Floats, *, tolerance: float = 0.0) -> Floats:
-    """The bytes that each link has carried by each of `times`, as `[time, link]`."""
-    times, links = floats(times), len(transfers.capacity)
+    """Returns the bytes that each link has carried by each of `times`, indexed by [time, link]."""
+    times = floats(times)
+    links = len(transfers.capacity)
     if times.ndim != 1 or not np.all(np.isfinite(times) & (times >= 0)):
         raise InputError("times is not a list of moments. Use finite seconds from 0 up.")
     if len(times) * links > MAX_SAMPLES:
         raise InputError(
-            f"{len(times):,} times on {links:,} links are over {MAX_SAMPLES:,} samples. "
+            f"{len(times):,} times on {links:,} links give more than {MAX_SAMPLES:,} samples. "
             f"Use {MAX_SAMPLES // links:,} times or fewer."
         )
     ascending, places = np.unique(times, return_inverse=True)

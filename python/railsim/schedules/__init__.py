@@ -1,4 +1,4 @@
-"""What a collective does, in ranks and fractions of its size: never in links or bytes."""
+"""Describes what a collective does in terms of ranks and shares of its size, not links or bytes."""
 
 from railsim.schedules.schedule import Schedule
 

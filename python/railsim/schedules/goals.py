@@ -1,4 +1,4 @@
-"""An operation is who holds what before it, and who must hold what after."""
+"""Defines each collective operation by which rank holds which data before it and after it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, get_args
@@ -11,92 +11,119 @@ from railsim.schedules.sends import regions
 
 OPERATIONS: tuple[OperationName, ...] = get_args(OperationName)
 SEND = "send"
-"""One rank to one other: a broadcast between two, but never through a tree or a ring."""
+"""A message from one rank to another. Its goal is that of a broadcast between two ranks."""
 PAIRWISE = ("all_to_all", "send_recv", SEND)
-"""Those in which each byte has one receiver."""
+"""The operations in which each byte has exactly one receiver."""
 
 
 class Holdings(NamedTuple):
+    """A table in which `rank[i]` holds the data in `region[i]`. See `sends.py` for regions."""
+
     rank: Ints
     region: Floats
 
 
 @dataclass(frozen=True, eq=False)
 class Goal:
-    """Who holds what before a collective, and after it.
+    """Which rank holds which data before a collective, and which must hold it afterwards.
 
-    Each holding after must be the sum of all the holdings of that data before.
+    Where several ranks start with the same region, a rank must end with the sum of their data.
     """
 
     before: Holdings
     after: Holdings
 
 
+class CutTraffic(NamedTuple):
+    """For each side of a cut, the shares of the size that must leave it and enter it."""
+
+    leaving: Floats
+    entering: Floats
+
+
 def bands(ranks: int) -> Floats:
-    """The data cut evenly along its second axis."""
+    """Cuts the data into one equal shard for each rank, along the v axis."""
     edges = np.arange(ranks + 1) / ranks
     return regions(v0=edges[:-1], v1=edges[1:])
 
 
 def goal_of(op: str, ranks: int, root: int = 0, shards: Floats | None = None) -> Goal:
-    """What an operation must achieve.
+    """Returns what an operation must achieve.
 
-    `shards` are the ranks' own parts of a gathered or scattered buffer; `bands` by default. Where
-    every rank starts with different data, rank r's lies between u = r and u = r + 1.
+    `shards` has each rank's region of a gathered or scattered buffer. By default the shards are
+    equal and in rank order. In a pairwise operation every rank starts with different data, and
+    the data of rank r lies between u = r and u = r + 1.
     """
     everyone = np.arange(ranks)
-    whole = Holdings(everyone, regions(u0=np.zeros(ranks)))
+    replicated = Holdings(everyone, regions(u0=np.zeros(ranks)))
     sharded = Holdings(everyone, bands(ranks) if shards is None else shards)
     at_root = Holdings(ints([root]), regions())
-    own = Holdings(everyone, regions(everyone, everyone + 1))
-    before, after = {
-        "all_reduce": (whole, whole),
-        "all_gather": (sharded, whole),
-        "reduce_scatter": (whole, sharded),
-        "broadcast": (at_root, whole),
-        SEND: (at_root, whole),
-        "reduce": (whole, at_root),
-        "all_to_all": (own, Holdings(everyone, bands(ranks) * [1, ranks, 1, 1])),
-        "send_recv": (own, Holdings((everyone + 1) % ranks, own.region)),
+    send_buffers = Holdings(everyone, regions(everyone, everyone + 1))
+    one_shard_of_every_buffer = regions(0, ranks, everyone / ranks, (everyone + 1) / ranks)
+    return {
+        "all_reduce": Goal(replicated, replicated),
+        "all_gather": Goal(sharded, replicated),
+        "reduce_scatter": Goal(replicated, sharded),
+        "broadcast": Goal(at_root, replicated),
+        SEND: Goal(at_root, replicated),
+        "reduce": Goal(replicated, at_root),
+        "all_to_all": Goal(send_buffers, Holdings(everyone, one_shard_of_every_buffer)),
+        "send_recv": Goal(send_buffers, Holdings((everyone + 1) % ranks, send_buffers.region)),
     }[op]
-    return Goal(before, after)
 
 
 def matrix_regions(shares: Floats) -> Floats:
-    """The data of each pair of ranks, row by row, laid end to end."""
+    """Gives each [src, dst] entry of an uneven all-to-all a region, row by row along the v axis."""
     edges = np.concatenate([[0], np.cumsum(shares)])
     return regions(v0=edges[:-1], v1=edges[1:])
 
 
 def matrix_goal(shares: Floats) -> Goal:
+    """Returns the goal of an uneven all-to-all with this [src, dst] matrix."""
     src, dst = np.nonzero(shares)
     data = matrix_regions(shares)[src * len(shares) + dst]
     return Goal(Holdings(src, data), Holdings(dst, data))
 
 
 def bus_factor(op: str, ranks: int) -> float:
-    """busbw over algbw, as nccl-tests defines them."""
+    """Returns the ratio of busbw to algbw, as nccl-tests defines them."""
     if op in ("broadcast", "reduce", "send_recv"):
         return 1.0
     return (2 if op == "all_reduce" else 1) * (ranks - 1) / ranks
 
 
 def must_cross(op: str, side: Ints, root: int, shares: Floats | None) -> Floats:
-    """The share of the size that must leave each side, and that must enter it."""
-    ranks, count = len(side), int(side.max()) + 1
-    held = np.bincount(side) / ranks
-    has_root = floats(np.arange(count) == side[root])
+    """Returns how much data any algorithm must move across a cut that puts rank r on `side[r]`.
+
+    The result has a column for each side, and a row for each field of `CutTraffic`.
+
+    Example:
+        In an all-gather, a side with one of four ranks sends one shard and receives three.
+
+        >>> leaving, entering = must_cross("all_gather", ints([0, 1, 1, 1]), root=0, shares=None)
+        >>> leaving.tolist(), entering.tolist()
+        ([0.25, 0.75], [0.75, 0.25])
+    """
+    n_ranks = len(side)
+    n_sides = int(side.max()) + 1
     if shares is not None:
-        apart = shares * (side[:, None] != side)
-        return np.array([sum_by_bin(side, apart.sum(axis=axis), count) for axis in (1, 0)])
-    leaves = floats(side != np.roll(side, -1))
-    crossing = {
-        "all_reduce": (np.ones(count),) * 2,
-        "all_gather": (held, 1 - held),
-        "reduce_scatter": (1 - held, held),
-        "all_to_all": (ranks * held * (1 - held),) * 2,
-        "broadcast": (has_root, 1 - has_root),
-        "reduce": (1 - has_root, has_root),
-        "send_recv": (sum_by_bin(side, leaves, count),) * 2,
+        crossing = shares * (side[:, None] != side)
+        leaving = sum_by_bin(side, crossing.sum(axis=1), n_sides)
+        entering = sum_by_bin(side, crossing.sum(axis=0), n_sides)
+        return np.array(CutTraffic(leaving, entering))
+    share_of_ranks = np.bincount(side) / n_ranks
+    has_root = floats(np.arange(n_sides) == side[root])
+    everything = np.ones(n_sides)
+    exchanged = n_ranks * share_of_ranks * (1 - share_of_ranks)
+    next_rank_is_across = floats(side != np.roll(side, -1))
+    passed_on = sum_by_bin(side, next_rank_is_across, n_sides)
+    by_operation = {
+        "all_reduce": CutTraffic(everything, everything),
+        "all_gather": CutTraffic(share_of_ranks, 1 - share_of_ranks),
+        "reduce_scatter": CutTraffic(1 - share_of_ranks, share_of_ranks),
+        "all_to_all": CutTraffic(exchanged, exchanged),
+        "broadcast": CutTraffic(has_root, 1 - has_root),
+        "reduce": CutTraffic(1 - has_root, has_root),
+        "send_recv": CutTraffic(passed_on, passed_on),
     }
-    return np.array(crossing[op])
+    return np.array(by_operation[op])

@@ -1,8 +1,9 @@
-"""Data as rectangles, and sends of them spelled out one by one.
+"""Describes a collective's data as rectangles, and lists the sends of those rectangles.
 
-The data of a collective is a plane in which the size has an area of 1. A region is a row of
-`(u0, u1, v0, v1)`. Two axes let nested splits (by rail, then by domain; by rank, then by ring) stay
-rectangles, whatever the sizes of the groups.
+The data is a plane with axes u and v, in which the collective's size has an area of 1. A region
+is a rectangle, stored as a row of `(u0, u1, v0, v1)`. With two axes, a piece of data that is split
+twice (by rail and then by domain, or by rank and then by ring) is still one rectangle, whatever
+the sizes of the groups.
 """
 
 from collections.abc import Sequence
@@ -13,33 +14,39 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from railsim._base.columns import Floats, Ints, floats, ints
-from railsim.schedules.traffic import SWITCH, Flows, Steps, lock_step
+from railsim.schedules.traffic import SWITCH, Flows, Steps, lockstep_flow
 
 
 def regions(u0: ArrayLike = 0, u1: ArrayLike = 1, v0: ArrayLike = 0, v1: ArrayLike = 1) -> Floats:
+    """Makes a table of regions from edges that broadcast together. The default is all the data."""
     edges = np.broadcast_arrays(*(floats(edge) for edge in (u0, u1, v0, v1)))
     return np.stack(edges, axis=-1).reshape(-1, 4)
 
 
-def areas(of: Floats) -> Floats:
-    return floats((of[:, 1] - of[:, 0]) * (of[:, 3] - of[:, 2]))
+def areas(region: Floats) -> Floats:
+    """Returns each region's share of the size."""
+    u0, u1, v0, v1 = region.T
+    return floats((u1 - u0) * (v1 - v0))
 
 
-def switches(numbers: Ints) -> Ints:
-    """Switches hold data too, under numbers below the ranks'."""
+def switch_holders(numbers: Ints) -> Ints:
+    """Numbers switches as holders of data. Switch 0 is holder −1, switch 1 is −2, and so on."""
     return SWITCH - numbers
 
 
 class Effect(IntEnum):
+    """What a send does with its data."""
+
     COPY = 0
     ADD = 1
+    """The receiver adds the data to what it holds."""
     MOVE = 2
     """A copy after which the sender no longer holds the data."""
 
 
 @dataclass(frozen=True, eq=False)
 class Sends:
-    """A send reads what its sender held before its step."""
+    """A table of sends. Each send carries the data that its sender held before the send's step."""
 
     step: Ints
     src: Ints
@@ -56,6 +63,7 @@ class Sends:
         step: ArrayLike = 0,
         effect: ArrayLike = Effect.COPY,
     ) -> "Sends":
+        """Makes the table from columns that broadcast together."""
         shape = np.broadcast_shapes(*map(np.shape, (src, dst, step, effect)))
         columns = [np.full(shape, column, np.int64).ravel() for column in (step, src, dst, effect)]
         steps, senders, receivers, effects = columns
@@ -63,9 +71,11 @@ class Sends:
 
     @staticmethod
     def in_sequence(parts: Sequence["Sends"]) -> "Sends":
-        first = np.cumsum([0, *(part.n_steps for part in parts)])
+        """Joins tables so that the steps of each come after those of the table before it."""
+        first_steps = np.cumsum([0, *(part.n_steps for part in parts)])
+        steps = [part.step + first for part, first in zip(parts, first_steps, strict=False)]
         return Sends(
-            step=np.concatenate([part.step + at for part, at in zip(parts, first, strict=False)]),
+            step=np.concatenate(steps),
             src=np.concatenate([part.src for part in parts]),
             dst=np.concatenate([part.dst for part in parts]),
             effect=np.concatenate([part.effect for part in parts]),
@@ -83,11 +93,14 @@ class Sends:
         return int(self.step.max(initial=-1)) + 1
 
     def mirrored(self) -> "Sends":
-        """Backward in time and in direction: what spread data now sums it."""
+        """Reverses the sends in time and in direction, which turns a broadcast into a reduction."""
         effect = ints(np.where(self.effect == Effect.COPY, Effect.ADD, self.effect))
         step = self.n_steps - 1 - self.step
         return replace(self, step=step, src=self.dst, dst=self.src, effect=effect)
 
-    def in_lock_step(self, steps: Steps) -> Flows:
-        src, dst = np.maximum(self.src, SWITCH), np.maximum(self.dst, SWITCH)
-        return lock_step(src, dst, areas(self.region), steps)
+    def in_lockstep(self, steps: Steps) -> Flows:
+        """Returns the sends as one flow whose hops advance together."""
+        # A pattern has one number for all switches.
+        src = np.maximum(self.src, SWITCH)
+        dst = np.maximum(self.dst, SWITCH)
+        return lockstep_flow(src, dst, areas(self.region), steps)

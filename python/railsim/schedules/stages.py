@@ -1,4 +1,8 @@
-"""The stages of a schedule. Each gives patterns for the engine, and sends for the verifier."""
+"""The stages of a schedule.
+
+A stage describes its traffic twice: as a few patterns for the engine, and send by send for the
+verifier. A law checks that both forms put the same bytes on every link.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,11 +15,11 @@ from railsim._base.columns import Floats, Ints, Ragged, floats, ints, sum_by_bin
 from railsim.fabric import Fabric
 from railsim.schedules.sends import Effect, Sends, areas
 from railsim.schedules.tasks import Tasks
-from railsim.schedules.traffic import Flows, Hops, Pattern, Steps, lock_step
+from railsim.schedules.traffic import Flows, Hops, Pattern, Steps, lockstep_flow
 
 
 class LibraryCall(NamedTuple):
-    """What one partition's own library is asked to do, within a collective across several."""
+    """A call to the library of one partition, as part of a collective across several partitions."""
 
     partition: int
     op: str
@@ -25,7 +29,7 @@ class LibraryCall(NamedTuple):
 
 
 class Copies(NamedTuple):
-    """The shares of the size that a rank copies before and after some traffic, not beside it."""
+    """The shares of the size that a rank copies before and after it sends, with no overlap."""
 
     over_pcie: float = 0.0
     on_the_host: float = 0.0
@@ -35,19 +39,21 @@ NO_COPIES = Copies()
 
 
 class Traffic(NamedTuple):
-    """A pattern, and what decides its protocol."""
+    """A pattern, with the facts that decide which protocols can carry it."""
 
     pattern: Pattern
     carrier: LibraryCall | str | None = None
-    """A call to one partition's library, the name of a backend between partitions, or None for
-    the library that runs the whole schedule."""
+    """Who carries it: one partition's library, or the backend of this name between partitions.
+
+    None stands for the library that runs the whole schedule.
+    """
     launches: bool = True
-    """Whether each task of it starts a kernel."""
+    """Whether each task that plays the pattern launches a kernel."""
     copies: Copies = NO_COPIES
 
 
 class Stage(ABC):
-    """Traffic that starts once the stage before has arrived."""
+    """A part of a schedule that starts once the data of the stage before it has arrived."""
 
     @property
     @abstractmethod
@@ -56,53 +62,51 @@ class Stage(ABC):
 
     @abstractmethod
     def to_sends(self) -> Sends:
-        """The stage piece by piece."""
+        """Lists the stage's sends, for the verifier."""
 
     @abstractmethod
     def traffic(self) -> list[Traffic]:
-        """The stage as a few patterns."""
+        """Describes the stage as a few patterns, for the engine."""
 
     def tasks(self, traffic: list[Traffic]) -> Tasks:
-        """How its traffic is played for a size of 1. By default all of it runs side by side."""
+        """Returns the tasks that play the traffic for a size of 1. By default all run at once."""
         return Tasks.of(np.arange(len(traffic)), 1.0, protocol=np.arange(len(traffic)))
 
     def volume(self) -> float:
-        """The bytes that all ranks and switches send, for each byte of the size."""
-        return sum(one.pattern.volume for one in self.traffic())
+        """Returns the bytes that all ranks and switches send, for each byte of the size."""
+        return sum(traffic.pattern.volume for traffic in self.traffic())
 
     def check(self) -> None:  # noqa: B027
-        """Raises `ScheduleError` for any fault that replaying `to_sends` would not show."""
+        """Raises `ScheduleError` for any mistake that replaying `to_sends` would not show."""
 
     def on(self, fabric: Fabric, gpus: Ints) -> "Stage":
-        """The stage as it is played by these GPUs. Only one that names links depends on them."""
+        """Returns the stage as these GPUs play it. Only a stage that names links changes."""
         return self
 
 
-class LockStep(Stage):
-    """A pipelined stage: all its hops advance together."""
+class LockstepStage(Stage):
+    """A stage that is pipelined in chunks so small that all its hops advance together."""
 
     @abstractmethod
-    def pattern(self) -> Flows: ...
+    def pattern(self) -> Flows:
+        """Returns the stage's hops as one flow."""
 
     @abstractmethod
-    def mirrored(self) -> "LockStep":
-        """The stage that sums what this one spreads."""
+    def mirrored(self) -> "LockstepStage":
+        """Returns the reverse stage, which sums the data that this stage spreads."""
 
     def traffic(self) -> list[Traffic]:
         return [Traffic(replace(self.pattern(), in_channels=True))]
 
 
-def steps_within(count: float, across: bool) -> Steps:
-    return Steps(0, count) if across else Steps(count, 0)
-
-
 @dataclass(frozen=True, eq=False)
-class Ring(LockStep):
-    """Each group passes its members' pieces around, until all have all, or each has its own sum."""
+class RingStage(LockstepStage):
+    """A ring all-gather within each group of ranks, or with `reduces` a ring reduce-scatter."""
 
     groups: Ragged
+    """The ranks of each ring, in order."""
     pieces: Floats
-    """The region of each member."""
+    """The region that each member of `groups` starts a gather with, or ends a reduction with."""
     steps: Steps
     reduces: bool = False
 
@@ -110,37 +114,44 @@ class Ring(LockStep):
     def n_sends(self) -> int:
         return int(self.groups.lengths @ (self.groups.lengths - 1))
 
-    def mirrored(self) -> "Ring":
+    def mirrored(self) -> "RingStage":
         return replace(self, reduces=True)
 
     def pattern(self) -> Flows:
-        groups, area = self.groups, areas(self.pieces)
-        rows, following = groups.row_of_value, groups.next_in_row
-        # A hop carries all the pieces but one: its receiver's own, or the sum its sender keeps.
-        weight = sum_by_bin(rows, area, len(groups))[rows] - (
-            area if self.reduces else area[following]
-        )
-        return lock_step(groups.values, groups.values[following], weight, self.steps)
+        groups = self.groups
+        area = areas(self.pieces)
+        ring = groups.row_of_value
+        successor = groups.next_in_row
+        # A hop carries every piece except one. In a gather the receiver already has that piece,
+        # and in a reduction the sender keeps it.
+        skipped = area if self.reduces else area[successor]
+        weight = sum_by_bin(ring, area, len(groups))[ring] - skipped
+        return lockstep_flow(groups.values, groups.values[successor], weight, self.steps)
 
     def to_sends(self) -> Sends:
         groups = self.groups
-        turns = groups.lengths[groups.row_of_value] - 1
-        sends = Ragged.from_lengths(np.repeat(np.arange(len(turns)), turns), turns)
-        sender, step = sends.values, sends.place_in_row
-        row, place = groups.row_of_value[sender], groups.place_in_row[sender]
-        first, length = groups.offsets[row], groups.lengths[row]
+        n_steps = groups.lengths[groups.row_of_value] - 1
+        sends_by_member = Ragged.from_lengths(np.repeat(np.arange(len(n_steps)), n_steps), n_steps)
+        sender = sends_by_member.values
+        step = sends_by_member.place_in_row
+        ring = groups.row_of_value[sender]
+        place = groups.place_in_row[sender]
+        ring_start = groups.offsets[ring]
+        ring_length = groups.lengths[ring]
+        # A gather begins with the sender's own piece, and a reduction with its predecessor's.
+        first_piece = place - 1 if self.reduces else place
         return Sends.of(
             groups.values[sender],
-            groups.values[first + (place + 1) % length],
-            self.pieces[ints(first + (place - step - self.reduces) % length)],
+            groups.values[ring_start + (place + 1) % ring_length],
+            self.pieces[ints(ring_start + (first_piece - step) % ring_length)],
             step=step,
             effect=Effect.ADD if self.reduces else Effect.COPY,
         )
 
 
 @dataclass(frozen=True, eq=False)
-class Listed(LockStep):
-    """A pipelined stage of few enough sends to list: chains, trees, meshes and switches."""
+class ListedStage(LockstepStage):
+    """A lockstep stage with few enough sends to list, such as a chain, a tree or a mesh."""
 
     sends: Sends
     steps: Steps
@@ -149,57 +160,59 @@ class Listed(LockStep):
     def n_sends(self) -> int:
         return len(self.sends)
 
-    def mirrored(self) -> "Listed":
+    def mirrored(self) -> "ListedStage":
         return replace(self, sends=self.sends.mirrored())
 
     def pattern(self) -> Flows:
-        return self.sends.in_lock_step(self.steps)
+        return self.sends.in_lockstep(self.steps)
 
     def to_sends(self) -> Sends:
         return self.sends
 
 
 @dataclass(frozen=True, eq=False)
-class Pipelined(LockStep):
-    """Stages that overlap: each works on one small chunk while the next works on the last."""
+class PipelinedStage(LockstepStage):
+    """Stages that overlap, because each passes a small chunk on as soon as it has that chunk."""
 
-    stages: tuple[LockStep, ...]
+    stages: tuple[LockstepStage, ...]
 
     @property
     def n_sends(self) -> int:
         return sum(stage.n_sends for stage in self.stages)
 
-    def mirrored(self) -> "Pipelined":
-        return Pipelined(tuple(stage.mirrored() for stage in reversed(self.stages)))
+    def mirrored(self) -> "PipelinedStage":
+        return PipelinedStage(tuple(stage.mirrored() for stage in reversed(self.stages)))
 
     def pattern(self) -> Flows:
-        parts = [stage.pattern() for stage in self.stages]
-        hops = [parts[0].hops]
-        for later in (part.hops for part in parts[1:]):
+        patterns = [stage.pattern() for stage in self.stages]
+        distinct: list[Hops] = []
+        for hops in (pattern.hops for pattern in patterns):
             # Both halves of an all-reduce often take the same hops, which are then routed once.
-            same = [i for i, hop in enumerate(hops) if _equal_ends(hop[1:3], later[1:3])]
-            if same:
-                hops[same[0]] = later._replace(weight=later.weight + hops[same[0]].weight)
+            for index, earlier in enumerate(distinct):
+                if np.array_equal(hops.src, earlier.src) and np.array_equal(hops.dst, earlier.dst):
+                    distinct[index] = hops._replace(weight=hops.weight + earlier.weight)
+                    break
             else:
-                hops.append(later)
-        src, dst, weight = (np.hstack([one[column] for one in hops]) for column in (1, 2, 3))
-        joined = Hops(np.zeros(len(src), np.int64), ints(src), ints(dst), floats(weight))
-        steps = Steps(*np.sum([part.steps for part in parts], axis=0))
-        return Flows(np.ones(1), joined, steps=steps)
+                distinct.append(hops)
+        src = ints(np.hstack([hops.src for hops in distinct]))
+        dst = ints(np.hstack([hops.dst for hops in distinct]))
+        weight = floats(np.hstack([hops.weight for hops in distinct]))
+        steps = Steps(*np.sum([pattern.steps for pattern in patterns], axis=0))
+        return Flows(np.ones(1), Hops(np.zeros(len(src), np.int64), src, dst, weight), steps=steps)
 
     def to_sends(self) -> Sends:
         return Sends.in_sequence([stage.to_sends() for stage in self.stages])
 
 
 @dataclass(frozen=True, eq=False)
-class SideBySide(Stage):
-    """Patterns that start together and each go at their own rate."""
+class ParallelStage(Stage):
+    """A stage of patterns that start together and then advance at independent rates."""
 
     parts: list[Traffic]
     list_sends: Callable[[], Sends]
     max_sends: int
-    own_volume: float | None = None
-    """Set where the volumes of its patterns would count some pairs twice."""
+    exact_volume: float | None = None
+    """The stage's volume, where adding up its patterns would count some pairs twice."""
 
     @property
     def n_sends(self) -> int:
@@ -212,8 +225,4 @@ class SideBySide(Stage):
         return self.parts
 
     def volume(self) -> float:
-        return super().volume() if self.own_volume is None else self.own_volume
-
-
-def _equal_ends(some: tuple[object, ...], others: tuple[object, ...]) -> bool:
-    return all(map(np.array_equal, some, others))  # type: ignore[arg-type]
+        return super().volume() if self.exact_volume is None else self.exact_volume

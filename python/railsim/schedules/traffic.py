@@ -1,7 +1,7 @@
-"""Patterns of traffic: who sends what share of a size to whom.
+"""Patterns of traffic, which say who sends what share of a size to whom.
 
-A pattern is routed and folded once, however many tasks play it. Its ends are ranks until `onto`
-makes them GPUs.
+A pattern is routed and folded once, however many tasks play it. An algorithm writes a pattern
+between ranks, and `onto` then places it on GPUs. The Rust router reads the fields by their names.
 """
 
 from collections.abc import Callable
@@ -15,32 +15,41 @@ from railsim._base.columns import Floats, Ints, Ragged, floats, ints
 from railsim.fabric.graph import HostLink
 
 SWITCH = -1
-"""As one end of a hop: the switch of the other end's domain."""
+"""As one end of a hop, this stands for the switch in the domain of the hop's other end."""
 
 
 class Steps(NamedTuple):
-    """How many hops in a row the last byte takes, inside domains and across them."""
+    """How many consecutive hops the last byte takes inside domains, and how many between them."""
 
     inside: float = 1
     across: float = 1
 
 
 class Hops(NamedTuple):
-    """The ways from one rank to another that flows take. The router finds their links."""
+    """A table of hops from one rank to another. The router finds the links of each hop."""
 
     flow: Ints
+    """The flow that the hop belongs to."""
     src: Ints
     dst: Ints
     weight: Floats
-    """The bytes of this hop for each byte of its flow."""
+    """The bytes that the hop carries for each byte of its flow."""
 
 
 class Pins(NamedTuple):
-    """Links that flows use whatever the router says. Those of one flow make one hop."""
+    """Links that flows use without being routed. The pins of one flow together count as one hop."""
 
     flow: Ints
     link: Ints
     weight: Floats
+
+
+class PairShares(NamedTuple):
+    """A table in which `src` sends `share` of the task's size to `dst`."""
+
+    src: Ints
+    dst: Ints
+    share: Floats
 
 
 NO_HOPS = Hops(ints([]), ints([]), ints([]), floats([]))
@@ -49,126 +58,143 @@ _ONE_HOP = Steps()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Routed:
+class _RoutedPattern:
     """What a pattern's routes and latency depend on, besides the ends of its flows."""
 
     steps: Steps = _ONE_HOP
     communicators: Ragged = field(default_factory=lambda: Ragged.empty(0))
-    """The groups of ranks that it runs among. PXN and `relay="nccl"` relay only within one."""
+    """The groups of ranks that run the pattern. PXN and `relay="nccl"` relay within a group."""
     job: Ints = field(default_factory=lambda: ints([]))
     """The GPUs that may relay under `relay="job"`, or forward for a framework under `"nccl"`."""
     forwards_anywhere: bool = False
-    """Whether that framework forwards wherever NCCL has no route, and not only around faults."""
+    """Whether the framework forwards wherever NCCL has no route, and not only around faults."""
     in_channels: bool = False
-    """Whether its hops are those of rings or trees, which can as well run between other ranks."""
+    """Whether the hops belong to rings or trees, which could equally run between other ranks."""
     through_host: HostLink = HostLink.NONE
-    """The host links that a hop between partitions passes at both its ends."""
+    """The host links that a hop between partitions passes at both of its ends."""
     always_through_host: bool = False
-    """Whether the hops within a partition pass them too."""
+    """Whether the hops within a partition pass those host links too."""
     one_border_nic: bool = False
-    """Whether all that leaves a domain for another partition takes that domain's first NIC."""
+    """Whether all traffic from a domain to another partition uses the domain's first NIC."""
     by_nccl: bool = True
-    """If not, its ranks form no communicators."""
+    """Whether NCCL carries the pattern. If not, the ranks form no communicators."""
     queue_pairs: int | None = None
-    """How many its library opens between two NICs, if that is not NCCL."""
+    """How many queue pairs the library opens between two NICs, if the library is not NCCL."""
     paced: bool = False
-    """Whether flows that could each go at their own rate advance together, as one transfer."""
+    """Whether flows that could have independent rates are in lockstep, and so are one transfer."""
 
-    def _groups_moved(self, to: Ints) -> dict[str, Any]:
-        communicators = replace(self.communicators, values=to[self.communicators.values])
-        return {"communicators": communicators, "job": to[self.job]}
+    def _renumbered_relays(self, new_gpu: Ints) -> dict[str, Any]:
+        """Returns the fields that name relays, with each GPU g replaced by `new_gpu[g]`."""
+        communicators = replace(self.communicators, values=new_gpu[self.communicators.values])
+        return {"communicators": communicators, "job": new_gpu[self.job]}
 
 
 @dataclass(frozen=True, eq=False)
-class Flows(_Routed):
-    """Flows that each go at their own rate. All the hops and pins of one flow go in lock step."""
+class Flows(_RoutedPattern):
+    """A list of flows with independent rates. All the hops and pins of one flow are in lockstep."""
 
     size: Floats
-    """Of each flow, as a share of the task's size."""
+    """The size of each flow, as a share of the task's size."""
     hops: Hops = NO_HOPS
     pins: Pins = NO_PINS
     apart: bool = False
-    """Whether each flow takes a pattern number of its own, for tasks to play one by one."""
+    """Whether each flow gets a separate pattern number, so that a task can play that flow alone."""
     hops_as_built: Hops | None = None
-    """If its hops were planned around faults: those that it would have taken with no fault."""
+    """If the hops were planned around faults, the hops that the undamaged fabric would have had."""
 
     @property
     def volume(self) -> float:
         """The bytes that all hops send, for each byte of the task."""
-        return float(self.pairs()[2].sum())
+        return float(self.pairs().share.sum())
 
-    def pairs(self) -> tuple[Ints, Ints, Floats]:
-        """The sender and the receiver of each hop, and its share of the task's size."""
-        return self.hops.src, self.hops.dst, self.size[self.hops.flow] * self.hops.weight
+    def pairs(self) -> PairShares:
+        """Lists the sender, the receiver and the share of each hop."""
+        share = self.size[self.hops.flow] * self.hops.weight
+        return PairShares(self.hops.src, self.hops.dst, share)
 
     def onto(self, gpus: Ints) -> "Flows":
-        """Rank r becomes `gpus[r]`. Each row of a matrix of GPUs gets a copy of the pattern.
+        """Places rank r on `gpus[r]`. If `gpus` is a matrix, each row gets a copy of the pattern.
 
-        The copies of a lone flow, and of flows that are `apart`, go in lock step.
+        If the pattern has a single flow, or flows that are `apart`, the copies of a flow are in
+        lockstep. Otherwise each copy is a new flow.
         """
-        rows = np.atleast_2d(gpus)
-        stride = len(self.size) if len(self.size) > 1 and not self.apart else 0
-        size = np.tile(self.size, len(rows)) if stride else self.size
-        copied = self._with_hops(lambda hops: _copies(hops, rows, np.arange(len(rows)) * stride))
-        return replace(copied, size=size, communicators=Ragged.from_matrix(rows))
+        groups = np.atleast_2d(gpus)
+        if len(self.size) > 1 and not self.apart:
+            size = np.tile(self.size, len(groups))
+            first_flow = np.arange(len(groups)) * len(self.size)
+        else:
+            size = self.size
+            first_flow = np.zeros(len(groups), np.int64)
+        copied = self._with_hops(lambda hops: _copied_onto(hops, groups, first_flow))
+        return replace(copied, size=size, communicators=Ragged.from_matrix(groups))
 
-    def onto_each(self, rows: Ints, owner: Ints) -> "Flows":
-        """Copies of a lone flow, with a pattern number for each `owner` of rows, counted from 0.
+    def onto_each(self, groups: Ints, flow_of_group: Ints) -> "Flows":
+        """Copies a pattern of a single flow onto each row of `groups`.
 
-        Rows may share GPUs, so they form no communicators.
+        Row i becomes part of flow `flow_of_group[i]`, and each flow gets a separate pattern
+        number. The rows may share GPUs, so they form no communicators.
         """
-        size = np.repeat(self.size, owner.max() + 1)
-        return replace(self, size=size, hops=_copies(self.hops, rows, owner), apart=True)
+        size = np.repeat(self.size, flow_of_group.max() + 1)
+        hops = _copied_onto(self.hops, groups, flow_of_group)
+        return replace(self, size=size, hops=hops, apart=True)
 
-    def moved(self, to: Ints) -> "Flows":
-        """The same traffic, with GPU g now `to[g]`. The last of `to` is `SWITCH`."""
-        moved = self._with_hops(lambda hops: hops._replace(src=to[hops.src], dst=to[hops.dst]))
-        return replace(moved, **self._groups_moved(to))
+    def moved(self, new_gpu: Ints) -> "Flows":
+        """Replaces each GPU g by `new_gpu[g]`. The last entry of `new_gpu` must be `SWITCH`."""
+        moved = self._with_hops(
+            lambda hops: hops._replace(src=new_gpu[hops.src], dst=new_gpu[hops.dst])
+        )
+        return replace(moved, **self._renumbered_relays(new_gpu))
 
     def as_built(self) -> "Flows":
-        """The traffic that there would have been on the fabric with no fault."""
+        """Returns the traffic that the undamaged fabric would have had."""
         return self if self.hops_as_built is None else replace(self, hops=self.hops_as_built)
 
-    def in_lock_step(self) -> "Flows":
-        """The same bytes as one transfer."""
+    def in_lockstep(self) -> "Flows":
+        """Merges the flows into one transfer with the same bytes."""
         if self.apart or len(self.size) <= 1:
             return self
         src, dst, share = self.pairs()
         hops = Hops(np.zeros_like(src), src, dst, share)
         return replace(self, size=np.ones(1), hops=hops, paced=True)
 
-    def _with_hops(self, changed: Callable[[Hops], Hops]) -> "Flows":
-        as_built = None if self.hops_as_built is None else changed(self.hops_as_built)
-        return replace(self, hops=changed(self.hops), hops_as_built=as_built)
+    def _with_hops(self, change: Callable[[Hops], Hops]) -> "Flows":
+        as_built = None if self.hops_as_built is None else change(self.hops_as_built)
+        return replace(self, hops=change(self.hops), hops_as_built=as_built)
 
 
-def _copies(hops: Hops, rows: Ints, first_flow: Ints) -> Hops:
-    if len(rows) == 1 and not first_flow[0] and np.array_equal(rows[0], np.arange(rows.size)):
+def _copied_onto(hops: Hops, groups: Ints, first_flow: Ints) -> Hops:
+    """Copies hops between ranks onto each row of GPUs. Row i numbers flows from `first_flow[i]`."""
+    is_one_copy = len(groups) == 1 and first_flow[0] == 0
+    if is_one_copy and np.array_equal(groups[0], np.arange(groups.size)):
         return hops
-    with_switches = np.column_stack([rows, np.full(len(rows), SWITCH)])
+    # `SWITCH` is −1, so as an index it picks this extra last column and stays `SWITCH`.
+    with_switch = np.column_stack([groups, np.full(len(groups), SWITCH)])
     return Hops(
         flow=(first_flow[:, None] + hops.flow).ravel(),
-        src=with_switches[:, hops.src].ravel(),
-        dst=with_switches[:, hops.dst].ravel(),
-        weight=np.tile(hops.weight, len(rows)),
+        src=with_switch[:, hops.src].ravel(),
+        dst=with_switch[:, hops.dst].ravel(),
+        weight=np.tile(hops.weight, len(groups)),
     )
 
 
 @dataclass(frozen=True, eq=False)
-class Exchange(_Routed):
-    """A flow between each two members of each group. Lowering need not list them."""
+class Exchange(_RoutedPattern):
+    """A flow from each member of a group to each other member, in a form that lists no flows.
+
+    The methods that it shares with `Flows` mean the same as they do there.
+    """
 
     groups: Ragged
     size: float
-    """Of each flow, as a share of the task's size."""
+    """The size of each flow, as a share of the task's size."""
     shares: Floats | None = None
-    """Each flow's multiple of `size`, by the places of its two ends in a group, if they differ."""
+    """If the flows differ, a factor on `size` by the [src, dst] places within a group."""
     border_only: bool = False
     """Whether to leave out the pairs within one partition. `volume` and `pairs` keep them."""
 
     @staticmethod
     def of_matrix(shares: Floats) -> "Exchange":
-        """One group of all the ranks, with these [src, dst] shares and none on the diagonal."""
+        """Makes an exchange among all ranks from [src, dst] shares with a diagonal of zeros."""
         return Exchange(Ragged.from_rows([np.arange(len(shares))]), 1.0, shares)
 
     @property
@@ -177,20 +203,18 @@ class Exchange(_Routed):
             return float(self.shares.sum()) * len(self.groups) * self.size
         return float(self.groups.lengths @ (self.groups.lengths - 1)) * self.size
 
-    def pairs(self) -> tuple[Ints, Ints, Floats]:
+    def pairs(self) -> PairShares:
         if self.shares is not None:
             members = self.groups.values.reshape(len(self.groups), -1)
-            places = self.shares.nonzero()
-            src, dst = (members[:, place].ravel() for place in places)
-            return src, dst, np.tile(self.shares[places] * self.size, len(members))
-        peers = self.groups.positions_of(self.groups.row_of_value)
-        src, dst = self.groups.values[[peers.row_of_value, peers.values]][
-            :, peers.row_of_value != peers.values
-        ]
-        return src, dst, np.full(len(src), self.size)
+            sender, receiver = self.shares.nonzero()
+            share = np.tile(self.shares[sender, receiver] * self.size, len(members))
+            return PairShares(members[:, sender].ravel(), members[:, receiver].ravel(), share)
+        sender, receiver = pairs_within(self.groups)
+        ranks = self.groups.values
+        return PairShares(ranks[sender], ranks[receiver], np.full(len(sender), self.size))
 
     def among(self, ranks: Ints) -> "Exchange":
-        """The part of an exchange of all the ranks that stays among these."""
+        """Restricts an exchange among all ranks to the flows between these ranks."""
         shares = None if self.shares is None else self.shares[np.ix_(ranks, ranks)]
         return replace(self, groups=Ragged.from_rows([ranks]), shares=shares)
 
@@ -201,37 +225,46 @@ class Exchange(_Routed):
         communicators = Ragged.from_matrix(rows) if self.by_nccl else self.communicators
         return replace(self, groups=groups, communicators=communicators)
 
-    def moved(self, to: Ints) -> "Exchange":
-        groups = replace(self.groups, values=to[self.groups.values])
-        return replace(self, groups=groups, **self._groups_moved(to))
+    def moved(self, new_gpu: Ints) -> "Exchange":
+        groups = replace(self.groups, values=new_gpu[self.groups.values])
+        return replace(self, groups=groups, **self._renumbered_relays(new_gpu))
 
     def as_built(self) -> "Exchange":
         return self
 
-    def in_lock_step(self) -> "Exchange":
+    def in_lockstep(self) -> "Exchange":
         return replace(self, paced=True)
 
 
 Pattern = Flows | Exchange
 
 
-def lock_step(src: Ints, dst: Ints, weight: ArrayLike, steps: Steps = _ONE_HOP) -> Flows:
-    """Hops that all advance together, as those of a pipelined ring do: one transfer."""
+def pairs_within(groups: Ragged) -> tuple[Ints, Ints]:
+    """Lists each ordered pair of different members of a group, as indices into `groups.values`."""
+    peers = groups.positions_of(groups.row_of_value)
+    sender = peers.row_of_value
+    is_other = sender != peers.values
+    return sender[is_other], peers.values[is_other]
+
+
+def lockstep_flow(src: Ints, dst: Ints, weight: ArrayLike, steps: Steps = _ONE_HOP) -> Flows:
+    """Makes one flow of hops that advance together, as the hops of a pipelined ring do."""
     weights = np.broadcast_to(floats(weight), src.shape)
-    moves = (src != dst) & (weights > 0)
-    if not moves.all():
-        src, dst, weights = src[moves], dst[moves], weights[moves]
+    has_traffic = (src != dst) & (weights > 0)
+    if not has_traffic.all():
+        src, dst, weights = src[has_traffic], dst[has_traffic], weights[has_traffic]
     return Flows(np.ones(1), Hops(np.zeros(len(src), np.int64), src, dst, weights), steps=steps)
 
 
-def side_by_side(src: Ints, dst: Ints, size: ArrayLike) -> Flows:
-    """One flow for each pair."""
+def independent_flows(src: Ints, dst: Ints, size: ArrayLike) -> Flows:
+    """Makes a separate flow for each pair that has anything to send."""
     sizes = np.broadcast_to(floats(size), src.shape)
-    moves = (src != dst) & (sizes > 0)
-    count = int(moves.sum())
-    return Flows(sizes[moves], Hops(np.arange(count), src[moves], dst[moves], np.ones(count)))
+    has_traffic = (src != dst) & (sizes > 0)
+    count = int(has_traffic.sum())
+    hops = Hops(np.arange(count), src[has_traffic], dst[has_traffic], np.ones(count))
+    return Flows(sizes[has_traffic], hops)
 
 
-def count_patterns(pattern: Pattern) -> int:
-    """How many pattern numbers it takes."""
+def count_pattern_numbers(pattern: Pattern) -> int:
+    """Returns how many pattern numbers a pattern takes: one, unless its flows are `apart`."""
     return len(pattern.size) if isinstance(pattern, Flows) and pattern.apart else 1

@@ -1,4 +1,8 @@
-"""Cuts the data into chunks along every edge that a schedule uses, and replays it."""
+"""Checks a schedule by replaying it.
+
+The data is cut into chunks along every edge of every region that the schedule names. The Rust core
+then tracks which contributions each rank holds in each chunk.
+"""
 
 import numpy as np
 
@@ -6,20 +10,25 @@ from railsim._base.columns import Floats, Ints, ints
 from railsim._base.errors import InputError
 from railsim._base.extension import core
 from railsim.schedules.goals import Goal
-from railsim.schedules.sends import Sends
+from railsim.schedules.sends import Sends, areas
 
 MAX_CHUNK_MOVES = 50_000_000
-_SAME_EDGE = 1e-13
+_EDGE_ROUNDING = 1e-13
 
 
 def verify_sends(goal: Goal, sends: Sends, *, frugal: bool = True) -> None:
-    """Raises `ScheduleError`. With `frugal`, a copy of what the receiver holds is an error too."""
+    """Raises `ScheduleError` unless the sends reach the goal.
+
+    With `frugal`, sending a rank a copy of data that it already holds is an error too.
+    """
     sends = sends[np.argsort(sends.step, kind="stable")]
-    every = np.concatenate([goal.before.region, goal.after.region, sends.region])
-    cut = np.hstack([_chunk_edges(every[:, :2]), _chunk_edges(every[:, 2:])])
-    refuse_too_many(int(((cut[:, 1] - cut[:, 0]) * (cut[:, 3] - cut[:, 2])).sum()))
-    before, after, sent = np.split(cut, np.cumsum([len(goal.before.rank), len(goal.after.rank)]))
-    # Switches are numbered down from −1, and come after the ranks here.
+    all_regions = np.concatenate([goal.before.region, goal.after.region, sends.region])
+    u0, u1, v0, v1 = all_regions.T
+    in_chunks = np.column_stack([*_chunk_numbers(u0, u1), *_chunk_numbers(v0, v1)])
+    refuse_too_many_moves(int(areas(in_chunks).sum()))
+    table_ends = np.cumsum([len(goal.before.rank), len(goal.after.rank)])
+    before, after, sent = np.split(in_chunks, table_ends)
+    # Switches are numbered down from −1. The core numbers them upward, after the last rank.
     last_rank = max(int(ranks.max(initial=0)) for ranks in (goal.after.rank, sends.src, sends.dst))
     src, dst = (np.where(end < 0, last_rank - end, end) for end in (sends.src, sends.dst))
     core.replay(
@@ -30,7 +39,7 @@ def verify_sends(goal: Goal, sends: Sends, *, frugal: bool = True) -> None:
     )
 
 
-def refuse_too_many(moves: int) -> None:
+def refuse_too_many_moves(moves: int) -> None:
     if moves > MAX_CHUNK_MOVES:
         raise InputError(
             f"This schedule moves {moves:,} chunks, and the verifier replays at most "
@@ -38,8 +47,12 @@ def refuse_too_many(moves: int) -> None:
         )
 
 
-def _chunk_edges(edges: Floats) -> Ints:
-    """Each edge's place among the distinct ones. Edges apart by a rounding error are one."""
+def _chunk_numbers(low: Floats, high: Floats) -> Ints:
+    """Replaces each low and high edge on one axis by its index among the distinct edges.
+
+    Edges that differ only by a rounding error count as the same edge.
+    """
+    edges = np.array([low, high])
     distinct = np.unique(edges)
-    is_new = np.diff(distinct, prepend=distinct[:1]) > _SAME_EDGE * np.maximum(distinct, 1)
+    is_new = np.diff(distinct, prepend=distinct[:1]) > _EDGE_ROUNDING * np.maximum(distinct, 1)
     return ints(np.cumsum(is_new)[np.searchsorted(distinct, edges)])

@@ -1,4 +1,4 @@
-"""Workloads, and the one way that they are played. Every time that railsim gives comes by it."""
+"""Workloads, and the `Simulator` that plays them. No other package reaches the engine."""
 
 from railsim.engine.settings import Settings
 from railsim.workloads.calls import all_to_all_v, collective, play
@@ -11,7 +11,6 @@ from railsim.workloads.workload import Workload
 
 __all__ = [
     "Result",
-    "RoutingName",
     "Run",
     "Settings",
     "Simulator",

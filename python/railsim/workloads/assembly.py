@@ -12,18 +12,18 @@ import numpy as np
 from railsim._base.columns import Bools, Ints, Ragged, distinct_rows, ints
 from railsim.collectives.candidates import Candidate, patterns_of, with_relays
 from railsim.collectives.request import Call
-from railsim.collectives.tuner import Choice, Tuner, shapes, signature
+from railsim.collectives.tuner import Choice, Tuner, call_signature, shapes
 from railsim.engine.lowering import Lowered, lower
 from railsim.engine.playback import refuse_too_many_transfers
 from railsim.schedules import Schedule
 from railsim.schedules.goals import SEND
 from railsim.schedules.protocol import Protocol
-from railsim.schedules.tasks import Tasks
-from railsim.schedules.traffic import Flows, Pattern, count_patterns
+from railsim.schedules.tasks import Dependencies, Tasks
+from railsim.schedules.traffic import Flows, Pattern, count_pattern_numbers
 from railsim.workloads.ops import COMPUTE, Ops
 
 
-class Use(NamedTuple):
+class ScheduleUse(NamedTuple):
     """A schedule, and the ops that run it."""
 
     schedule: Schedule
@@ -31,228 +31,283 @@ class Use(NamedTuple):
 
 
 class Assembled(NamedTuple):
-    """Workloads as the engine's tasks. Their ops are numbered on, one workload after another."""
+    """Workloads as tasks for the engine. Ops are numbered consecutively across the workloads."""
 
     patterns: list[Pattern]
     lowered: Lowered
     tasks: Tasks
     protocols: list[Protocol]
-    first: Ints
-    """Per op: the task that all its others follow."""
-    last: Ints
-    """Per op: the task that follows all its others."""
-    uses: list[Use]
-    pattern_ends: list[int]
-    """Per workload: the pattern number after its last. Workloads share no pattern."""
+    first_task: Ints
+    """For each op, the task that precedes all the op's other tasks."""
+    last_task: Ints
+    """For each op, the task that follows all the op's other tasks."""
+    uses: list[ScheduleUse]
+    pattern_edges: list[int]
+    """Workload i has the pattern numbers from edge i up to edge i + 1. Workloads share none."""
 
 
-def assemble(tuner: Tuner, workloads: Sequence[Ops], by_itself: Bools) -> Assembled:
-    """Tunes, routes and links up. A group with a GPU that is `by_itself` shares no choice."""
-    assembly, pattern_ends = _Assembly(tuner, by_itself), []
+def assemble(tuner: Tuner, workloads: Sequence[Ops], is_tuned_separately: Bools) -> Assembled:
+    """Tunes and routes the workloads' ops, and joins their tasks into one DAG.
+
+    Groups of one shape share the tuner's choice, except for a group that includes a GPU for which
+    `is_tuned_separately` is set.
+    """
+    assembler = _TaskAssembler(tuner, is_tuned_separately)
+    pattern_edges = [0]
     for ops in workloads:
-        assembly.add(ops)
-        pattern_ends.append(assembly.n_patterns)
-    first, last = assembly.ends()
-    tasks, after = Tasks.together(assembly.parts), Ragged.stacked([ops.after for ops in workloads])
-    tasks.start[first] = np.hstack([ops.start for ops in workloads])
-    later, earlier = np.hstack([*assembly.waits, [first[after.row_of_value], last[after.values]]])
-    tasks = tasks.waiting(later, earlier)
+        assembler.add_workload(ops)
+        pattern_edges.append(assembler.n_patterns)
+    first_task, last_task, within_ops = assembler.join_spans()
+    tasks = Tasks.together(assembler.tasks)
+    tasks.start[first_task] = np.hstack([ops.start for ops in workloads])
+    after = Ragged.stacked([ops.after for ops in workloads])
+    between_ops = Dependencies(first_task[after.row_of_value], last_task[after.values])
+    tasks = tasks.with_dependencies(*Dependencies.joined([within_ops, between_ops]))
     if any(ops.repeats is not None for ops in workloads):
         repeats = [np.ones(len(ops)) if ops.repeats is None else ops.repeats for ops in workloads]
-        tasks = replace(tasks, repeats=np.hstack(repeats)[assembly.op_of_task()])
-    lowered = assembly.lowered(tasks, may_pause(workloads))
+        tasks = replace(tasks, repeats=np.hstack(repeats)[assembler.op_of_task()])
     return Assembled(
-        assembly.patterns,
-        lowered,
-        tasks,
-        assembly.protocols,
-        first,
-        last,
-        assembly.uses,
-        pattern_ends,
+        patterns=assembler.patterns,
+        lowered=assembler.lowered(tasks, follows_pauses(workloads)),
+        tasks=tasks,
+        protocols=assembler.protocols,
+        first_task=first_task,
+        last_task=last_task,
+        uses=assembler.uses,
+        pattern_edges=pattern_edges,
     )
 
 
-def may_pause(workloads: Sequence[Ops]) -> bool:
-    """Whether to follow the pauses between calls. Those of a lone training step are left out.
+def follows_pauses(workloads: Sequence[Ops]) -> bool:
+    """Whether to simulate the pauses that calls cause each other on a lossless network.
 
-    They take up to thirty times as long to follow as the step takes to play, and slow it little.
-    A step has collectives in lockstep, and otherwise only sends between whole stages.
+    They are left out for a training step that runs alone. They slow a step little, and following
+    them takes up to thirty times as long as playing the step. A step is recognized by its calls: it
+    has collectives in lockstep, and otherwise only sends between whole pipeline stages.
     """
-    sending = [call for call in workloads[0].calls if call.operation.op != COMPUTE.op]
-    others = [call for call in sending if not call.lockstep]
-    are_between_stages = all(call.operation.op == SEND and len(call.groups) > 1 for call in others)
-    is_step = are_between_stages and len(others) < len(sending)
-    return len(workloads) > 1 or not is_step
+    if len(workloads) > 1:
+        return True
+    communicating = [call for call in workloads[0].calls if call.operation.op != COMPUTE.op]
+    has_lockstep = any(call.lockstep for call in communicating)
+    others_join_stages = all(
+        call.operation.op == SEND and len(call.groups) > 1
+        for call in communicating
+        if not call.lockstep
+    )
+    return not (has_lockstep and others_join_stages)
 
 
-class _Groups(NamedTuple):
-    """Groups of one shape, from calls that differ only in their GPUs."""
+class TaskSpans(NamedTuple):
+    """Runs of consecutive tasks. An op has one span for each shape among its groups."""
+
+    op: Ints
+    first_task: Ints
+    last_task: Ints
+
+
+class _SameShapeGroups(NamedTuple):
+    """The groups of one shape, from calls that differ only in their GPUs."""
 
     example: Call
+    """The call on the first of these groups, which the tuner chooses for."""
     calls: Ints
+    """The numbers of the calls that have groups of this shape."""
     rows: Ragged
-    """For each of `calls`, its groups among `gpus`."""
+    """For each of `calls`, the rows of `gpus` that hold its groups of this shape."""
     gpus: Ints
 
 
 @dataclass
-class _Assembly:
+class _TaskAssembler:
+    """Collects the patterns, protocols and tasks of workloads as they are added."""
+
     tuner: Tuner
-    by_itself: Bools
+    is_tuned_separately: Bools
     patterns: list[Pattern] = field(default_factory=list)
     protocols: list[Protocol] = field(default_factory=list)
-    parts: list[Tasks] = field(default_factory=list)
-    uses: list[Use] = field(default_factory=list)
-    waits: list[Ints] = field(default_factory=list)
-    """Tasks in one row, and in another the tasks that they wait for."""
-    pieces: list[Ints] = field(default_factory=list)
-    """Ops in one row, and in two more the first and the last task of a piece of each."""
+    tasks: list[Tasks] = field(default_factory=list)
+    uses: list[ScheduleUse] = field(default_factory=list)
+    spans: list[TaskSpans] = field(default_factory=list)
     candidates: list[Candidate] = field(default_factory=list)
-    numbered: dict[bytes, dict[bytes, int]] = field(default_factory=dict)
-    """The first pattern number that some traffic has on some GPUs, in the workload at hand."""
+    first_pattern_of: dict[bytes, dict[bytes, int]] = field(default_factory=dict)
+    """The first pattern number, by a digest of the traffic and then by the GPUs that it is on.
+
+    It covers only the workload that is being added.
+    """
     n_ops: int = 0
     n_tasks: int = 0
     n_patterns: int = 0
 
-    def add(self, ops: Ops) -> None:
+    def add_workload(self, ops: Ops) -> None:
         fabric = self.tuner.cluster.fabric
-        computing, gpus = np.flatnonzero(ops.computes), ops.gpus_by_call
-        slowest = np.minimum.reduceat(fabric.gpu_speed[gpus.values], gpus.offsets[:-1])
-        tasks = self._append(Tasks.delays(ops.amount[computing] / slowest[ops.call[computing]]))
-        self.pieces.append(np.array([self.n_ops + computing, tasks, tasks]))
-        sending = np.flatnonzero(~ops.computes)
-        by_call = Ragged.grouped(ops.call[sending], sending, len(ops.calls))
-        job = ops.gpus if fabric.relay in ("job", "nccl") else None
-        for groups in self._alike(ops.calls, by_call.lengths > 0):
-            self._add_groups(groups, by_call.take(groups.calls), ops, job)
-        self.n_ops += len(ops)
-        self.numbered.clear()
+        computing = np.flatnonzero(ops.computes)
+        gpus = ops.gpus_by_call
+        slowest_speed = np.minimum.reduceat(fabric.gpu_speed[gpus.values], gpus.offsets[:-1])
+        seconds = ops.amount[computing] / slowest_speed[ops.call[computing]]
+        tasks = self._append_tasks(Tasks.delays(seconds))
+        self.spans.append(TaskSpans(self.n_ops + computing, tasks, tasks))
 
-    def ends(self) -> tuple[Ints, Ints]:
-        """Each op's first and last task. One with groups of several shapes gets two more."""
-        op, starts, stops = np.hstack(self.pieces)
-        first, last = np.empty((2, self.n_ops), np.int64)
-        first[op], last[op] = starts, stops
-        is_split = np.bincount(op) > 1
-        markers = self._append(Tasks.delays(np.zeros(2 * is_split.sum())))
-        first[is_split], last[is_split] = markers.reshape(2, -1)
-        self.waits.append(np.array([starts, first[op]])[:, is_split[op]])
-        self.waits.append(np.array([last[op], stops])[:, is_split[op]])
-        return first, last
+        communicating = np.flatnonzero(~ops.computes)
+        ops_by_call = Ragged.grouped(ops.call[communicating], communicating, len(ops.calls))
+        job = ops.gpus if fabric.relay in ("job", "nccl") else None
+        for groups in self._groups_by_shape(ops.calls, is_used=ops_by_call.lengths > 0):
+            self._add_groups(groups, ops_by_call.take(groups.calls), ops, job)
+        self.n_ops += len(ops)
+        self.first_pattern_of.clear()
+
+    def join_spans(self) -> tuple[Ints, Ints, Dependencies]:
+        """Gives each op that has several spans two empty tasks, before and after all its spans.
+
+        Returns:
+            Each op's first task, each op's last task, and the dependencies of the new tasks.
+        """
+        spans = self._all_spans()
+        first_task, last_task = np.empty((2, self.n_ops), np.int64)
+        first_task[spans.op] = spans.first_task
+        last_task[spans.op] = spans.last_task
+        is_split = np.bincount(spans.op) > 1
+        first_task[is_split] = self._append_tasks(Tasks.delays(np.zeros(is_split.sum())))
+        last_task[is_split] = self._append_tasks(Tasks.delays(np.zeros(is_split.sum())))
+        split = TaskSpans(*(column[is_split[spans.op]] for column in spans))
+        forks = Dependencies(later=split.first_task, earlier=first_task[split.op])
+        joins = Dependencies(later=last_task[split.op], earlier=split.last_task)
+        return first_task, last_task, Dependencies.joined([forks, joins])
 
     def op_of_task(self) -> Ints:
-        """A task that only joins the pieces of an op counts for the last op before it."""
-        pieces = np.hstack(self.pieces)
-        op, first, _ = pieces[:, np.argsort(pieces[1])]
-        return ints(op[np.searchsorted(first, np.arange(self.n_tasks), side="right") - 1])
+        """Returns each task's op. The empty tasks of `join_spans` get the op of the last span."""
+        spans = self._all_spans()
+        order = np.argsort(spans.first_task)
+        span = np.searchsorted(spans.first_task[order], np.arange(self.n_tasks), side="right") - 1
+        return ints(spans.op[order][span])
 
-    def lowered(self, tasks: Tasks, pauses: bool) -> Lowered:
-        """All the patterns, routed together. A lone collective's were routed when it was tuned."""
-        for candidate in self.candidates[:1]:
-            if self.patterns == candidate.patterns:
-                return candidate.lowered
-        return lower(self.tuner.cluster, self.patterns, self.tuner.settings, tasks, pauses)
+    def lowered(self, tasks: Tasks, follows_pauses: bool) -> Lowered:
+        """Routes all the patterns together. A lone collective keeps the routes from its tuning."""
+        if self.candidates and self.patterns == self.candidates[0].patterns:
+            return self.candidates[0].lowered
+        return lower(self.tuner.cluster, self.patterns, self.tuner.settings, tasks, follows_pauses)
 
-    def _alike(self, calls: Sequence[Call], is_used: Bools) -> Iterator[_Groups]:
-        batches: dict[Hashable, list[int]] = defaultdict(list)
+    def _all_spans(self) -> TaskSpans:
+        return TaskSpans(*map(np.hstack, zip(*self.spans, strict=True)))
+
+    def _groups_by_shape(self, calls: Sequence[Call], is_used: Bools) -> Iterator[_SameShapeGroups]:
+        calls_by_signature: dict[Hashable, list[int]] = defaultdict(list)
         for number in np.flatnonzero(is_used).tolist():
-            batches[signature(calls[number])].append(number)
-        for numbers in batches.values():
-            example, gpus = calls[numbers[0]], np.vstack([calls[n].groups for n in numbers])
-            owner = np.repeat(numbers, [len(calls[n].groups) for n in numbers])
-            firsts, shape = self._shapes(example, gpus)
-            by_shape = Ragged.grouped(shape, np.arange(len(gpus)), len(firsts))
-            for number, first in enumerate(firsts):
-                own, counts = np.unique_counts(owner[by_shape[number]])
-                rows = Ragged.from_lengths(by_shape[number], counts)
-                yield _Groups(example._replace(groups=gpus[first, None]), own, rows, gpus)
+            calls_by_signature[call_signature(calls[number])].append(number)
+        for numbers in calls_by_signature.values():
+            example = calls[numbers[0]]
+            gpus = np.vstack([calls[number].groups for number in numbers])
+            call_of_group = np.repeat(numbers, [len(calls[number].groups) for number in numbers])
+            first_groups, shape_of_group = self._shapes(example, gpus)
+            groups_by_shape = Ragged.grouped(
+                shape_of_group, np.arange(len(gpus)), len(first_groups)
+            )
+            for shape, first_group in enumerate(first_groups):
+                shapes_calls, n_groups = np.unique_counts(call_of_group[groups_by_shape[shape]])
+                yield _SameShapeGroups(
+                    example=example._replace(groups=gpus[first_group, None]),
+                    calls=shapes_calls,
+                    rows=Ragged.from_lengths(groups_by_shape[shape], n_groups),
+                    gpus=gpus,
+                )
 
     def _shapes(self, call: Call, gpus: Ints) -> tuple[Ints, Ints]:
-        """The first group of each shape, and each group's place among those."""
+        """Works like `tuner.shapes`, but gives a group that cannot share a choice its own shape."""
         if len(gpus) == 1:
             return ints([0]), ints([0])
+        first_groups, shape = shapes(self.tuner.cluster.fabric, gpus)
         graph = call.algorithm.send_graph if isinstance(call.algorithm, Schedule) else None
-        firsts, shape = shapes(self.tuner.cluster.fabric, gpus)
-        is_alone = self.by_itself[gpus].any(axis=1, keepdims=True) | bool(
-            graph and graph.names_links
-        )
-        if not is_alone.any():
-            return firsts, shape
-        return distinct_rows(np.column_stack([shape, np.where(is_alone, gpus, -1)]))
+        names_links = graph is not None and graph.names_links
+        is_separate = self.is_tuned_separately[gpus].any(axis=1, keepdims=True) | names_links
+        if not is_separate.any():
+            return first_groups, shape
+        return distinct_rows(np.column_stack([shape, np.where(is_separate, gpus, -1)]))
 
-    def _add_groups(self, groups: _Groups, by_call: Ragged, ops: Ops, job: Ints | None) -> None:
-        sizes = ops.amount[by_call.values]
-        choices, which = self.tuner.choose(groups.example, sizes, job)
-        taken = np.unique(which).tolist()
-        for candidate in dict.fromkeys(choices[number].candidate for number in taken):
-            own = [number for number in taken if choices[number].candidate is candidate]
-            calls = np.unique(by_call.row_of_value[np.isin(which, own)])
-            first_pattern = np.zeros(len(by_call), np.int64)
+    def _add_groups(
+        self, groups: _SameShapeGroups, ops_by_call: Ragged, ops: Ops, job: Ints | None
+    ) -> None:
+        """Tunes the groups at the size of each op, and adds the winners' patterns and tasks."""
+        call_of_op = ops_by_call.row_of_value
+        choices, choice_of_op = self.tuner.choose(
+            groups.example, ops.amount[ops_by_call.values], job
+        )
+        winners: dict[Candidate, list[int]] = defaultdict(list)
+        for index in np.unique(choice_of_op).tolist():
+            winners[choices[index].candidate].append(index)
+        for candidate, indices in winners.items():
+            calls = np.unique(call_of_op[np.isin(choice_of_op, indices)])
+            first_pattern = np.zeros(len(ops_by_call), np.int64)
             first_pattern[calls] = self._add_patterns(candidate, groups, calls, job)
-            for number in own:
-                chosen = np.flatnonzero(which == number)
-                numbers = by_call.values[chosen]
+            for index in indices:
+                is_chosen = choice_of_op == index
+                op_numbers = ops_by_call.values[is_chosen]
                 self._add_tasks(
-                    choices[number], numbers, ops, first_pattern[by_call.row_of_value[chosen]]
+                    choices[index], op_numbers, ops, first_pattern[call_of_op[is_chosen]]
                 )
 
     def _add_patterns(
-        self, candidate: Candidate, groups: _Groups, calls: Ints, job: Ints | None
+        self, candidate: Candidate, groups: _SameShapeGroups, calls: Ints, job: Ints | None
     ) -> Ints:
-        """Puts the schedule on the GPUs of these calls, and gives each one's first pattern."""
-        cluster, schedule, rows = self.tuner.cluster, candidate.schedule, groups.rows.take(calls)
+        """Places the schedule on the GPUs of these calls, and returns each call's first pattern."""
+        cluster = self.tuner.cluster
+        schedule = candidate.schedule
+        rows = groups.rows.take(calls)
         self.candidates.append(candidate)
         if schedule.op == SEND:
-            # There may be as many sends as ops, so they cross into the router as one pattern.
-            hop, pairs = schedule.traffic[0].pattern, groups.gpus[rows.values]
-            assert isinstance(hop, Flows)
-            sends = with_relays(
-                cluster, schedule, [hop.onto_each(pairs, rows.row_of_value)], pairs, job
-            )
-            return self._number(sends) + np.arange(len(calls))
-        # A ring's all-gather and its reduce-scatter take the same hops, and are routed once.
-        manner = candidate.call.lockstep, schedule.by_framework
-        hops = _digest([*manner, *(one.pattern for one in schedule.traffic)])
-        known, firsts = self.numbered.setdefault(hops, {}), []
-        for gpus in (groups.gpus[rows[place]] for place in range(len(rows))):
-            if (key := gpus.tobytes()) not in known:
+            # There may be as many sends as ops, so they all go to the router as one pattern.
+            one_send = schedule.traffic[0].pattern
+            assert isinstance(one_send, Flows)
+            pairs = groups.gpus[rows.values]
+            sends = one_send.onto_each(pairs, rows.row_of_value)
+            first = self._append_patterns(with_relays(cluster, schedule, [sends], pairs, job))
+            return first + np.arange(len(calls))
+        # A ring's all-gather and its reduce-scatter take the same hops, and are routed only once.
+        on_ranks = [traffic.pattern for traffic in schedule.traffic]
+        digest = _digest([candidate.call.lockstep, schedule.by_framework, *on_ranks])
+        first_pattern_on = self.first_pattern_of.setdefault(digest, {})
+        first_patterns = []
+        for call in range(len(calls)):
+            gpus = groups.gpus[rows[call]]
+            key = gpus.tobytes()
+            if key not in first_pattern_on:
                 if np.array_equal(gpus, candidate.call.groups):
-                    known[key] = self._number(candidate.patterns)
+                    placed = candidate.patterns
                 else:
-                    call = candidate.call._replace(groups=gpus)
-                    known[key] = self._number(patterns_of(cluster, schedule, call, job))
-            firsts.append(known[key])
-        return ints(firsts)
+                    placed = patterns_of(
+                        cluster, schedule, candidate.call._replace(groups=gpus), job
+                    )
+                first_pattern_on[key] = self._append_patterns(placed)
+            first_patterns.append(first_pattern_on[key])
+        return ints(first_patterns)
 
-    def _number(self, patterns: list[Pattern]) -> int:
+    def _add_tasks(self, choice: Choice, op_numbers: Ints, ops: Ops, first_pattern: Ints) -> None:
+        """Adds a copy of the chosen schedule's tasks for each of these ops."""
+        schedule = choice.candidate.schedule
+        template = schedule.tasks_in(choice.chunks)
+        refuse_too_many_transfers(self.n_tasks + len(template) * len(op_numbers))
+        copies = template.repeated(ops.amount[op_numbers])
+        copies = copies.shifted(np.repeat(first_pattern, len(template)), len(self.protocols))
+        tasks_by_op = self._append_tasks(copies).reshape(-1, len(template))
+        self.protocols += choice.protocols
+        op = self.n_ops + op_numbers
+        self.spans.append(TaskSpans(op, first_task=tasks_by_op[:, 0], last_task=tasks_by_op[:, -1]))
+        self.uses.append(ScheduleUse(schedule.in_chunks(choice.chunks), op))
+
+    def _append_patterns(self, patterns: list[Pattern]) -> int:
+        """Stores patterns, and returns the first of their numbers."""
         first = self.n_patterns
         self.patterns += patterns
-        self.n_patterns += sum(map(count_patterns, patterns))
+        self.n_patterns += sum(map(count_pattern_numbers, patterns))
         return first
 
-    def _add_tasks(self, choice: Choice, numbers: Ints, ops: Ops, first_pattern: Ints) -> None:
-        schedule = choice.candidate.schedule
-        own = schedule.tasks_in(choice.chunks)
-        refuse_too_many_transfers(self.n_tasks + len(own) * len(numbers))
-        copies = own.repeated(ops.amount[numbers])
-        tasks = self._append(
-            copies.shifted(np.repeat(first_pattern, len(own)), len(self.protocols))
-        )
-        self.protocols += choice.protocols
-        self.pieces.append(
-            np.array([self.n_ops + numbers, *tasks.reshape(-1, len(own)).T[[0, -1]]])
-        )
-        self.uses.append(Use(schedule.in_chunks(choice.chunks), self.n_ops + numbers))
-
-    def _append(self, tasks: Tasks) -> Ints:
-        self.parts.append(tasks)
+    def _append_tasks(self, tasks: Tasks) -> Ints:
+        """Stores tasks, and returns their numbers."""
+        self.tasks.append(tasks)
         self.n_tasks += len(tasks)
         return np.arange(self.n_tasks - len(tasks), self.n_tasks)
 
 
 def _digest(value: object) -> bytes:
-    """Equal for equal values. Large arrays are read where they lie, and not copied."""
+    """Hashes a value by its contents. Large arrays are hashed in place, without a copy."""
     digest = hashlib.sha256()
     digest.update(pickle.dumps(value, 5, buffer_callback=lambda array: digest.update(array.raw())))
     return digest.digest()

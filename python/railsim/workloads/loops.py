@@ -1,4 +1,4 @@
-"""Loops: ops on ranks that a job repeats, tuned once and played wherever the job lands."""
+"""Plays loops. A loop is the ops that a job repeats, written on ranks so that it runs anywhere."""
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -17,11 +17,12 @@ from railsim.workloads.ops import Ops
 from railsim.workloads.run import Run
 from railsim.workloads.simulator import Simulator
 
-_GPUS_AND_OPS_REMEMBERED = 100_000
+# The cache of tuned loops holds up to this many GPUs and tasks together.
+_CACHE_SIZE = 100_000
 
 
 class Repeated(NamedTuple):
-    """A call, its seconds or its bytes, and how many times in a row it is made."""
+    """A call with its seconds or bytes, and how many times in a row it runs."""
 
     call: Call
     amount: float
@@ -29,21 +30,23 @@ class Repeated(NamedTuple):
 
 
 Phase = Sequence[Sequence[Repeated]]
-"""Chains of calls that run side by side."""
+"""Chains that run side by side. The calls of one chain run one after another."""
 
 
 def in_phases(name: str, phases: Sequence[Phase]) -> Ops:
-    """The ops of phases that follow one another."""
+    """Makes a workload in which each phase starts when the phase before it has ended."""
     ops: list[Repeated] = []
     after: list[list[int]] = []
-    ends: list[int] = []
+    previous_ends: list[int] = []
     for chains in phases:
-        before, ends = ends, []
+        chain_ends = []
         for chain in filter(None, chains):
-            after += [before, *([len(ops) + place] for place in range(len(chain) - 1))]
+            after.append(previous_ends)
+            after += [[len(ops) + place] for place in range(len(chain) - 1)]
             ops += chain
-            ends.append(len(ops) - 1)
-        ends = ends or before
+            chain_ends.append(len(ops) - 1)
+        if chain_ends:
+            previous_ends = chain_ends
     calls, amounts, repeats = zip(*ops, strict=True)
     distinct = {id(call): call for call in calls}
     number = {key: place for place, key in enumerate(distinct)}
@@ -60,7 +63,9 @@ def in_phases(name: str, phases: Sequence[Phase]) -> Ops:
     )
 
 
-class _Tuned(NamedTuple):
+class _TunedLoop(NamedTuple):
+    """A loop's run on the GPUs that it was tuned for."""
+
     gpus: Ints
     run: Run
 
@@ -68,44 +73,47 @@ class _Tuned(NamedTuple):
 class LoopPlayer:
     """Plays loops on one set of GPUs after another.
 
-    A loop's schedules are written for the first set of each shape. Later sets of that shape keep
-    them, and are only routed.
+    A loop is tuned on the first set of GPUs of each shape. On later sets of that shape it keeps
+    its schedules, which are only routed again.
     """
 
     def __init__(self, cluster: Cluster, settings: Settings) -> None:
-        self._cluster, self._settings = cluster, settings
-        # On a graph, or around a fault, the best algorithm depends on where a group lies.
+        self._cluster = cluster
+        self._settings = settings
+        # Outside a Clos, or around a fault, the best algorithm depends on where a group lies.
         is_regular = cluster.is_clos and not cluster.fabric.is_damaged
         self._winners: Winners | None = {} if is_regular else None
-        self._tuned: LRUCache[Hashable, _Tuned] = LRUCache(_GPUS_AND_OPS_REMEMBERED, _size)
+        self._tuned: LRUCache[Hashable, _TunedLoop] = LRUCache(_CACHE_SIZE, _size_in_cache)
 
     def play(self, loop: Ops, gpus: Ints) -> Run:
-        """One round, with rank r on `gpus[r]`. Raises `NoRouteError` if it cannot run there."""
-        simulator, ops = Simulator(self._cluster, self._settings, self._winners), loop.on(gpus)
+        """Plays one round with rank r on `gpus[r]`, or raises `NoRouteError` if it has no route."""
+        simulator = Simulator(self._cluster, self._settings, self._winners)
+        ops = loop.on(gpus)
         key = loop, self._shape(loop, gpus)
-        if known := self._tuned.get(key):
-            # Around a fault, another schedule may have a route.
+        if cached := self._tuned.get(key):
+            # If the cached schedules have no route around a fault, other schedules may have one.
             with suppress(NoRouteError):
-                return simulator.play_as(known.run, ops, known.gpus, gpus)
-        tuned = _Tuned(gpus, simulator.play(ops))
-        if _size(tuned) <= _GPUS_AND_OPS_REMEMBERED:
+                return simulator.replay_on_other_gpus(cached.run, ops, cached.gpus, gpus)
+        tuned = _TunedLoop(gpus, simulator.play(ops))
+        if _size_in_cache(tuned) <= _CACHE_SIZE:
             self._tuned[key] = tuned
         return tuned.run
 
     def _shape(self, loop: Ops, gpus: Ints) -> Hashable:
-        """A schedule of the user's own may name links, and then suits no other GPUs."""
+        """Returns a key that is equal for sets of GPUs that can share the loop's schedules."""
+        # A user's own schedule may name links, and then it suits no other GPUs.
         if not all(isinstance(call.algorithm, str) for call in loop.calls):
             return gpus.tobytes()
         return shape_of(self._cluster, gpus), self._cluster.fabric.gpu_speed[gpus].tobytes()
 
 
 def shape_of(cluster: Cluster, gpus: Ints) -> Hashable:
-    """Equal for sets of GPUs that differ only in which domains of a Clos they are in."""
+    """Returns a key that is equal for sets of GPUs that differ only in their domains of a Clos."""
     if not cluster.is_clos:
         return gpus.tobytes()
     domain, rail = np.divmod(gpus, cluster.domain.size)
     return rail.tobytes(), np.flatnonzero(np.diff(domain)).tobytes()
 
 
-def _size(tuned: _Tuned) -> int:
+def _size_in_cache(tuned: _TunedLoop) -> int:
     return len(tuned.gpus) + len(tuned.run.assembled.tasks)

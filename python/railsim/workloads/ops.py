@@ -1,4 +1,4 @@
-"""A workload as columns: the form in which the package builds and reads it."""
+"""A workload as columns, which is the form in which railsim builds and reads workloads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from railsim._base.columns import Bools, Floats, Ints, Ragged, floats, ints
+from railsim._base.columns import Bools, Floats, Ints, Ragged, bools, floats, ints
 from railsim._base.errors import TooLargeError
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.request import Call
@@ -19,53 +19,63 @@ COMPUTE = Operation("compute")
 
 @dataclass(frozen=True, eq=False)
 class Ops:
-    """A row for each op. Many ops share a call, so they name it, and their tag, by its place."""
+    """A table with a row for each op. Many ops share a call or a tag, so those are listed once."""
 
     name: str
     calls: Sequence[Call]
     tags: Sequence[str]
     call: Ints
+    """An index into `calls`."""
     tag: Ints
+    """An index into `tags`."""
     amount: Floats
-    """Seconds on healthy GPUs if it computes, and otherwise bytes."""
+    """For compute, the seconds on healthy GPUs. For any other op, the bytes."""
     start: Floats
+    """The earliest moment at which the op may begin."""
     after: Ragged
+    """The ops that must finish before the op begins."""
     notes: tuple[str, ...] = ()
-    """What the ops rest on, where they were read from a file."""
+    """What the ops rest on, if they were read from a file."""
     repeats: Floats | None = None
-    """How many times in a row each op runs, if not once. The engine plays that in one stretch."""
+    """How many times in a row each op runs. The engine plays the repeats as one longer op."""
 
     @staticmethod
     def lone(call: Call, size: float, *, start: float = 0.0, name: str = "collective") -> "Ops":
-        zero, after = ints([0]), Ragged.empty(1)
-        return Ops(name, [call], [""], zero, zero, floats([size]), floats([start]), after)
+        """Makes a workload of one op."""
+        return Ops(
+            name=name,
+            calls=[call],
+            tags=[""],
+            call=ints([0]),
+            tag=ints([0]),
+            amount=floats([size]),
+            start=floats([start]),
+            after=Ragged.empty(1),
+        )
 
     def __len__(self) -> int:
         return len(self.call)
 
     def on(self, gpus: Ints) -> "Ops":
-        """The same ops, where GPU g is now `gpus[g]`."""
+        """Places ops that name ranks on GPUs, with rank r on `gpus[r]`."""
         return replace(self, calls=[call._replace(groups=gpus[call.groups]) for call in self.calls])
 
     def on_ranks(self, gpus: Ints) -> "Ops":
-        """The same ops, where `gpus[r]` is now r."""
+        """Reverses `on`, by renaming GPU `gpus[r]` to rank r."""
         rank = np.zeros(gpus.max() + 1, np.int64)
         rank[gpus] = np.arange(len(gpus))
         return self.on(rank)
 
     @cached_property
     def computes(self) -> Bools:
-        """Per op: whether it is compute."""
-        return np.array([call.operation.op == COMPUTE.op for call in self.calls], np.bool_)[
-            self.call
-        ]
+        """Whether each op is compute."""
+        return bools([call.operation.op == COMPUTE.op for call in self.calls])[self.call]
 
     @property
     def kinds(self) -> pl.Series:
-        """Per op: "compute", "send", or the name of its collective."""
-        return pl.Series([call.operation.op for call in self.calls], dtype=pl.String).gather(
-            self.call
-        )
+        """The kind of each op: "compute", "send", or the name of a collective operation."""
+        by_call = pl.Series([call.operation.op for call in self.calls], dtype=pl.String)
+        return by_call.gather(self.call)
 
     @cached_property
     def gpus_by_call(self) -> Ragged:
@@ -73,7 +83,7 @@ class Ops:
 
     @cached_property
     def gpus(self) -> Ints:
-        """All that it names."""
+        """All the GPUs that the ops name, in ascending order."""
         return np.flatnonzero(np.bincount(self.gpus_by_call.values))
 
 

@@ -1,6 +1,5 @@
-"""What the engine gives back for some workloads."""
+"""The result of playing some workloads."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,42 +8,78 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
-from railsim._base.columns import Floats, Ints, Ragged, floats
+from railsim._base.columns import Floats, Ragged, floats
 from railsim._base.display import Summarized
 from railsim._base.files import FilePath
+from railsim._base.notes import merge_notes
 from railsim._base.text import made_unique
 from railsim._base.units import format_time
-from railsim.collectives.candidates import IN_PHASES
 from railsim.collectives.tuner import shapes
 from railsim.engine.bounds import lower_bound
 from railsim.engine.link_use import link_use
 from railsim.engine.playback import Playback, play_tasks
 from railsim.engine.settings import Settings
 from railsim.fabric import Cluster
-from railsim.hardware.library import MOST_MEASURED_RANKS
 from railsim.schedules import Schedule
 from railsim.schedules.tasks import Tasks
+from railsim.workloads import run_notes
 from railsim.workloads.assembly import Assembled
 from railsim.workloads.ops import Ops
 
 if TYPE_CHECKING:
     from altair import TopLevelMixin
 
-_FAR = 4
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run(Summarized):
-    """When each op of some workloads ran, and what each link carried. Times are in seconds."""
+    """When each op of some workloads ran, and what each link carried. `simulate` returns a run.
+
+    Attributes:
+        time: The seconds until the last op finishes.
+        ops: A table with a row for each op. `workload` is the name of the op's workload, and `op`
+            is its number there. `kind` is "compute", "send" or the name of a collective operation.
+            `tag` is its label, `size` its bytes, and `start` and `finish` are in seconds.
+            `algorithm` is null for compute.
+        links: The cluster's table of links with two more columns: the `bytes` of payload that each
+            link carried, and its mean `utilization`, from 0 to 1.
+        lower_bound: A time in seconds that no choice of algorithms can beat. It is the time of the
+            workloads if every op takes only as long as its own lower bound.
+        schedules: The distinct schedules that the collectives and sends ran.
+        cluster: The cluster that the workloads ran on.
+        notes: Sentences on what the times rest on, such as a framework that they need or a relay
+            through another job's GPU. The most important come first.
+
+    Example:
+        >>> workload = rs.Workload("step")
+        >>> backward = workload.compute(range(16), "10ms")
+        >>> _ = workload.collective("all_reduce", "1GB", ranks=range(16), after=backward)
+        >>> run = rs.simulate(rs.rail_only("dgx-h100", gpus=16).ideal(), workload)
+        >>> run
+        step on rail-only: 12.5 ms
+          ops            2
+          busiest links  domain
+        >>> run.ops.select("kind", "start").rows()
+        [('compute', 0.0), ('all_reduce', 0.01)]
+    """
 
     cluster: Cluster
     workloads: tuple[Ops, ...]
     assembled: Assembled
     playback: Playback
 
+    _internal = (
+        "assembled",
+        "finish",
+        "playback",
+        "settings",
+        "start",
+        "task_times",
+        "transfer_spans",
+        "workloads",
+    )
+
     @property
     def time(self) -> float:
-        """When the last op finishes."""
         return self.playback.time
 
     @property
@@ -53,19 +88,16 @@ class Run(Summarized):
 
     @cached_property
     def start(self) -> Floats:
-        """When each op began, one workload after another."""
-        return self.playback.began[self.assembled.first]
+        """When each op began, in the order of the rows of `ops`."""
+        return self.playback.began[self.assembled.first_task]
 
     @cached_property
     def finish(self) -> Floats:
-        return self.playback.arrived[self.assembled.last]
+        """When each op finished, in the order of the rows of `ops`."""
+        return self.playback.arrived[self.assembled.last_task]
 
     @cached_property
     def ops(self) -> pl.DataFrame:
-        """A row for each op, with the name of its workload and its own number there.
-
-        `kind` is "compute", "send" or the collective's name, and `size` is in bytes.
-        """
         tables = [
             pl.DataFrame(
                 {
@@ -76,36 +108,36 @@ class Run(Summarized):
                     "size": np.where(ops.computes, 0.0, ops.amount),
                 }
             )
-            for name, ops in zip(self._names, self.workloads, strict=True)
+            for name, ops in self._workloads_by_name.items()
         ]
-        uses, use = self.assembled.uses, np.full(len(self.start), len(self.assembled.uses))
-        for number, (_, ops) in enumerate(uses):
-            use[ops] = number
-        algorithms = pl.Series([*(one.schedule.algorithm for one in uses), None], dtype=pl.String)
+        uses = self.assembled.uses
+        # Compute uses no schedule, so it points at the null after the algorithms.
+        algorithms = pl.Series([*(use.schedule.algorithm for use in uses), None], dtype=pl.String)
+        use_of_op = np.full(len(self.start), len(uses))
+        for number, use in enumerate(uses):
+            use_of_op[use.ops] = number
         return pl.concat(tables).with_columns(
-            start=self.start, finish=self.finish, algorithm=algorithms.gather(use)
+            start=self.start, finish=self.finish, algorithm=algorithms.gather(use_of_op)
         )
 
     @cached_property
     def links(self) -> pl.DataFrame:
-        """The cluster's links, with the bytes that each carried and the share of it they used."""
-        carried, possible = self.playback.link_bytes, self.cluster.fabric.bandwidth * self.time
-        used = np.divide(carried, possible, out=np.zeros_like(carried), where=possible > 0)
-        return self.cluster.links.with_columns(bytes=carried, utilization=used)
+        carried = self.playback.link_bytes
+        possible = self.cluster.fabric.bandwidth * self.time
+        utilization = np.divide(carried, possible, out=np.zeros_like(carried), where=possible > 0)
+        return self.cluster.links.with_columns(bytes=carried, utilization=utilization)
 
     @property
     def schedules(self) -> tuple[Schedule, ...]:
-        """The schedules that its collectives and sends ran. Each can `verify()` itself."""
         return tuple(dict.fromkeys(use.schedule for use in self.assembled.uses))
 
     @cached_property
     def lower_bound(self) -> float:
-        """A time that no choice of algorithms can beat: every op at its own bound, in its order."""
-        took = self.playback.tasks.delay[self.assembled.first]
-        own = zip(self.workloads, self.by_workload(took), strict=True)
-        least = np.hstack([np.where(ops.computes, t, self._bounds_of(ops)) for ops, t in own])
+        is_compute = np.hstack([ops.computes for ops in self.workloads])
+        compute_time = self.playback.tasks.delay[self.assembled.first_task]
+        bounds = np.hstack([self._communication_bounds(ops) for ops in self.workloads])
         tasks = replace(
-            Tasks.delays(least),
+            Tasks.delays(np.where(is_compute, compute_time, bounds)),
             start=np.hstack([ops.start for ops in self.workloads]),
             after_arrived=Ragged.stacked([ops.after for ops in self.workloads]),
         )
@@ -113,154 +145,135 @@ class Run(Summarized):
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
-        """What its times rest on."""
-        gpus, lowered = np.hstack([ops.gpus for ops in self.workloads]), self.playback.lowered
-        notes = [*self.cluster.notes_on(gpus), *self._borrowed_gpus(), *self._software_needed()]
-        notes += self._beyond_measurements()
-        notes += dict.fromkeys(note for ops in self.workloads for note in ops.notes)
-        if lowered.cluster is not self.cluster:
-            count = np.count_nonzero(
-                lowered.cluster.fabric.bandwidth < self.cluster.fabric.bandwidth
-            )
-            notes.append(f"Recovery takes {count:,} slow links out of use, as that is faster.")
-        if lowered.lacks_detours:
-            notes.append("Some traffic is too large to plan detours for, and takes shortest paths.")
-        notes += self._shortcuts()
-        return tuple(notes)
+        cluster = self.cluster
+        lowered = self.playback.lowered
+        pattern_edges = self.assembled.pattern_edges
+        return merge_notes(
+            cluster.notes_on(np.hstack([ops.gpus for ops in self.workloads])),
+            run_notes.relay_notes(cluster, self._workloads_by_name, lowered, pattern_edges),
+            run_notes.framework_notes(self.schedules, lowered),
+            run_notes.evidence_notes(cluster, self.schedules),
+            *(ops.notes for ops in self.workloads),
+            run_notes.routing_notes(cluster, lowered),
+            run_notes.shortcut_notes(self.playback),
+        )
 
     def link_use(self, *, intervals: int = 50, per_link: bool = False) -> pl.DataFrame:
-        """How full the links are over time: the mean and the peak of each kind, or each link."""
+        """Tabulates how full the links are over the course of the run.
+
+        The overhead of a protocol counts as use, so a link that is the bottleneck reads 1.
+
+        Args:
+            intervals: How many equal intervals the time is cut into.
+            per_link: Whether to give a row to each link that carried anything, instead of a row to
+                each kind of link.
+
+        Returns:
+            A table with the `start` and `end` of each interval in seconds, and the `mean` and
+            `peak` utilization among the links of each `kind`, from 0 to 1. With `per_link`, it has
+            the `utilization` of each `link` instead.
+
+        Example:
+            The NIC idles during 20 ms of compute, and is then full for 20 ms.
+
+            >>> workload = rs.Workload()
+            >>> _ = workload.send(0, 8, "1GB", after=workload.compute(0, "20ms"))
+            >>> run = rs.simulate(rs.rail_only("dgx-h100", gpus=16).ideal(), workload)
+            >>> run.link_use(intervals=2).filter(kind="nic")["peak"].round(2).to_list()
+            [0.0, 1.0]
+        """
         return link_use(self.playback, intervals, per_link)
 
     def to_perfetto(self, path: FilePath) -> Path:
-        """Writes the ops and the link use as a trace for ui.perfetto.dev."""
+        """Writes the ops and the use of links as a trace that ui.perfetto.dev can open.
+
+        Args:
+            path: The JSON file to write.
+
+        Returns:
+            The path of the file.
+
+        Example:
+            >>> workload = rs.Workload()
+            >>> _ = workload.send(0, 8, "1GB")
+            >>> run = rs.simulate(rs.rail_only("dgx-h100", gpus=16), workload)
+            >>> run.to_perfetto("run.json").name
+            'run.json'
+        """
         from railsim.formats.traces.runs import write_ops
 
         return write_ops(path, {"": self})
 
     def chart(self) -> "TopLevelMixin":
-        """When each workload's ops ran, by tag or else by kind."""
+        """Draws when each workload's ops ran, grouped by tag, or by kind if they have no tag.
+
+        Returns:
+            An Altair chart, which a notebook displays.
+
+        Example:
+            >>> workload = rs.Workload()
+            >>> _ = workload.send(0, 8, "1GB", after=workload.compute(0, "20ms"))
+            >>> run = rs.simulate(rs.rail_only("dgx-h100", gpus=16), workload)
+            >>> run.chart().save("ops.html")
+        """
         from railsim.charts.runs import ops_chart
 
         return ops_chart(self.ops, self._title())
 
-    def by_workload(self, per_op: Floats) -> list[Floats]:
-        return np.split(per_op, np.cumsum([len(ops) for ops in self.workloads])[:-1])
-
     def transfer_spans(self) -> pl.DataFrame:
-        """The `pattern`, `bytes`, `start` and `end` of each kind of flow that uses a link."""
-        playback, lowered = self.playback, self.playback.lowered
-        kinds, timeline = playback.kinds, playback.timeline
-        real_uses = np.bincount(
+        """Returns the `pattern`, `bytes`, `start` and `end` of each transfer that uses a link."""
+        playback = self.playback
+        lowered = playback.lowered
+        # The extra last entry stays zero, and delays pick it because their kind is −1.
+        links_by_kind = np.bincount(
             lowered.classes.row_of_value,
-            lowered.is_real[lowered.classes.values],
+            lowered.has_links[lowered.classes.values],
             len(lowered.size) + 1,
         )
-        transfer = np.flatnonzero(real_uses[kinds.values])
+        transfer = np.flatnonzero(links_by_kind[playback.kinds.values])
         return pl.DataFrame(
             {
-                "pattern": playback.tasks.pattern[kinds.row_of_value[transfer]],
+                "pattern": playback.tasks.pattern[playback.kinds.row_of_value[transfer]],
                 "bytes": playback.transfers.size[transfer],
-                "start": timeline.began[transfer],
-                "end": timeline.arrived[transfer],
+                "start": playback.timeline.began[transfer],
+                "end": playback.timeline.arrived[transfer],
             }
         )
 
     def task_times(self) -> pl.DataFrame:
-        """For each task, its `start`, and when its last byte was `sent` and had `arrived`."""
+        """Returns each task's `start`, and when its last byte was `sent` and had `arrived`."""
         playback = self.playback
         return pl.DataFrame(
             {"start": playback.began, "sent": playback.sent, "arrived": playback.arrived}
         )
 
     @cached_property
-    def _names(self) -> list[str]:
-        return made_unique(ops.name for ops in self.workloads)
+    def _workloads_by_name(self) -> dict[str, Ops]:
+        names = made_unique(ops.name for ops in self.workloads)
+        return dict(zip(names, self.workloads, strict=True))
 
-    def _bounds_of(self, ops: Ops) -> Floats:
-        """Per op. One with several groups is bound by the first of each shape, for speed."""
-        bounds = np.zeros((len(ops.calls), 2))
+    def _communication_bounds(self, ops: Ops) -> Floats:
+        """Returns each op's lower bound. For speed, only one group of each shape is examined."""
+        per_byte, latency = np.zeros((2, len(ops.calls)))
         for number in np.unique(ops.call[~ops.computes]):
-            (op, root, shares, _), groups, _, _ = ops.calls[number]
-            examples = groups[shapes(self.cluster.fabric, groups)[0]]
-            each = [lower_bound(self.cluster, op, gpus, root, shares) for gpus in examples]
-            bounds[number] = np.max(each, axis=0)
-        per_byte, latency = bounds[ops.call].T
-        return floats(np.maximum(per_byte * ops.amount, latency))
-
-    def _borrowed_gpus(self) -> Iterator[str]:
-        fabric, ends = self.cluster.fabric, self.assembled.pattern_ends
-        for name, ops, first, end in zip(
-            self._names, self.workloads, [0, *ends], ends, strict=False
-        ):
-            links = self.playback.lowered.links_of(np.arange(first, end))
-            is_borrowed = np.zeros(fabric.n_nodes, np.bool_)
-            is_borrowed[fabric.src[links]] = True
-            # A NIC that several GPUs share belongs to them all.
-            for own in (ops.gpus, fabric.gateway[ops.gpus], fabric.border_gateway[ops.gpus]):
-                is_borrowed[own] = False
-            is_borrowed[[*self.cluster.standby]] = False
-            if len(borrowed := np.flatnonzero(is_borrowed[: fabric.n_gpus])):
-                whose = f"The traffic of {name!r}" if len(self.workloads) > 1 else "Traffic"
-                # In a torus or a plain graph, forwarding is part of the network under any rule.
-                cure = " relay='nccl' and relay='job' forbid that." if self.cluster.is_clos else ""
-                yield f"{whose} relays through {_counted(borrowed)} outside the job.{cure}"
-
-    def _software_needed(self) -> Iterator[str]:
-        built = (one for one in self.schedules if one.by_framework)
-        for op, algorithm in dict.fromkeys((one.op, one.algorithm) for one in built):
-            if algorithm in IN_PHASES:
-                yield (
-                    f"NCCL's own {op} has no route here. This is {algorithm}, which needs a "
-                    "framework that makes a communicator for each domain and one for each rail, "
-                    "and calls NCCL on them in turn."
-                )
-        if self.playback.lowered.phases.any():
-            yield (
-                "NCCL has no route for some messages. They need a framework that sends them to "
-                "another GPU of the job, and from there onward in a second call."
-            )
-
-    def _shortcuts(self) -> Iterator[str]:
-        lowered, doubt = self.playback.lowered, self.playback.timeline.doubt
-        if len(lowered.summed):
-            yield (
-                "An all-to-all of equal flows was summed link by link. That is exact, except "
-                "that all its flows have the latency of the farthest pair."
-            )
-        if doubt is not None and doubt <= lowered.tolerance:
-            yield (
-                f"The times are estimates, each within about {100 * lowered.tolerance:.3g}% of "
-                "itself: crowded flows were played in steps of time. tolerance=0 is exact."
-            )
-        elif doubt is not None:
-            yield (
-                "The times are estimates, and some are very sensitive: crowded flows were played "
-                f"in steps of time, and the last halving of those moved a finish by {doubt:.0%}."
-            )
-        if lowered.options.lists_streams and (lowered.crowds or len(lowered.summed)):
-            yield "An all-to-all has too many flows to follow its pauses, so they are left out."
-
-    def _beyond_measurements(self) -> Iterator[str]:
-        largest = max(self.schedules, key=lambda schedule: schedule.n_ranks, default=None)
-        if self.cluster.has_overheads and largest and largest.n_ranks > _FAR * MOST_MEASURED_RANKS:
-            yield (
-                f"The {largest.op} on {largest.n_ranks:,} ranks lies far beyond the measurements "
-                f"behind NCCL's overheads, which reach {MOST_MEASURED_RANKS} ranks."
-            )
+            call = ops.calls[number]
+            operation = call.operation
+            first_groups, _ = shapes(self.cluster.fabric, call.groups)
+            bounds = [
+                lower_bound(self.cluster, operation.op, gpus, operation.root, operation.shares)
+                for gpus in call.groups[first_groups]
+            ]
+            per_byte[number] = max(bound.per_byte for bound in bounds)
+            latency[number] = max(bound.latency for bound in bounds)
+        return floats(np.maximum(per_byte[ops.call] * ops.amount, latency[ops.call]))
 
     def _title(self) -> str:
         count = len(self.workloads)
-        what = self.workloads[0].name if count == 1 else f"{count:,} workloads"
-        return f"{what} on {self.cluster.name}: {format_time(self.time)}"
+        subject = self.workloads[0].name if count == 1 else f"{count:,} workloads"
+        return f"{subject} on {self.cluster.name}: {format_time(self.time)}"
 
     def _facts(self) -> dict[str, str]:
-        facts = {"ops": f"{len(self.start):,}", "time": format_time(self.time)}
-        return facts | ({"busiest links": self.playback.bottleneck} if self.assembled.uses else {})
-
-
-def _counted(gpus: Ints) -> str:
-    if len(gpus) == 1:
-        return f"GPU {gpus[0]}, which is"
-    some = ", ".join(map(str, gpus[:8])) + (" and more" if len(gpus) > 8 else "")
-    return f"{len(gpus):,} GPUs ({some}) that are"
+        facts = {"ops": f"{len(self.start):,}"}
+        if self.assembled.uses:
+            facts["busiest links"] = self.playback.bottleneck
+        return facts

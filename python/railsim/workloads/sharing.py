@@ -1,166 +1,201 @@
-"""How much the jobs that run together slow each other.
+"""Estimates how much the jobs that run together slow each other.
 
-Each job keeps the routes that it has alone. Only a link that their peaks together could overfill
-can change any job's time, so only the jobs on such links are played, and links that all jobs use
-alike are played as one. The engine runs each job's loop round after round, and a job's slowdown is
-the mean time of its rounds while all the others still run.
+Each job keeps the routes that it has alone. A link can change a job's time only if the jobs' peak
+loads together would overfill it. So only the jobs on such contended links are played, and links
+that all jobs use in the same way are played as one. The engine runs each job's loop round after
+round. A job's slowdown comes from the mean time of its rounds while all the other jobs still run.
 
-Loops of a millisecond and of a minute would need too many rounds. So each is stretched until a
-round alone takes one to two seconds, which keeps the share of its time that it spends sending.
+If one loop took a millisecond and another a minute, that would need too many rounds. So each loop
+is stretched until a round alone takes one to two seconds. Stretching keeps the share of the time
+that the job spends sending.
 """
 
 import numpy as np
 
 from railsim._base.columns import Floats, Ints, Ragged, floats
-from railsim.engine.transfers import Transfers, run
+from railsim.engine.transfers import Transfers, play_transfers
 from railsim.fabric import Cluster
-from railsim.workloads.footprints import Footprint
+from railsim.schedules.tasks import Dependencies
+from railsim.workloads.footprints import LinkFootprint
 from railsim.workloads.run import Run
 
-_MOST_ROUNDS, _FEWEST_ROUNDS = 24, 3
-# In all rounds together, a transfer and each use of a link count as one piece of work.
-_WORK = 1_200_000
+_MIN_ROUNDS = 3
+_MAX_ROUNDS = 24
+# The work allowed in all rounds together. Each transfer and each use of a link counts as one.
+_MAX_WORK = 1_200_000
 _FULL = 1 + 1e-6
-# Multiples of these, modulo 1, spread evenly. They keep any two jobs from running in step.
-_FOR_LENGTHS, _FOR_PHASES = (5**0.5 - 1) / 2, 2**0.5 - 1
+# Multiples of these numbers, modulo 1, spread evenly. They give each job a different length of
+# round and a different start, so that no two jobs stay synchronized.
+_LENGTH_SPACING = (5**0.5 - 1) / 2
+_START_SPACING = 2**0.5 - 1
 
 
 class SharedLinks:
-    """The running jobs that use links which others may use too."""
+    """Tracks how the running jobs load the links that several jobs may use."""
 
     def __init__(self, cluster: Cluster) -> None:
         fabric = cluster.fabric
-        # A GPU's links to switches are its own job's, unless others forward through it.
-        is_port = (np.minimum(fabric.src, fabric.dst) < fabric.n_gpus) & cluster.is_clos
-        self._may_be_shared = ~is_port | (cluster.domain.nics < cluster.domain.size)
-        self._footprints: dict[int, Footprint] = {}
-        self._asked = np.zeros(len(cluster.fabric.src))
-        # Per link: a sum that is equal where each job has two links in the same class.
-        self._fingerprint = np.zeros(len(cluster.fabric.src), np.int64)
+        # In a Clos, only a GPU's own job uses its links, unless several GPUs share a NIC.
+        is_gpu_port = (np.minimum(fabric.src, fabric.dst) < fabric.n_gpus) & cluster.is_clos
+        self._may_be_shared = ~is_gpu_port | (cluster.domain.nics < cluster.domain.size)
+        self._footprints: dict[int, LinkFootprint] = {}
+        # For each link, the sum of the jobs' peak loads, as a share of its bandwidth.
+        self._peak_load = np.zeros(len(fabric.src))
+        # Two links have the same fingerprint if every job has both in the same class.
+        self._fingerprint = np.zeros(len(fabric.src), np.int64)
 
     def add(self, job: int, round_alone: Run) -> bool:
-        """Adds a job that repeats this run. Says whether it is on a link that may be overfilled."""
-        if (footprint := Footprint.of(round_alone, self._may_be_shared)) is None:
+        """Adds a job that repeats this run, and returns whether it uses a contended link."""
+        if (footprint := LinkFootprint.of(round_alone, self._may_be_shared)) is None:
             return False
         self._footprints[job] = footprint
-        self._count(job, 1)
-        return self._is_crowded(footprint)
+        self._change_load(job, sign=1)
+        return self._is_contended(footprint)
 
     def remove(self, job: int) -> bool:
-        """Says whether it was on such a link."""
+        """Removes a job, and returns whether it was using a contended link."""
         if job not in self._footprints:
             return False
-        was_crowded = self._is_crowded(self._footprints[job])
-        self._count(job, -1)
+        was_contended = self._is_contended(self._footprints[job])
+        self._change_load(job, sign=-1)
         del self._footprints[job]
-        return was_crowded
+        return was_contended
 
     def slowdowns(self) -> dict[int, float]:
-        """For each job on a crowded link, its time among the others over its time alone."""
-        crowded = np.flatnonzero(self._asked > _FULL)
-        links = np.sort(crowded[np.unique(self._fingerprint[crowded], return_index=True)[1]])
-        parts = {
-            job: part
+        """For each job on a contended link, divides its time among the others by its time alone."""
+        contended = np.flatnonzero(self._peak_load > _FULL)
+        _, first_alike = np.unique(self._fingerprint[contended], return_index=True)
+        links = np.sort(contended[first_alike])
+        loops = {
+            job: transfers
             for job, footprint in self._footprints.items()
-            if (part := _on_crowded_links(footprint, links)) is not None
+            if (transfers := _on_contended_links(footprint, links)) is not None
         }
-        if not parts:
+        if not loops:
             return {}
-        alone = floats([self._footprints[job].time for job in parts])
-        slowdowns = _played(list(parts.values()), alone, np.array([*parts]), len(links))
-        return dict(zip(parts, slowdowns.tolist(), strict=True))
+        time_alone = floats([self._footprints[job].time for job in loops])
+        slowdowns = _play_together(list(loops.values()), time_alone, np.array([*loops]), len(links))
+        return dict(zip(loops, slowdowns.tolist(), strict=True))
 
-    def _count(self, job: int, sign: int) -> None:
+    def _change_load(self, job: int, sign: int) -> None:
         footprint = self._footprints[job]
-        marks = np.random.default_rng(job).integers(2**40, size=len(footprint.peak))
-        self._asked[footprint.links] += sign * footprint.peak[footprint.class_of]
-        self._fingerprint[footprint.links] += sign * marks[footprint.class_of]
+        hash_of_class = np.random.default_rng(job).integers(2**40, size=len(footprint.peak))
+        self._peak_load[footprint.links] += sign * footprint.peak[footprint.class_of]
+        self._fingerprint[footprint.links] += sign * hash_of_class[footprint.class_of]
 
-    def _is_crowded(self, footprint: Footprint) -> bool:
-        return bool((self._asked[footprint.links] > _FULL).any())
+    def _is_contended(self, footprint: LinkFootprint) -> bool:
+        return bool((self._peak_load[footprint.links] > _FULL).any())
 
 
-def _on_crowded_links(footprint: Footprint, links: Ints) -> Transfers | None:
-    """The job's transfers on these links, each of capacity 1, and after them on its own classes."""
-    place = np.minimum(np.searchsorted(footprint.links, links), len(footprint.links) - 1)
-    if not len(used := np.flatnonzero(footprint.links[place] == links)):
+def _on_contended_links(footprint: LinkFootprint, links: Ints) -> Transfers | None:
+    """Rewrites a job's transfers to use the contended `links`, or returns None if it uses none.
+
+    In the result, the contended links are numbered first, and then the job's own classes that can
+    fill. All have a capacity of 1, and `capacity` has entries for only the job's own classes.
+    """
+    index = np.minimum(np.searchsorted(footprint.links, links), len(footprint.links) - 1)
+    used = np.flatnonzero(footprint.links[index] == links)
+    if not len(used):
         return None
-    own = footprint.transfers
-    members = Ragged.grouped(footprint.class_of[place[used]], used, len(own.capacity))
-    shared, busy = members.take(own.links.values), own.coefficient / own.capacity[own.links.values]
-    owner, can_fill = own.links.row_of_value, footprint.lowered.can_fill
-    kept = can_fill[own.links.values]
-    order = np.argsort(owners := np.append(owner[shared.row_of_value], owner[kept]), kind="stable")
-    renumbered = np.cumsum(can_fill) - 1
-    on = np.append(shared.values, len(links) + renumbered[own.links.values[kept]])[order]
+    transfers = footprint.transfers
+    class_of_use = transfers.links.values
+    transfer_of_use = transfers.links.row_of_value
+    seconds_per_byte = transfers.coefficient / transfers.capacity[class_of_use]
+    contended_by_class = Ragged.grouped(
+        footprint.class_of[index[used]], used, len(transfers.capacity)
+    )
+    contended_by_use = contended_by_class.take(class_of_use)
+    can_fill = footprint.lowered.can_fill
+    private_uses = np.flatnonzero(can_fill[class_of_use])
+    private_link_of_class = len(links) + np.cumsum(can_fill) - 1
+    # A use of a class becomes a use of each contended link in that class. It also stays a use of
+    # the class itself, if the class can fill.
+    use = np.append(contended_by_use.row_of_value, private_uses)
+    link = np.append(contended_by_use.values, private_link_of_class[class_of_use[private_uses]])
+    order = np.argsort(transfer_of_use[use], kind="stable")
+    n_uses = np.bincount(transfer_of_use[use], minlength=len(transfers.size))
     return Transfers(
         capacity=np.ones(np.count_nonzero(can_fill)),
-        size=own.size,
-        latency=own.latency,
-        start=own.start,
-        links=Ragged.from_lengths(on, np.bincount(owners, minlength=len(own.size))),
-        coefficient=np.append(busy[shared.row_of_value], busy[kept])[order],
-        after_sent=own.after_sent,
-        after_arrived=own.after_arrived,
-        least_time=own.least_time,
+        size=transfers.size,
+        latency=transfers.latency,
+        start=transfers.start,
+        links=Ragged.from_lengths(link[order], n_uses),
+        coefficient=seconds_per_byte[use][order],
+        after_sent=transfers.after_sent,
+        after_arrived=transfers.after_arrived,
+        least_time=transfers.least_time,
     )
 
 
-def _played(parts: list[Transfers], alone: Floats, jobs: Ints, n_shared: int) -> Floats:
-    """The slowdown of each loop, when all are played together."""
-    work = sum(len(part.size) + len(part.coefficient) for part in parts)
-    rounds = int(np.clip(_WORK // work, _FEWEST_ROUNDS, _MOST_ROUNDS))
-    length = 1 + jobs * _FOR_LENGTHS % 1
-    phase = floats(jobs * _FOR_PHASES % 1)
-    transfers = _in_rounds(parts, length / alone, phase, n_shared, rounds)
-    ends = run(transfers).arrived.reshape(rounds, -1)[:, -len(parts) :]
-    # The first round starts among fewer jobs, and once one has ended the rest are fewer again.
-    done = (ends <= ends[-1].min()).sum(axis=0)
-    last = np.maximum(done - 1, 1)
-    mean = (ends[last, np.arange(len(parts))] - ends[0]) / last
-    # A job that the others starve may not end two rounds while they all run.
-    starved = (ends[-1].min() - phase) / (done + 1)
-    return floats(np.maximum(np.where(done < 2, np.maximum(mean, starved), mean) / length, 1.0))
+def _play_together(loops: list[Transfers], time_alone: Floats, jobs: Ints, n_shared: int) -> Floats:
+    """Plays the loops together for some rounds, and returns the slowdown of each."""
+    work_per_round = sum(len(loop.size) + len(loop.coefficient) for loop in loops)
+    n_rounds = int(np.clip(_MAX_WORK // work_per_round, _MIN_ROUNDS, _MAX_ROUNDS))
+    stretched_time = 1 + jobs * _LENGTH_SPACING % 1
+    start = floats(jobs * _START_SPACING % 1)
+    transfers = _in_rounds(loops, stretched_time / time_alone, start, n_shared, n_rounds)
+    round_ends = play_transfers(transfers).arrived.reshape(n_rounds, -1)[:, -len(loops) :]
+    # Only the rounds with full contention count. The first round starts among fewer jobs, and so
+    # does any round after the first job has finished.
+    first_job_finish = round_ends[-1].min()
+    n_finished = (round_ends <= first_job_finish).sum(axis=0)
+    last_counted = np.maximum(n_finished - 1, 1)
+    mean = (round_ends[last_counted, np.arange(len(loops))] - round_ends[0]) / last_counted
+    # A job that the others starve may not finish two rounds while they all run.
+    least_if_starved = (first_job_finish - start) / (n_finished + 1)
+    round_time = np.where(n_finished < 2, np.maximum(mean, least_if_starved), mean)
+    return floats(np.maximum(round_time / stretched_time, 1.0))
 
 
 def _in_rounds(
-    parts: list[Transfers], stretch: Floats, phase: Floats, n_shared: int, rounds: int
+    loops: list[Transfers], stretch: Floats, start: Floats, n_shared: int, n_rounds: int
 ) -> Transfers:
-    """Each round lists all the loops' transfers, and then for each loop one that marks its end."""
-    counts, loops = [len(part.size) for part in parts], len(parts)
-    loop, total = np.repeat(np.arange(loops), counts), sum(counts)
-    first_class = np.cumsum([0, *(len(part.capacity) for part in parts)])
-    on = [
-        np.where(part.links.values < n_shared, 0, first) + part.links.values
-        for part, first in zip(parts, first_class, strict=False)
+    """Repeats the loops for `n_rounds` rounds, with each loop's times scaled by its `stretch`.
+
+    Each round lists the transfers of all loops, and then an empty transfer for each loop that marks
+    the end of its round. A loop's next round waits for that marker.
+    """
+    n_loops = len(loops)
+    loop_of = np.repeat(np.arange(n_loops), [len(loop.size) for loop in loops])
+    round_length = len(loop_of) + n_loops
+    # All loops share the first `n_shared` links, and each loop's private links follow in turn.
+    private_offsets = np.cumsum([0, *(len(loop.capacity) for loop in loops)])
+    links = [
+        np.where(loop.links.values < n_shared, 0, offset) + loop.links.values
+        for loop, offset in zip(loops, private_offsets, strict=False)
     ]
-    first = np.arange(rounds)[:, None] * (total + loops)
 
-    def tiled(per_transfer: Floats | Ints) -> Floats:
-        return np.tile(np.append(per_transfer, np.zeros(loops)), rounds)
+    def stretched(by_loop: list[Floats]) -> Floats:
+        return np.hstack(by_loop) * stretch[loop_of]
 
-    def waits(later: list[Ints], earlier: list[Ints]) -> Ragged:
-        rows, values = (np.concatenate(side, axis=None) for side in (later, earlier))
-        return Ragged.grouped(rows, values, rounds * (total + loops))
+    def in_every_round(by_transfer: Floats) -> Floats:
+        return np.tile(np.append(by_transfer, np.zeros(n_loops)), n_rounds)
 
-    sent = Ragged.stacked([part.after_sent for part in parts])
-    arrived = Ragged.stacked([part.after_arrived for part in parts])
-    members, marks = first + np.arange(total), first + total + loop
-    start = tiled(np.hstack([part.start for part in parts]) * stretch[loop] + phase[loop])
+    # These are indexed by [round, transfer].
+    round_start = np.arange(n_rounds)[:, None] * round_length
+    transfer = round_start + np.arange(len(loop_of))
+    end_marker = round_start + len(loop_of) + loop_of
+
+    def within_rounds(by_loop: list[Ragged]) -> Dependencies:
+        after = Ragged.stacked(by_loop)
+        return Dependencies(round_start + after.row_of_value, round_start + after.values)
+
+    on_sending = [within_rounds([loop.after_sent for loop in loops])]
+    on_arrival = [
+        within_rounds([loop.after_arrived for loop in loops]),
+        Dependencies(later=end_marker, earlier=transfer),
+        Dependencies(later=transfer[1:], earlier=end_marker[:-1]),
+    ]
+    n_uses = np.hstack([*(loop.links.lengths for loop in loops), np.zeros(n_loops)])
     return Transfers(
-        capacity=np.ones(n_shared + first_class[-1]),
-        size=tiled(np.hstack([part.size for part in parts]) * stretch[loop]),
-        latency=tiled(np.hstack([part.latency for part in parts]) * stretch[loop]),
-        least_time=tiled(np.hstack([part.least_time for part in parts]) * stretch[loop]),
-        start=start,
-        links=Ragged.from_lengths(
-            np.hstack(on), np.hstack([*(part.links.lengths for part in parts), np.zeros(loops)])
-        ),
-        coefficient=np.hstack([part.coefficient for part in parts]),
-        copies=rounds,
-        after_sent=waits([first + sent.row_of_value], [first + sent.values]),
-        after_arrived=waits(
-            [first + arrived.row_of_value, marks, members[1:]],
-            [first + arrived.values, members, marks[:-1]],
-        ),
+        capacity=np.ones(n_shared + private_offsets[-1]),
+        size=in_every_round(stretched([loop.size for loop in loops])),
+        latency=in_every_round(stretched([loop.latency for loop in loops])),
+        least_time=in_every_round(stretched([loop.least_time for loop in loops])),
+        start=in_every_round(stretched([loop.start for loop in loops]) + start[loop_of]),
+        links=Ragged.from_lengths(np.hstack(links), n_uses),
+        coefficient=np.hstack([loop.coefficient for loop in loops]),
+        copies=n_rounds,
+        after_sent=Dependencies.joined(on_sending).by_later(n_rounds * round_length),
+        after_arrived=Dependencies.joined(on_arrival).by_later(n_rounds * round_length),
     )

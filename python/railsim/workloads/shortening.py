@@ -1,9 +1,9 @@
 """Shortens a long workload to a few repeated ops that a network slows in about the same way.
 
-It knows nothing of what the ops mean, and reads all from one run of them. The ops on the run's
-critical path follow one another. Any other op is hidden: it may take until the critical path needs
-it. Each stretch of the path is marked with the kinds of call that hide behind it, and stretches
-with the same mark become one phase.
+The method needs only one run of the workload, and knows nothing of what the ops mean. The ops on
+the run's critical path follow one another. Every other op is hidden: it may take until the critical
+path needs it. Each op on the path is labelled with the families of calls that hide behind it, and
+the ops with the same label become one phase.
 
 For example, take three layers whose gradients are reduced while the next layer computes:
 
@@ -18,115 +18,149 @@ import numpy as np
 
 from railsim._base.columns import Bools, Floats, Ints, Ragged, ints, sum_by_bin
 from railsim.collectives.request import Call
-from railsim.collectives.tuner import signature
+from railsim.collectives.tuner import call_signature
 from railsim.workloads.loops import Phase, Repeated, in_phases
 from railsim.workloads.ops import COMPUTE, Ops
 from railsim.workloads.run import Run
 
-# Less of a kind's total than this is a rounding error.
+# Less than this share of a family's total is a rounding error.
 _NEGLIGIBLE = 1e-9
 
 
-class _Kind(NamedTuple):
-    """Calls that differ only in their GPUs, as those of a pipeline's stages do."""
+class _CallFamily(NamedTuple):
+    """Calls that differ only in their GPUs, as the calls of a pipeline's stages do."""
 
     call: Call
-    """On the GPUs of them all."""
+    """One call on the GPUs of all the family's calls."""
     tag: str
     ops: Ints
     total: float
-    """The seconds or bytes of the one with the most to do."""
+    """The seconds or bytes of all ops on the family's busiest set of GPUs."""
     mean: float
-    """Of one op."""
+    """The mean seconds or bytes of one op."""
 
     def amounting_to(self, amount: float) -> Repeated:
+        """Repeats the mean op often enough to reach this many seconds or bytes."""
         return Repeated(self.call, self.mean, amount / self.mean)
 
 
 def shortened(run: Run, time: float) -> Ops:
-    """The run's one workload in short. Its middle is lengthened if `time` is above the run's."""
+    """Returns a short form of the run's only workload.
+
+    If `time` is longer than the run, the ops in the run's middle half are scaled up to fill it.
+    """
     [ops] = run.workloads
-    is_middle = np.abs(run.start / run.time - 0.5) < 0.25
-    path, weight = _critical_path(run, ops), np.ones(len(ops))
-    if middle := (run.finish - run.start)[path[is_middle[path]]].sum():
-        weight += is_middle * (time - run.time) / middle
-    amount, seconds = ops.amount * weight, ((run.finish - run.start) * weight)[path]
-    kinds, is_critical = _kinds(ops, amount), np.isin(np.arange(len(ops)), path)
-    hidden = [kind.total - amount[kind.ops[is_critical[kind.ops]]].sum() for kind in kinds]
-    needed_at, middles = _needed_at(run, ops, is_critical), (run.start + run.finish)[path] / 2
-    hides = np.zeros((len(kinds), len(path)), np.bool_)
-    for number, kind in enumerate(kinds):
-        if hidden[number] > _NEGLIGIBLE * kind.total:
-            aside = kind.ops[~is_critical[kind.ops]]
-            hides[number] = _is_within_any(middles, run.start[aside], needed_at[aside])
-    marks = [column.tobytes() for column in np.packbits(hides, axis=0).T]
-    number_of = {mark: number for number, mark in enumerate(dict.fromkeys(marks))}
-    phase_of = np.full(len(ops), -1)
-    phase_of[path] = [number_of[mark] for mark in marks]
+    path = _critical_path(run, ops)
+    is_critical = np.isin(np.arange(len(ops)), path)
+    duration = run.finish - run.start
+    is_in_middle = np.abs(run.start / run.time - 0.5) < 0.25
+    scale = np.ones(len(ops))
+    if middle_seconds := duration[path[is_in_middle[path]]].sum():
+        scale[is_in_middle] += (time - run.time) / middle_seconds
+    amount = ops.amount * scale
+    seconds_on_path = (duration * scale)[path]
+
+    families = _call_families(ops, amount)
+    hidden_amounts = [
+        family.total - amount[family.ops[is_critical[family.ops]]].sum() for family in families
+    ]
+    needed_at = _needed_at(run, ops, is_critical)
+    midpoints = (run.start + run.finish)[path] / 2
+    # By [family, op on the path]: whether an op of the family may run behind that op.
+    hides_behind = np.zeros((len(families), len(path)), np.bool_)
+    for number, family in enumerate(families):
+        if hidden_amounts[number] > _NEGLIGIBLE * family.total:
+            hidden = family.ops[~is_critical[family.ops]]
+            hides_behind[number] = _is_within_any(midpoints, run.start[hidden], needed_at[hidden])
+    labels = [column.tobytes() for column in np.packbits(hides_behind, axis=0).T]
+    phase_of_label = {label: number for number, label in enumerate(dict.fromkeys(labels))}
+    phase_of_op = np.full(len(ops), -1)
+    phase_of_op[path] = [phase_of_label[label] for label in labels]
 
     def phase(number: int) -> Phase:
-        stretch = phase_of[path] == number
-        critical: list[Repeated] = []
-        # Calls with one tag take turns, as on one stream.
-        beside: dict[str, list[Repeated]] = {}
-        for kind, to_hide, behind in zip(kinds, hidden, hides, strict=True):
-            if own := amount[kind.ops[phase_of[kind.ops] == number]].sum():
-                critical.append(kind.amounting_to(own))
-            if share := seconds[stretch & behind].sum():
-                own = to_hide * share / seconds[behind].sum()
-                beside.setdefault(kind.tag, []).append(kind.amounting_to(own))
-        return [critical, *beside.values()]
+        is_in_phase = phase_of_op[path] == number
+        critical_chain: list[Repeated] = []
+        # Hidden calls with the same tag take turns, as on one CUDA stream.
+        hidden_chains: dict[str, list[Repeated]] = {}
+        for family, hidden_amount, is_cover in zip(
+            families, hidden_amounts, hides_behind, strict=True
+        ):
+            if critical_amount := amount[family.ops[phase_of_op[family.ops] == number]].sum():
+                critical_chain.append(family.amounting_to(critical_amount))
+            # A family's hidden work is shared among the phases by how long each can hide it.
+            if cover_seconds := seconds_on_path[is_in_phase & is_cover].sum():
+                hidden_here = hidden_amount * cover_seconds / seconds_on_path[is_cover].sum()
+                hidden_chains.setdefault(family.tag, []).append(family.amounting_to(hidden_here))
+        return [critical_chain, *hidden_chains.values()]
 
-    return in_phases(ops.name, [phase(number) for number in range(len(number_of))])
+    return in_phases(ops.name, [phase(number) for number in range(len(phase_of_label))])
 
 
 def _critical_path(run: Run, ops: Ops) -> Ints:
-    """The op that ends last, the last that it waited for, and so on back; in order of time."""
+    """Walks back from the op that finishes last, always to the awaited op that finished last.
+
+    Returns:
+        The ops of that walk, in order of time.
+    """
     by_finish = np.argsort(run.finish[ops.after.values], kind="stable")
-    awaited_longest = np.full(len(ops), -1)
-    # Where a place is assigned several times, the last value stays.
-    awaited_longest[ops.after.row_of_value[by_finish]] = ops.after.values[by_finish]
-    before, path = awaited_longest.tolist(), [int(run.finish.argmax())]
-    while before[path[-1]] >= 0:
-        path.append(before[path[-1]])
+    last_awaited = np.full(len(ops), -1)
+    # Where numpy assigns to an index several times, the last value stays.
+    last_awaited[ops.after.row_of_value[by_finish]] = ops.after.values[by_finish]
+    predecessor = last_awaited.tolist()
+    path = [int(run.finish.argmax())]
+    while predecessor[path[-1]] >= 0:
+        path.append(predecessor[path[-1]])
     return ints(path[::-1])
 
 
 def _needed_at(run: Run, ops: Ops, is_critical: Bools) -> Floats:
-    """For each op off the critical path: when the first op on it that depends on it began."""
+    """Returns for each hidden op the start of the first critical op that depends on it."""
     needed_at = np.where(is_critical, run.start, run.time).tolist()
-    is_aside = ~is_critical[ops.after.values]
-    later, earlier = ops.after.row_of_value[is_aside], ops.after.values[is_aside]
+    awaits_hidden = ~is_critical[ops.after.values]
+    later = ops.after.row_of_value[awaits_hidden]
+    earlier = ops.after.values[awaits_hidden]
     latest_first = np.lexsort((later, run.finish[later], run.start[later]))[::-1]
-    for op, awaited in zip(*(end[latest_first].tolist() for end in (later, earlier)), strict=True):
+    for op, awaited in zip(
+        later[latest_first].tolist(), earlier[latest_first].tolist(), strict=True
+    ):
         needed_at[awaited] = min(needed_at[awaited], needed_at[op])
     return np.array(needed_at)
 
 
-def _is_within_any(moments: Floats, opens: Floats, closes: Floats) -> Bools:
-    opened, closed = (np.searchsorted(np.sort(edges), moments) for edges in (opens, closes))
-    return opened > closed
+def _is_within_any(moments: Floats, starts: Floats, ends: Floats) -> Bools:
+    """Whether each moment lies in any of the intervals from `starts[i]` to `ends[i]`."""
+    return np.searchsorted(np.sort(starts), moments) > np.searchsorted(np.sort(ends), moments)
 
 
-def _kinds(ops: Ops, amount: Floats) -> list[_Kind]:
-    """All compute is one kind. Ops with nothing to do are left out."""
-    busy = np.flatnonzero(ops.amount > 0)
-    by_call = Ragged.grouped(ops.call[busy], busy, len(ops.calls))
-    alike: dict[tuple[str, Hashable], list[int]] = {}
-    for number in np.flatnonzero(by_call.lengths).tolist():
-        call, first = ops.calls[number], by_call[number][0]
-        layout = signature(call), (call.groups - call.groups.min()).tobytes()
-        key = (COMPUTE.op, None) if ops.computes[first] else (ops.tags[ops.tag[first]], layout)
-        alike.setdefault(key, []).append(number)
-    totals, kinds = sum_by_bin(ops.call, amount, len(ops.calls)), []
-    for (tag, _), numbers in alike.items():
-        # Calls on the very same GPUs take turns, so their amounts add up.
-        by_gpus: dict[bytes, list[int]] = {}
+def _call_families(ops: Ops, amount: Floats) -> list[_CallFamily]:
+    """Groups the calls into families. All compute is one family, and empty ops are left out."""
+    nonempty = np.flatnonzero(ops.amount > 0)
+    ops_by_call = Ragged.grouped(ops.call[nonempty], nonempty, len(ops.calls))
+    calls_by_family: dict[tuple[str, Hashable], list[int]] = {}
+    for number in np.flatnonzero(ops_by_call.lengths).tolist():
+        call = ops.calls[number]
+        first_op = ops_by_call[number][0]
+        form = call_signature(call), (call.groups - call.groups.min()).tobytes()
+        key = (COMPUTE.op, None) if ops.computes[first_op] else (ops.tags[ops.tag[first_op]], form)
+        calls_by_family.setdefault(key, []).append(number)
+    total_by_call = sum_by_bin(ops.call, amount, len(ops.calls))
+    families = []
+    for (tag, _), numbers in calls_by_family.items():
+        # Calls on exactly the same GPUs take turns, so their amounts add up.
+        calls_by_gpus: dict[bytes, list[int]] = {}
         for number in numbers:
-            by_gpus.setdefault(ops.calls[number].groups.tobytes(), []).append(number)
-        own, call = by_call.take(ints(numbers)).values, ops.calls[numbers[0]]
-        groups = [ops.calls[same[0]].groups for same in by_gpus.values()]
-        call = call._replace(groups=ops.gpus[None] if ops.computes[own[0]] else np.vstack(groups))
-        total = max(totals[same].sum() for same in by_gpus.values())
-        kinds.append(_Kind(call, tag, own, total, float(ops.amount[own].mean())))
-    return kinds
+            calls_by_gpus.setdefault(ops.calls[number].groups.tobytes(), []).append(number)
+        family_ops = ops_by_call.take(ints(numbers)).values
+        if ops.computes[family_ops[0]]:
+            groups = ops.gpus[None]
+        else:
+            groups = np.vstack([ops.calls[calls[0]].groups for calls in calls_by_gpus.values()])
+        family = _CallFamily(
+            call=ops.calls[numbers[0]]._replace(groups=groups),
+            tag=tag,
+            ops=family_ops,
+            total=max(total_by_call[calls].sum() for calls in calls_by_gpus.values()),
+            mean=float(ops.amount[family_ops].mean()),
+        )
+        families.append(family)
+    return families

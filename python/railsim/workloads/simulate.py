@@ -26,16 +26,50 @@ def simulate(
     fold: bool = True,
     tolerance: float | None = None,
 ) -> Run:
-    """Plays a workload on a cluster, or a list of workloads that share its network.
+    """Plays a workload on a cluster, or several workloads that share the cluster's network.
 
-    Each collective runs the algorithm and the protocol that are fastest for a group of its shape
-    alone. The options are `collective`'s.
+    Each collective runs the algorithm and the protocol that would be fastest if its group of GPUs
+    had the cluster to itself, as under NCCL.
+
+    Args:
+        cluster: The cluster to run on.
+        workload: A `Workload`, or a list of workloads that all start at time 0.
+        routing: "spray" spreads each flow over all shortest paths, "ecmp" hashes each queue pair
+            onto one of them, and "nonminimal" also takes longer paths on a network that is not a
+            Clos. By default the cluster's technology decides.
+        seed: The seed of the hash under "ecmp".
+        fold: Whether to play flows that behave alike as one. False plays every flow separately,
+            which gives the same answer more slowly.
+        tolerance: The relative error allowed in each finish time, in return for speed. By default
+            times are exact unless that would take more than about a second, and are then within
+            3%. With 0 they are always exact.
+
+    Returns:
+        The run, with its `time` in seconds and a table `ops` of when each op ran.
+
+    Raises:
+        InputError: If a workload names a GPU that is missing or has failed, some traffic has no
+            route, or the run is too large to play.
+
+    Example:
+        A send of 1 GB takes 20 ms through a NIC of 50 GB/s. Two sends share that NIC.
+
+        >>> cluster = rs.rail_only("dgx-h100", gpus=16).ideal()
+        >>> workload = rs.Workload()
+        >>> _ = workload.send(0, 8, "1GB")
+        >>> round(rs.simulate(cluster, workload).time, 3)
+        0.02
+        >>> round(rs.simulate(cluster, [workload, workload]).time, 3)
+        0.04
     """
-    cluster, settings = check_cluster(cluster), Settings.checked(routing, seed, fold, tolerance)
-    given = bounded_list("workload", workload, MAX_WORKLOADS) if is_list(workload) else [workload]
-    if not given:
+    cluster = check_cluster(cluster)
+    settings = Settings.checked(routing, seed, fold, tolerance)
+    listed = bounded_list("workload", workload, MAX_WORKLOADS) if is_list(workload) else [workload]
+    if not listed:
         raise InputError(f"{shown('workload', workload)} lists no workload. Give one or more.")
-    workloads = [instance_of("workload", one, Workload, "rs.Workload").columns() for one in given]
+    workloads = [
+        instance_of("workload", entry, Workload, "rs.Workload").columns() for entry in listed
+    ]
     refuse_too_many(sum(map(len, workloads)), "Play fewer workloads together.")
     for ops in workloads:
         _check_gpus(cluster, ops)
@@ -43,15 +77,19 @@ def simulate(
 
 
 def _check_gpus(cluster: Cluster, ops: Ops) -> None:
+    """Refuses a workload that names a GPU which the cluster lacks or has lost."""
     named = ops.gpus_by_call
+    # The extra last entry stands for every GPU number that is too large.
     is_usable = np.append(cluster.fabric.gpu_speed > 0, False)
-    if not (wrong := np.flatnonzero(~is_usable[np.minimum(named.values, cluster.n_gpus)])).size:
+    unusable = np.flatnonzero(~is_usable[np.minimum(named.values, cluster.n_gpus)])
+    if not unusable.size:
         return
-    gpu, op = named.values[wrong[0]], np.argmax(ops.call == named.row_of_value[wrong[0]])
+    gpu = named.values[unusable[0]]
+    op = np.argmax(ops.call == named.row_of_value[unusable[0]])
     where = f"Op {op} of {ops.name!r} names GPU {gpu}"
     if gpu >= cluster.n_gpus:
         raise InputError(
-            f"{where}, and {cluster.name} has {cluster.n_gpus:,}. Use GPUs from 0 to "
+            f"{where}, but {cluster.name} has only {cluster.n_gpus:,} GPUs. Use GPUs from 0 to "
             f"{cluster.n_gpus - 1}, or a larger cluster."
         )
     faults = "; ".join(map(str, cluster.faults))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from railsim.collectives.algorithms.all_to_all import direct, two_phase, without_nccl
+from railsim.collectives.algorithms.all_to_all import deepep_kernels, direct, two_phase
 from railsim.collectives.algorithms.flat import over_all_ranks
 from railsim.collectives.algorithms.hetccl import across_vendors
 from railsim.collectives.algorithms.hierarchical import hierarchical
@@ -20,46 +20,48 @@ from railsim.collectives.rank_grid import RankGrid
 from railsim.schedules import Schedule
 from railsim.schedules.goals import PAIRWISE
 
-_GATHERS = ("all_reduce", "all_gather", "reduce_scatter")
+_UNROOTED = ("all_reduce", "all_gather", "reduce_scatter")
 _ROOTED = ("broadcast", "reduce")
 
 
 class Algorithm(NamedTuple):
+    """A row of the table of algorithms."""
+
     write: Callable[[Operation, RankGrid], Schedule | list[Schedule]]
-    """Raises `DoesNotApplyError` where it cannot run on these ranks."""
+    """Writes the schedule, or raises `DoesNotApplyError` if it cannot run on these ranks."""
     ops: tuple[str, ...]
     crosses_vendors: bool = False
-    """If not, it belongs to a vendor's own library, and runs within one partition."""
+    """Whether it runs across partitions. A vendor's own library runs only within one."""
 
     def schedules(self, operation: Operation, grid: RankGrid) -> list[Schedule]:
-        """Most algorithms have one. Among several, the tuner takes the fastest for each size."""
+        """Returns the algorithm's schedules. If there are several, the tuner takes the fastest."""
         written = self.write(operation, grid)
         return written if isinstance(written, list) else [written]
 
 
-# `auto` tries them in this order, and a later one must be faster to win.
+# Under "auto", a tie goes to the algorithm that comes first here.
 ALGORITHMS = {
-    "ring": Algorithm(ring, _GATHERS + _ROOTED),
+    "ring": Algorithm(ring, _UNROOTED + _ROOTED),
     "tree": Algorithm(tree, ("all_reduce", *_ROOTED)),
-    "hierarchical": Algorithm(hierarchical, _GATHERS + _ROOTED),
-    "in_switch": Algorithm(in_switch, _GATHERS),
+    "hierarchical": Algorithm(hierarchical, _UNROOTED + _ROOTED),
+    "in_switch": Algorithm(in_switch, _UNROOTED),
     "pat": Algorithm(pat, ("all_gather", "reduce_scatter")),
-    "direct": Algorithm(direct, _GATHERS + PAIRWISE),
+    "direct": Algorithm(direct, _UNROOTED + PAIRWISE),
     "two_phase": Algorithm(two_phase, ("all_to_all",)),
-    "spanning_trees": Algorithm(spanning_trees, _GATHERS + _ROOTED),
+    "spanning_trees": Algorithm(spanning_trees, _UNROOTED + _ROOTED),
 } | {
     name: Algorithm(
         partial(over_all_ranks if backend.carries_all else across_vendors, backend),
-        _GATHERS + _ROOTED + PAIRWISE,
+        _UNROOTED + _ROOTED + PAIRWISE,
         crosses_vendors=True,
     )
     for name, backend in BACKENDS.items()
 }
-ALGORITHMS |= {name: Algorithm(partial(without_nccl, name), ("all_to_all",)) for name in KERNELS}
+ALGORITHMS |= {name: Algorithm(partial(deepep_kernels, name), ("all_to_all",)) for name in KERNELS}
 
 
 def algorithms_for(op: str) -> list[str]:
-    """Those of a vendor's own library, and so not DeepEP's."""
+    """Returns the algorithms for an operation, except DeepEP's and those between vendors."""
     return [
         name
         for name, algorithm in ALGORITHMS.items()

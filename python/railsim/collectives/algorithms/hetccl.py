@@ -1,7 +1,10 @@
-"""Collectives across the partitions of a mixed cluster, after HetCCL (arXiv 2605.31000).
+"""Runs collectives across the partitions of a mixed cluster, as HetCCL does (arXiv 2605.31000).
 
-They run inside each partition, then between the partitions, then inside again. Open MPI and Gloo
-take the same stages, and differ in how data crosses the border.
+A collective runs inside each partition, then between the partitions, and then inside again. Open
+MPI and Gloo take the same stages, and differ in how data crosses the border.
+
+As with the other algorithms, only the half that spreads data is written out here.
+`Operation.from_spread` mirrors it into the half that sums.
 """
 
 from collections.abc import Sequence
@@ -14,7 +17,7 @@ import numpy as np
 from railsim._base.columns import Bools, Floats, Ints, floats
 from railsim.collectives.algorithms import levels
 from railsim.collectives.algorithms.all_to_all import pair_by_pair
-from railsim.collectives.algorithms.border_shares import Holding, balanced_shares
+from railsim.collectives.algorithms.border_shares import SharedSegment, balanced_shares
 from railsim.collectives.algorithms.hierarchical import broadcast_along_channels
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.backends import Backend, copies_of
@@ -25,33 +28,44 @@ from railsim.schedules.sends import Effect, Sends, areas
 from railsim.schedules.stages import (
     Copies,
     LibraryCall,
-    LockStep,
-    Pipelined,
-    SideBySide,
+    LockstepStage,
+    ParallelStage,
+    PipelinedStage,
     Stage,
     Traffic,
 )
-from railsim.schedules.traffic import Exchange, Flows, Pattern, Steps, lock_step, side_by_side
+from railsim.schedules.traffic import (
+    Exchange,
+    Flows,
+    Pattern,
+    Steps,
+    independent_flows,
+    lockstep_flow,
+)
 
 _Partitions = Sequence[PartitionRanks]
+_SegmentRoute = list[SharedSegment]
+"""One segment of the data as each partition will hold it, starting with its source."""
 
 
 def across_vendors(backend: Backend, operation: Operation, grid: RankGrid) -> Schedule:
-    """Each partition's own library does all it can, and the backend carries the least between."""
-    backend, partitions, shards = backend.without(operation.without), grid.partitions, None
+    """Leaves most work to the vendors' libraries, so that the least data crosses the border."""
+    backend = backend.without(operation.without)
+    partitions = grid.partitions
     if not backend.has("spreading"):
-        partitions = tuple(one.by_ranks() for one in partitions)
+        partitions = tuple(ranks.weighted_by_ranks() for ranks in partitions)
     stages: list[Stage]
     if operation.op in PAIRWISE:
-        stages = [_pair_by_pair(operation, grid, backend)]
+        stages = [_pairwise_stage(operation, grid, backend)]
     else:
-        steps = operation.from_spread(spread := _spread(operation, partitions))
+        spread = _spreading_phases(operation, partitions)
+        phases = operation.from_spread(spread)
         if backend.runs(operation.op) != operation.op:
-            # The border's all-reduce also gathers the sums that it has scattered.
-            steps.append(spread[0])
-        stages = [stage for level in steps for stage in level.stages(partitions, backend)]
-    if operation.op in ("all_gather", "reduce_scatter"):
-        shards = partial(_shards, partitions)
+            # Gloo runs a whole all-reduce at the border, so the scattered sums cross back too.
+            phases.append(spread[0])
+        stages = [stage for phase in phases for stage in phase.stages(partitions, backend)]
+    is_sharded = operation.op in ("all_gather", "reduce_scatter")
+    shards = partial(_shards, partitions) if is_sharded else None
     return replace(
         operation.schedule(backend.name, grid.n_ranks, stages, shards),
         partition_of=_partition_of(partitions),
@@ -60,197 +74,238 @@ def across_vendors(backend: Backend, operation: Operation, grid: RankGrid) -> Sc
 
 
 @dataclass(frozen=True, eq=False)
-class _Inside:
-    """Each partition's own library spreads data, or sums it."""
+class _LibraryPhase:
+    """A phase in which each partition's own library spreads or sums data within the partition."""
 
     op: str
-    work: dict[PartitionRanks, LockStep]
+    work: dict[PartitionRanks, LockstepStage]
 
-    def mirrored(self) -> "_Inside":
+    def mirrored(self) -> "_LibraryPhase":
         op = {"all_gather": "reduce_scatter", "broadcast": "reduce"}[self.op]
-        return _Inside(op, {ranks: stage.mirrored() for ranks, stage in self.work.items()})
+        return _LibraryPhase(op, {ranks: stage.mirrored() for ranks, stage in self.work.items()})
 
     def stages(self, partitions: _Partitions, backend: Backend) -> list[Stage]:
+        if not self.work:
+            return []
         traffic = [
-            Traffic(stage.pattern(), _call(ranks, self.op, "hierarchical"))
+            Traffic(stage.pattern(), _library_call(ranks, self.op, "hierarchical"))
             for ranks, stage in self.work.items()
         ]
-        # The partitions share no rank here, so their sends may be replayed in any order.
-        whole = Pipelined(tuple(self.work.values()))
-        return [SideBySide(traffic, whole.to_sends, whole.n_sends)] if traffic else []
+        # The partitions share no rank, so the verifier may replay their sends in any order.
+        in_turn = PipelinedStage(tuple(self.work.values()))
+        return [ParallelStage(traffic, in_turn.to_sends, in_turn.n_sends)]
 
 
 @dataclass(frozen=True, eq=False)
-class _Crossing:
-    """Sends between partitions, `hops` of them in a row."""
+class _BorderPhase:
+    """A phase of sends between partitions."""
 
     sends: Sends
     hops: int
+    """How many times in a row the last byte crosses the border."""
     reduces: bool = False
-    is_a_gather: bool = False
-    """Whether it is a call to all-gather, and not only a half of an all-reduce."""
+    is_all_gather: bool = False
+    """Whether the phase is a call to all-gather, and not only the second half of an all-reduce."""
 
-    def mirrored(self) -> "_Crossing":
-        return _Crossing(self.sends.mirrored(), self.hops, reduces=True)
+    def mirrored(self) -> "_BorderPhase":
+        return _BorderPhase(self.sends.mirrored(), self.hops, reduces=True)
 
     def stages(self, partitions: _Partitions, backend: Backend) -> list[Stage]:
-        """The crossing, then any sum on the GPUs.
+        """Returns the stage that crosses the border, and any stage that then sums on the GPUs.
 
-        No kernel spans vendors, so what is to be added first lands in a buffer of its own. For the
-        verifier, holder `n_ranks + r` is that buffer of rank r.
+        No kernel spans vendors, so data that is to be added first lands in a separate buffer. For
+        the verifier, the buffer on rank r is the holder `n_ranks + r`.
         """
-        sends, on_gpus = self.sends, self.reduces and backend.has("border_communicator")
-        neighbour = _neighbours(partitions)
-        landing = neighbour[sends.dst] if on_gpus else sends.dst
-        flows = lock_step(sends.src, landing, areas(sends.region), Steps(0, self.hops))
-        listed = partial(_listed, sends, len(neighbour) + landing if self.reduces else None)
+        sends = self.sends
+        sums_on_gpus = self.reduces and backend.has("border_communicator")
+        next_in_domain = _next_in_domain(partitions)
+        landing = next_in_domain[sends.dst] if sums_on_gpus else sends.dst
+        flows = lockstep_flow(sends.src, landing, areas(sends.region), Steps(0, self.hops))
         src, dst, share = flows.pairs()
-        sent, received = (np.bincount(end, share).max(initial=0.0) for end in (src, dst))
-        copies = Copies(sent + received, received * self.is_a_gather)
-        crossing = SideBySide(
-            [backend.carrying(flows, copies, self.reduces)], listed, 2 * len(sends)
+        most_sent = np.bincount(src, share).max(initial=0.0)
+        most_received = np.bincount(dst, share).max(initial=0.0)
+        copies = Copies(
+            over_pcie=most_sent + most_received,
+            on_the_host=most_received if self.is_all_gather else 0.0,
         )
-        if not on_gpus:
+        buffer = len(next_in_domain) + landing if self.reduces else None
+        crossing = ParallelStage(
+            [backend.carrying(flows, copies, self.reduces)],
+            partial(_through_buffers, sends, buffer),
+            max_sends=2 * len(sends),
+        )
+        if not sums_on_gpus:
             return [crossing]
-        # A chunk is added before it moves on, so the crossing's sends already list the sums.
+        # A chunk is added before it moves on, so the crossing's sends already include the sums.
+        no_sends = partial(_through_buffers, sends[np.arange(0)], None)
         sums = [_border_sum(ranks, sends, landing) for ranks in partitions]
-        return [crossing, SideBySide(sums, partial(_listed, sends[np.arange(0)], None), 0)]
+        return [crossing, ParallelStage(sums, no_sends, max_sends=0)]
 
 
-def _spread(operation: Operation, partitions: _Partitions) -> list[_Inside | _Crossing]:
+_Phases = list[_LibraryPhase | _BorderPhase]
+
+
+def _spreading_phases(operation: Operation, partitions: _Partitions) -> _Phases:
     if operation.has_root:
         return _broadcast(partitions, operation.root)
     if operation.op == "all_reduce":
-        return _from_each_to_all(partitions)
+        return _spread_sums(partitions)
     return _all_gather(partitions, operation.op)
 
 
-def _from_each_to_all(partitions: _Partitions) -> list[_Inside | _Crossing]:
-    """Each partition sends a band straight to the others: a narrower one if its border is slow."""
-    edges = np.append(0, np.cumsum(balanced_shares(floats([one.capacity for one in partitions]))))
-    bands = [
-        [Holding.of(ranks, low, high) for ranks in _turned(partitions, first)]
-        for first, (low, high) in enumerate(pairwise(edges / edges[-1]))
+def _spread_sums(partitions: _Partitions) -> _Phases:
+    """Has each partition send the segment that it summed straight to all the other partitions.
+
+    A partition with a slower border sums a narrower segment.
+    """
+    shares = balanced_shares(floats([ranks.capacity for ranks in partitions]))
+    edges = np.append(0, np.cumsum(shares))
+    routes = [
+        [SharedSegment.of(ranks, low, high) for ranks in _starting_from(partitions, owner)]
+        for owner, (low, high) in enumerate(pairwise(edges / edges[-1]))
         if high > low
     ]
-    sends = [band[0].sent_to(other) for band in bands for other in band[1:]]
-    return [_Crossing(Sends.in_sequence(sends), 1), _gather_inside(partitions, bands)]
+    sends = [source.sent_to(copy) for source, *copies in routes for copy in copies]
+    return [_BorderPhase(Sends.in_sequence(sends), hops=1), _gather_inside(partitions, routes)]
 
 
-def _all_gather(partitions: _Partitions, op: str) -> list[_Inside | _Crossing]:
-    """Shards go round a ring of the partitions, so none sends more than one receives."""
-    bands = [
-        [own, *(Holding.of(one, *own.edges[[0, -1]]) for one in _turned(partitions, first)[1:])]
-        for first, own in enumerate(_own_holdings(partitions))
+def _all_gather(partitions: _Partitions, op: str) -> _Phases:
+    """Passes the shards around a ring of the partitions, so each shard enters a partition once."""
+    routes = [
+        [source, *map(source.shared_among, _starting_from(partitions, owner)[1:])]
+        for owner, source in enumerate(_initial_segments(partitions))
     ]
-    crossing = replace(_down_the_line(bands), is_a_gather=op == "all_gather")
-    return [crossing, _gather_inside(partitions, bands)]
+    crossing = replace(_pass_along(routes), is_all_gather=op == "all_gather")
+    return [crossing, _gather_inside(partitions, routes)]
 
 
-def _broadcast(partitions: _Partitions, root: int) -> list[_Inside | _Crossing]:
-    first = next(n for n, one in enumerate(partitions) if root in one.grid.by_domain.values)
-    home, *others = _turned(partitions, first)
-    at_home: dict[PartitionRanks, LockStep] = {}
+def _broadcast(partitions: _Partitions, root: int) -> _Phases:
+    """Broadcasts in the root's partition, then down a chain of the others, which then gather."""
+    holds_root = [root in ranks.grid.by_domain.values for ranks in partitions]
+    home, *others = _starting_from(partitions, holds_root.index(True))
+    at_home: dict[PartitionRanks, LockstepStage] = {}
     if home.grid.n_ranks > 1:
-        at_home[home] = Pipelined(
-            tuple(levels.broadcast(home.grid, root, broadcast_along_channels))
-        )
-    line = [Holding.of(ranks, 0, 1) for ranks in (home, *others)]
-    return [_Inside("broadcast", at_home), _down_the_line([line]), _gather_inside(others, [line])]
+        stages = levels.broadcast(home.grid, root, broadcast_along_channels)
+        at_home[home] = PipelinedStage(tuple(stages))
+    routes = [[SharedSegment.of(ranks, 0, 1) for ranks in (home, *others)]]
+    return [
+        _LibraryPhase("broadcast", at_home),
+        _pass_along(routes),
+        _gather_inside(others, routes),
+    ]
 
 
-def _down_the_line(bands: list[list[Holding]]) -> _Crossing:
-    sends = [here.sent_to(there) for band in bands for here, there in pairwise(band)]
-    return _Crossing(Sends.in_sequence(sends), len(bands[0]) - 1)
+def _pass_along(routes: list[_SegmentRoute]) -> _BorderPhase:
+    """Has each partition on a segment's route send the segment to the next partition."""
+    sends = [here.sent_to(there) for route in routes for here, there in pairwise(route)]
+    return _BorderPhase(Sends.in_sequence(sends), hops=len(routes[0]) - 1)
 
 
-def _gather_inside(partitions: _Partitions, bands: list[list[Holding]]) -> _Inside:
-    """One call for each partition: every band along the rails, and then inside the domains."""
-    work: dict[PartitionRanks, LockStep] = {}
+def _gather_inside(partitions: _Partitions, routes: list[_SegmentRoute]) -> _LibraryPhase:
+    """Has each partition gather all segments in one call: along its rails, then in its domains."""
+    work: dict[PartitionRanks, LockstepStage] = {}
     for ranks in partitions:
-        held = [one.edges for band in bands for one in band if one.ranks is ranks]
-        rings = [ring for edges in held for ring in levels.gather_across(ranks.grid, edges)]
-        # The bands travel together, so the ring's latency counts once.
+        held = [segment for route in routes for segment in route if segment.ranks is ranks]
+        rings = [
+            ring for segment in held for ring in levels.gather_across(ranks.grid, segment.edges)
+        ]
+        # The segments travel together, so the ring's latency counts only once.
         rings[1:] = [replace(ring, steps=Steps(0, 0)) for ring in rings[1:]]
         if stages := (*rings, *levels.gather_inside(ranks.grid)):
-            work[ranks] = Pipelined(stages)
-    return _Inside("all_gather", work)
+            work[ranks] = PipelinedStage(stages)
+    return _LibraryPhase("all_gather", work)
 
 
-def _own_holdings(partitions: _Partitions) -> list[Holding]:
-    """The shards that each partition's ranks start an all-gather with."""
-    edges = np.cumsum([0, *(one.grid.n_ranks for one in partitions)])
-    bands = zip(partitions, pairwise(edges / edges[-1]), strict=True)
-    return [replace(Holding.of(ranks.by_ranks(), *band), ranks=ranks) for ranks, band in bands]
+def _initial_segments(partitions: _Partitions) -> list[SharedSegment]:
+    """Returns the segment that each partition starts an all-gather with: a shard for each rank."""
+    edges = np.cumsum([0, *(ranks.grid.n_ranks for ranks in partitions)])
+    return [
+        replace(SharedSegment.of(ranks.weighted_by_ranks(), low, high), ranks=ranks)
+        for ranks, (low, high) in zip(partitions, pairwise(edges / edges[-1]), strict=True)
+    ]
 
 
 def _shards(partitions: _Partitions) -> Floats:
-    ranks = np.hstack([one.grid.by_domain.values for one in partitions])
-    return floats(np.vstack([own.regions for own in _own_holdings(partitions)])[np.argsort(ranks)])
+    """Returns the region of each rank's shard, in rank order."""
+    rank = np.hstack([ranks.grid.by_domain.values for ranks in partitions])
+    shards = np.vstack([segment.regions for segment in _initial_segments(partitions)])
+    return floats(shards[np.argsort(rank)])
 
 
 def _partition_of(partitions: _Partitions) -> Ints:
-    partition_of = np.empty(sum(one.grid.n_ranks for one in partitions), np.int64)
+    """Returns the partition of each rank."""
+    partition_of = np.empty(sum(ranks.grid.n_ranks for ranks in partitions), np.int64)
     for ranks in partitions:
         partition_of[ranks.grid.by_domain.values] = ranks.partition
     return partition_of
 
 
-def _neighbours(partitions: _Partitions) -> Ints:
-    """For each rank, the next in its domain."""
-    neighbour = np.empty(sum(one.grid.n_ranks for one in partitions), np.int64)
-    for domains in (one.grid.by_domain for one in partitions):
-        neighbour[domains.values] = domains.values[domains.next_in_row]
-    return neighbour
+def _next_in_domain(partitions: _Partitions) -> Ints:
+    """Returns for each rank the next rank in its domain. The last rank is followed by the first."""
+    following = np.empty(sum(ranks.grid.n_ranks for ranks in partitions), np.int64)
+    for ranks in partitions:
+        domains = ranks.grid.by_domain
+        following[domains.values] = domains.values[domains.next_in_row]
+    return following
 
 
-def _listed(sends: Sends, buffer: Ints | None) -> Sends:
-    """The sends; with a `buffer` for each, as a copy into that and then a sum out of it."""
+def _through_buffers(sends: Sends, buffer: Ints | None) -> Sends:
+    """Splits each send into a copy into its `buffer` and a sum out of it, if buffers are given."""
     if buffer is None:
         return sends
-    ends = np.array([sends.src, buffer, sends.dst])
-    step, effect = 2 * sends.step + [[0], [1]], [[Effect.COPY], [Effect.ADD]]
-    return Sends.of(ends[:-1], ends[1:], np.tile(sends.region, (2, 1)), step=step, effect=effect)
-
-
-def _border_sum(ranks: PartitionRanks, sends: Sends, landing: Ints) -> Traffic:
-    """The border communicator: the partition's own library adds what has landed on a neighbour."""
-    mine = np.isin(sends.dst, ranks.grid.by_domain.values)
-    flows = lock_step(landing[mine], sends.dst[mine], areas(sends.region[mine]), Steps(1, 0))
-    return Traffic(flows, LibraryCall(ranks.partition, "reduce", "ring", 2))
-
-
-def _pair_by_pair(operation: Operation, grid: RankGrid, backend: Backend) -> Stage:
-    """All at once: pairs within a partition by its library, and the others by the backend."""
-    stage, partitions = pair_by_pair(operation, grid), grid.partitions
-    whole = stage.parts[0].pattern
-    inside: list[Pattern]
-    copies = copies_of(operation.op, grid.n_ranks)
-    if operation.op == SEND:
-        return replace(stage, parts=[backend.carrying(whole, copies)])
-    if isinstance(whole, Exchange):
-        inside = [whole.among(one.grid.by_domain.values) for one in partitions]
-        across: Pattern = replace(whole, border_only=True)
-    else:
-        here, there = _partition_of(partitions)[np.array([whole.hops.src, whole.hops.dst])]
-        inside = [_some_of(whole, (here == there) & (here == one.partition)) for one in partitions]
-        across = _some_of(whole, here != there)
-    own = [
-        Traffic(flows, _call(ranks, operation.op, "direct"))
-        for ranks, flows in zip(partitions, inside, strict=True)
-    ]
-    return replace(stage, parts=[*own, backend.carrying(across, copies)], own_volume=whole.volume)
-
-
-def _some_of(pairs: Flows, chosen: Bools) -> Pattern:
-    return side_by_side(pairs.hops.src[chosen], pairs.hops.dst[chosen], pairs.size[chosen])
-
-
-def _call(ranks: PartitionRanks, op: str, algorithm: str) -> LibraryCall:
-    return LibraryCall(
-        ranks.partition, op, algorithm, ranks.grid.n_ranks, len(ranks.grid.by_domain)
+    return Sends.of(
+        src=[sends.src, buffer],
+        dst=[buffer, sends.dst],
+        region=np.tile(sends.region, (2, 1)),
+        step=[2 * sends.step, 2 * sends.step + 1],
+        effect=[[Effect.COPY], [Effect.ADD]],
     )
 
 
-def _turned(partitions: _Partitions, first: int) -> list[PartitionRanks]:
+def _border_sum(ranks: PartitionRanks, sends: Sends, landing: Ints) -> Traffic:
+    """Models the border communicator, in which the vendor's library adds the data that landed."""
+    is_received = np.isin(sends.dst, ranks.grid.by_domain.values)
+    share = areas(sends.region[is_received])
+    flows = lockstep_flow(landing[is_received], sends.dst[is_received], share, Steps(1, 0))
+    return Traffic(flows, LibraryCall(ranks.partition, "reduce", "ring", n_ranks=2))
+
+
+def _pairwise_stage(operation: Operation, grid: RankGrid, backend: Backend) -> Stage:
+    """Sends all pairs at once: within a partition by its library, and otherwise by the backend."""
+    stage = pair_by_pair(operation, grid)
+    partitions = grid.partitions
+    all_pairs = stage.parts[0].pattern
+    copies = copies_of(operation.op, grid.n_ranks)
+    if operation.op == SEND:
+        return replace(stage, parts=[backend.carrying(all_pairs, copies)])
+    inside: list[Pattern]
+    across: Pattern
+    if isinstance(all_pairs, Exchange):
+        inside = [all_pairs.among(ranks.grid.by_domain.values) for ranks in partitions]
+        across = replace(all_pairs, border_only=True)
+    else:
+        partition_of = _partition_of(partitions)
+        source = partition_of[all_pairs.hops.src]
+        stays = source == partition_of[all_pairs.hops.dst]
+        inside = [_selected(all_pairs, stays & (source == ranks.partition)) for ranks in partitions]
+        across = _selected(all_pairs, ~stays)
+    parts = [
+        Traffic(flows, _library_call(ranks, operation.op, "direct"))
+        for ranks, flows in zip(partitions, inside, strict=True)
+    ]
+    parts.append(backend.carrying(across, copies))
+    return replace(stage, parts=parts, exact_volume=all_pairs.volume)
+
+
+def _selected(flows: Flows, is_kept: Bools) -> Pattern:
+    return independent_flows(flows.hops.src[is_kept], flows.hops.dst[is_kept], flows.size[is_kept])
+
+
+def _library_call(ranks: PartitionRanks, op: str, algorithm: str) -> LibraryCall:
+    grid = ranks.grid
+    return LibraryCall(ranks.partition, op, algorithm, grid.n_ranks, len(grid.by_domain))
+
+
+def _starting_from(partitions: _Partitions, first: int) -> list[PartitionRanks]:
+    """Rotates the partitions so that the one at index `first` comes first."""
     return [*partitions[first:], *partitions[:first]]

@@ -1,4 +1,4 @@
-"""A stage along the rails and a stage inside the domains, one after the other."""
+"""The hierarchical algorithm: a stage along the rails and a stage inside the domains, in turn."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.algorithms.ring import chains
 from railsim.collectives.rank_grid import RankGrid
 from railsim.schedules import Schedule
-from railsim.schedules.stages import Listed
+from railsim.schedules.stages import ListedStage
 from railsim.schedules.traffic import Steps
 
 
@@ -23,7 +23,7 @@ def hierarchical(operation: Operation, grid: RankGrid) -> Schedule:
     return operation.schedule("hierarchical", grid.n_ranks, stages, partial(levels.shards, grid))
 
 
-def broadcast_along_channels(grid: RankGrid, root_domain: int) -> Listed:
-    """A chain for each channel, from the root's domain through all the others."""
+def broadcast_along_channels(grid: RankGrid, root_domain: int) -> ListedStage:
+    """Sends each channel down a chain, from the root's domain through all the other domains."""
     owners = np.roll(grid.channel_owners, -root_domain, axis=1)
-    return Listed(chains(owners, grid.channel_edges), Steps(0, len(grid.by_domain) - 1))
+    return ListedStage(chains(owners, grid.channel_edges), Steps(0, len(grid.by_domain) - 1))

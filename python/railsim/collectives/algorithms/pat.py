@@ -1,4 +1,4 @@
-"""PAT, NCCL's parallel aggregated trees: a gather in a logarithmic number of steps."""
+"""NCCL's parallel aggregated trees (PAT), which gather in a logarithmic number of steps."""
 
 from dataclasses import dataclass, replace
 
@@ -9,15 +9,16 @@ from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.rank_grid import DoesNotApplyError, RankGrid
 from railsim.schedules import Schedule
 from railsim.schedules.sends import Sends, regions
-from railsim.schedules.stages import LockStep
-from railsim.schedules.traffic import Flows, Steps, lock_step
+from railsim.schedules.stages import LockstepStage
+from railsim.schedules.traffic import Flows, Steps, lockstep_flow
 
 
 def pat(operation: Operation, grid: RankGrid) -> Schedule:
-    """Each shard goes down a binomial tree of its own, and all the trees share their steps."""
+    """Sends each shard down a separate binomial tree. All the trees take their steps together."""
     if len(grid.by_domain) < grid.n_ranks:
         raise DoesNotApplyError(
-            "algorithm='pat' takes one rank in each domain, and some of these share one. "
+            "algorithm='pat' takes one rank in each domain, but some of these ranks share "
+            "a domain. "
             "Use ring or auto."
         )
     stages = operation.from_spread([BinomialTrees(grid.n_ranks)])
@@ -25,10 +26,10 @@ def pat(operation: Operation, grid: RankGrid) -> Schedule:
 
 
 @dataclass(frozen=True, eq=False)
-class BinomialTrees(LockStep):
-    """An all-gather in which each step sends half as far as the last, and twice as much.
+class BinomialTrees(LockstepStage):
+    """An all-gather in which each step sends half as far as the step before, and twice as much.
 
-    So little data goes far, where a network has the least bandwidth.
+    Little data therefore travels far, which is where a network has the least bandwidth.
     """
 
     ranks: int
@@ -42,25 +43,37 @@ class BinomialTrees(LockStep):
         return replace(self, reduces=True)
 
     def pattern(self) -> Flows:
-        distances, shards = np.unique_counts(self._last_hops()[1])
+        _, hop_length = self._last_hops()
+        distances, n_shards = np.unique_counts(hop_length)
         near = np.repeat(np.arange(self.ranks), len(distances))
         far = (near + np.tile(distances, self.ranks)) % self.ranks
         src, dst = (far, near) if self.reduces else (near, far)
-        share = np.tile(shards / self.ranks, self.ranks)
-        return lock_step(src, dst, share, Steps(0, len(distances)))
+        share = np.tile(n_shards / self.ranks, self.ranks)
+        return lockstep_flow(src, dst, share, Steps(0, len(distances)))
 
     def to_sends(self) -> Sends:
-        (offset, distance), origin = self._last_hops(), np.arange(self.ranks)[:, None]
-        dst, edge = origin + offset, np.repeat(origin, len(offset))
+        offset, distance = self._last_hops()
+        owner = np.arange(self.ranks)[:, None]
+        dst = owner + offset
+        shard = np.repeat(owner, len(offset))
         sends = Sends.of(
             (dst - distance) % self.ranks,
             dst % self.ranks,
-            regions(0, 1, edge / self.ranks, (edge + 1) / self.ranks),
+            regions(0, 1, shard / self.ranks, (shard + 1) / self.ranks),
             step=ints(np.log2(distance.max() / distance)),
         )
         return sends.mirrored() if self.reduces else sends
 
     def _last_hops(self) -> tuple[Ints, Ints]:
-        """How far each other rank is from a shard's owner, and from the rank that hands it over."""
+        """Returns each receiver's distance from a shard's owner, and from the rank that sends it.
+
+        The second distance is the lowest set bit of the first.
+
+        Example:
+            Rank 0 sends its shard to ranks 1, 2 and 4, and rank 6 gets that shard from rank 4.
+
+            >>> BinomialTrees(8)._last_hops()
+            (array([1, 2, 3, 4, 5, 6, 7]), array([1, 2, 1, 4, 1, 2, 1]))
+        """
         offset = np.arange(1, self.ranks)
         return offset, offset & -offset
