@@ -77,7 +77,7 @@ def test_recovery_gives_up_on_a_link_that_is_too_slow():
         )
     )
     assert slow.time == dead.time < stubborn.time / 50
-    assert "slow links out of use" in slow.notes[-1]
+    assert "slow links out of use" in slow.notes[0]
     assert slow.links["bandwidth"][link] > 0 == slow.links["bytes"][link]
 
 
@@ -100,7 +100,7 @@ def test_a_relay_through_others_gpus_is_noted_or_forbidden():
         rs.rail_only("gb200-nvl72", gpus=144, relay=rule) for rule in ("domain", "job")
     )
     result = rs.collective(racks, "all_reduce", "1GiB", ranks=ranks)
-    assert "relays through 8 GPUs" in result.notes[-1] and result.notes[-1] in repr(result)
+    assert "relays through 8 GPUs" in result.notes[0] and result.notes[0] in repr(result)
     assert len(rs.collective(racks, "all_reduce", "1GiB").notes) == len(result.notes) - 1
     with pytest.raises(rs.InputError, match="relay='job'"):
         rs.collective(strict, "all_reduce", "1GiB", ranks=ranks)

@@ -143,7 +143,7 @@ def test_a_run_pickles_draws_and_writes_a_trace(tmp_path):
         (lambda w: w.compute(0, float("nan")), "not a time"),
         (lambda w: w.compute(0, 1, start=-1), "start=-1"),
         (lambda w: w.compute(0, 1, start=None), "start=None"),
-        (lambda w: w.compute(0, 1, tag=3), "tag=3"),
+        (lambda w: w.compute(0, 1, tag=3), "tag must be a string, not 3"),
         (lambda w: w.compute(range(10**15), 1), "out of range"),
         (lambda w: w.send(3, 3, 1), "both GPU 3"),
         (lambda w: w.send(-1, 3, 1), "src=-1"),
