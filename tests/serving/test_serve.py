@@ -240,7 +240,7 @@ def test_bad_input_is_an_error_that_says_what_would_work(deployment, requests, m
         ({"software": "vlm"}, "Did you mean 'vllm'"),
         ({"kv_precision": "fp4"}, "Use bf16, fp8"),
         ({"replicas": 0}, "too small"),
-        ({"prefill": 8}, "no Deployment"),
+        ({"prefill": 8}, "must be a Deployment"),
         ({"prefill": APART}, "of its own"),
     ],
 )

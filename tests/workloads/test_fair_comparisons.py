@@ -125,8 +125,8 @@ def test_every_result_has_notes():
     found = [cluster, result, step, rs.simulate(cluster, step.workload)]
     found += [rs.strike(result, cluster.fail(nics=[0]), at=0)]
     found += [rs.synthesize(cluster, "broadcast", 1e6, method="greedy", chunks=1)]
-    assert all("No measurement backs h800" in one.notes[0] for one in found)
-    assert "does not fit" in step.notes[-1]
+    assert all("No measurement backs h800" in one.notes[1 if one is step else 0] for one in found)
+    assert "does not fit" in step.notes[0]
     assert rs.cost(cluster).notes == ()
     assert "assumed" in rs.cost(rs.rail_only("dgx-a100", gpus=16)).notes[0]
     table = rs.compare([cluster, rs.rail_only(H, gpus=16), rs.rail_only(H, gpus=16, relay="none")])

@@ -13,7 +13,7 @@ from railsim.calibration.collectives import INSIDE, NETWORK, TREES, fit_constant
 from railsim.calibration.measurements import MeasuredRun, healthy_cluster
 from railsim.calibration.replay import Constants, ReplayedLog, with_library
 from railsim.fabric import Cluster
-from railsim.hardware.library import SAME_LINKS, UNBACKED, Library
+from railsim.hardware.library import SAME_LINKS, Library, small_sizes_caveat
 from railsim.schedules.goals import bus_factor
 
 LARGE = 64 * 2**20
@@ -83,10 +83,7 @@ def fit_catalogue(runs: Sequence[Published]) -> dict[str, Library]:
         fitted = {family: replace(library, **network) for family, library in fitted.items()}
         for family, relative in _RELATIVES.items():
             if relative in fitted:
-                caveat = (
-                    f"{UNBACKED} {family} at small sizes: "
-                    f"there it borrows the overheads of {relative}."
-                )
+                caveat = small_sizes_caveat(family)
                 own = [one for one in runs if one.family == family]
                 rates = fit(own, fitted[relative], _RATES_INSIDE)
                 fitted[family] = replace(fitted[relative], **rates, caveat=caveat)

@@ -3,7 +3,6 @@
 import altair as alt
 import polars as pl
 
-from railsim._base.units import format_time
 from railsim.charts.runs import link_use_chart
 from railsim.charts.theme import PALETTE, Axis, finish, inline
 from railsim.synthesis import Synthesis
@@ -48,4 +47,4 @@ def timeline(result: Synthesis) -> alt.Chart:
     )
     shown = f"The {rows.height} busiest of {used.height:,}" if rows.height < used.height else "All"
     subtitle = f"{shown} links in use, the busiest on top. A bar is a send, coloured by its shard."
-    return finish(chart, f"{result._title()} in {format_time(result.time)}", subtitle)
+    return finish(chart, result._title(), subtitle)

@@ -10,7 +10,6 @@ import numpy as np
 from railsim._base.columns import Floats, Ints, Ragged, floats, ints
 from railsim._base.errors import NoRouteError
 from railsim.collectives.backends import protocol_choices
-from railsim.collectives.offers import tried_by_auto
 from railsim.collectives.request import Call
 from railsim.engine.lowering import Lowered, lower
 from railsim.engine.playback import play_tasks, transfers_of
@@ -21,8 +20,6 @@ from railsim.schedules import Schedule
 from railsim.schedules.goals import SEND
 from railsim.schedules.protocol import Protocol
 from railsim.schedules.traffic import Exchange, Pattern
-
-__all__ = ["Candidate", "patterns_of", "tried_by_auto", "with_relays"]
 
 # At this size, latency is far too small to blur the time that the bytes take.
 _HUGE_SIZE = 1e18

@@ -8,7 +8,7 @@ import numpy as np
 from railsim._base.errors import InputError
 from railsim.collectives.algorithms import algorithms_for
 from railsim.collectives.algorithms.operation import Operation
-from railsim.collectives.candidates import tried_by_auto
+from railsim.collectives.offers import tried_by_auto
 from railsim.collectives.request import Call, Request
 from railsim.synthesis.demand import count_deliveries
 from railsim.synthesis.search import GRACE, Search
