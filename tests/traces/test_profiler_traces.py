@@ -238,7 +238,7 @@ def test_ranks_that_wait_for_each_other_are_named(tmp_path):
 
 @pytest.mark.parametrize("name", ["big.json", "big.json.gz", "big.tar.gz"])
 def test_a_file_past_the_limit_is_refused_by_its_unpacked_size(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(sources, "MAX_UNPACKED", 2**20)
+    monkeypatch.setattr(sources, "MAX_UNPACKED_BYTES", 2**20)
     (tmp_path / "big.json").write_bytes(content := b" " * (2**20 + 1))
     (tmp_path / "big.json.gz").write_bytes(gzip.compress(content))
     with tarfile.open(tmp_path / "big.tar.gz", "w:gz") as archive:

@@ -1,1 +1,1 @@
-"""Readers and writers of files."""
+"""Readers and writers for the file formats that railsim supports."""

@@ -1,1 +1,1 @@
-"""Turns the events that each rank recorded into one workload: paired, ordered and merged."""
+"""Matches, orders and merges the events that each rank recorded into one workload."""

@@ -1,46 +1,62 @@
-"""Checks and sorts what waits for what. `waits` has a row of nodes, and one of those awaited."""
+"""Finds cycles in a graph of waits, and puts its nodes in an order in which they can run."""
 
 import heapq
 
 import numpy as np
 
 from railsim._base.columns import Ints, Ragged, ints
+from railsim.formats.traces.rank import NodeWaits
 
 
-def in_a_cycle(waits: Ints, count: int) -> Ints:
-    """The nodes of some set in which each waits for all the others, or else none."""
-    if (waits[0] > waits[1]).all():
+def nodes_in_a_cycle(waits: NodeWaits, n_nodes: int) -> Ints:
+    """Returns a set of nodes that all wait for each other, or no nodes if there is no cycle."""
+    waiting, awaited = waits
+    if (waiting > awaited).all():
         return ints([])
-    if (own := waits[0, waits[0] == waits[1]]).size:
-        return ints(own[:1])
+    if (waiting_for_themselves := waiting[waiting == awaited]).size:
+        return ints(waiting_for_themselves[:1])
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    graph = coo_array((np.ones(waits.shape[1], np.bool_), tuple(waits)), shape=(count, count))
+    edges = np.ones(len(waiting), np.bool_)
+    graph = coo_array((edges, (waiting, awaited)), shape=(n_nodes, n_nodes))
     _, component = connected_components(graph, connection="strong")
     cycles = np.flatnonzero(np.bincount(component) > 1)
     return np.flatnonzero(component == cycles[0]) if cycles.size else ints([])
 
 
-def in_order(waits: Ints, count: int) -> Ints:
-    """The nodes of a graph with no cycle, each after all that it waits for, the lowest first."""
-    if (waits[0] > waits[1]).all():
-        return np.arange(count)
-    released = Ragged.grouped(waits[1], waits[0], count)
-    values, offsets = released.values.tolist(), released.offsets.tolist()
-    awaiting = np.bincount(waits[0], minlength=count)
-    ready, left, order = np.flatnonzero(awaiting == 0).tolist(), awaiting.tolist(), []
+def in_order(waits: NodeWaits, n_nodes: int) -> Ints:
+    """Sorts the nodes of an acyclic graph topologically. The lowest ready node goes first.
+
+    Example:
+        Node 0 waits for node 2.
+
+        >>> in_order(NodeWaits.from_pairs([(0, 2)]), 4).tolist()
+        [1, 2, 0, 3]
+    """
+    waiting, awaited = waits
+    if (waiting > awaited).all():
+        return np.arange(n_nodes)
+    dependents_of = Ragged.grouped(awaited, waiting, n_nodes)
+    dependents = dependents_of.values.tolist()
+    offsets = dependents_of.offsets.tolist()
+    n_waits = np.bincount(waiting, minlength=n_nodes)
+    waits_left = n_waits.tolist()
+    ready = np.flatnonzero(n_waits == 0).tolist()
+    order = []
     while ready:
-        order.append(node := heapq.heappop(ready))
-        for later in values[offsets[node] : offsets[node + 1]]:
-            left[later] -= 1
-            if not left[later]:
-                heapq.heappush(ready, later)
+        node = heapq.heappop(ready)
+        order.append(node)
+        for dependent in dependents[offsets[node] : offsets[node + 1]]:
+            waits_left[dependent] -= 1
+            if not waits_left[dependent]:
+                heapq.heappush(ready, dependent)
     return ints(order)
 
 
-def in_turn(nodes: Ints, queue: Ints) -> Ints:
-    """The waits by which each of `nodes` follows the one before it in its queue."""
+def queue_waits(nodes: Ints, queue: Ints) -> NodeWaits:
+    """Makes each node wait for the node before it in its queue. `nodes[i]` is in `queue[i]`."""
     by_queue = np.argsort(queue, kind="stable")
-    nodes, is_same = nodes[by_queue], np.diff(queue[by_queue]) == 0
-    return np.array([nodes[1:][is_same], nodes[:-1][is_same]])
+    nodes = nodes[by_queue]
+    is_same_queue = np.diff(queue[by_queue]) == 0
+    return NodeWaits(nodes[1:], nodes[:-1]).select(is_same_queue)

@@ -1,9 +1,10 @@
-"""DeepEP's dispatches and combines in a trace, as the all-to-alls that training's steps use."""
+"""Times a trace's DeepEP dispatches and combines with the all-to-alls of a training step."""
 
 from functools import lru_cache
 
 import numpy as np
 
+from railsim._base.divisors import ceil_div
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.deepep import MODES, algorithm_of
 from railsim.collectives.rank_grid import RankGrid
@@ -12,18 +13,26 @@ from railsim.formats.traces.rank import TokenExchange
 from railsim.llm.routing import Routing
 from railsim.training.experts import dispatch_of
 
-# V1's kernels forward among eight ranks in a row, whatever the hardware. This domain has eight.
-_SERVER, _RANKS_A_SERVER = "dgx-h100", 8
+# DeepEP V1 treats every eight consecutive ranks as a server, whatever the hardware.
+_RANKS_PER_SERVER = 8
+_EIGHT_GPU_SERVER = "dgx-h100"
 
 
 def algorithm_for(exchange: TokenExchange) -> str:
+    """Returns the name of the algorithm that times a dispatch or a combine."""
     return algorithm_of(exchange.phase, MODES["throughput"])
 
 
 @lru_cache(maxsize=16)
 def operation_for(exchange: TokenExchange, ranks: int) -> Operation:
-    """Each token crosses once to each server that it needs, and is forwarded there."""
+    """Returns the all-to-all of an exchange whose tokens are spread evenly over the experts.
+
+    A token crosses the network once for each server that needs it, and is forwarded inside that
+    server.
+    """
     dispatch = dispatch_of(Routing(), ranks, MODES["throughput"])
-    servers = rail_only(_SERVER, gpus=-(-ranks // _RANKS_A_SERVER) * _RANKS_A_SERVER)
+    servers = rail_only(
+        _EIGHT_GPU_SERVER, gpus=ceil_div(ranks, _RANKS_PER_SERVER) * _RANKS_PER_SERVER
+    )
     grid = RankGrid.of(servers, np.arange(ranks))
     return dispatch.operations(grid, exchange.top_k)[exchange.phase]

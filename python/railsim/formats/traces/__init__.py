@@ -1,1 +1,1 @@
-"""The files of traces and timelines, as tables of events. `railsim.traces` makes them workloads."""
+"""Parses trace files and writes timelines. `railsim.traces` turns parsed traces into workloads."""

@@ -1,9 +1,10 @@
-"""Timelines in the JSON trace event format, which ui.perfetto.dev opens."""
+"""Writes timelines in the JSON trace event format, which ui.perfetto.dev opens."""
 
 import heapq
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import polars as pl
 
@@ -13,14 +14,19 @@ from railsim._base.files import FilePath, write_atomically
 MAX_EVENTS = 5_000_000
 _LATEST_SECONDS = 9e9  # Perfetto counts nanoseconds in 63 bits.
 
-Event = dict[str, object]
+_JsonEvent = dict[str, object]
+
+
+class _BusyThread(NamedTuple):
+    until: int
+    thread: int
 
 
 def write_trace(path: FilePath, spans: pl.DataFrame, counters: pl.DataFrame | None = None) -> Path:
-    """Writes `spans` (track, name, start, end) and `counters` (track, time, value), in seconds.
+    """Writes `spans` (track, name, start, end) and `counters` (track, time, value).
 
-    Each track is a group in the viewer, in order of first mention. Spans that overlap go to
-    separate threads of their track.
+    Times are in seconds. The viewer shows each track as a process, in the order in which the tracks
+    first appear. Spans that overlap go on separate threads of that process.
     """
     if counters is None:
         counters = pl.DataFrame(schema=["track", "time", "value"])
@@ -28,20 +34,24 @@ def write_trace(path: FilePath, spans: pl.DataFrame, counters: pl.DataFrame | No
         raise InputError(
             f"A trace of {count:,} events is too large to open. Keep {MAX_EVENTS:,} or fewer."
         )
-    spans = _checked("spans", spans, texts=["track", "name"], times=["start", "end"], others=[])
-    counters = _checked("counters", counters, texts=["track"], times=["time"], others=["value"])
+    spans = _checked_table(
+        "spans", spans, texts=["track", "name"], times=["start", "end"], others=[]
+    )
+    counters = _checked_table(
+        "counters", counters, texts=["track"], times=["time"], others=["value"]
+    )
     if (backwards := spans["end"] < spans["start"]).any():
         raise InputError(f"Span {backwards.arg_max()} ends before it starts. Swap its times.")
     tracks = pl.concat([spans["track"], counters["track"]]).unique(maintain_order=True)
-    groups = {track: number for number, track in enumerate(tracks, start=1)}
-    events = [*_group_events(groups), *_span_events(spans, groups), *_counts(counters, groups)]
+    pids = {track: number for number, track in enumerate(tracks, start=1)}
+    events = [*_process_events(pids), *_span_events(spans, pids), *_counter_events(counters, pids)]
     return write_atomically(path, json.dumps({"displayTimeUnit": "ns", "traceEvents": events}))
 
 
-def _checked(
+def _checked_table(
     name: str, table: pl.DataFrame, *, texts: list[str], times: list[str], others: list[str]
 ) -> pl.DataFrame:
-    """The named columns, with times in whole nanoseconds, as the viewer will see them."""
+    """Checks and selects the named columns, and rounds times to the viewer's whole nanoseconds."""
     if missing := [column for column in texts + times + others if column not in table.columns]:
         raise InputError(f"{name} has no column {missing[0]!r}. Add it.")
     table = table.select(
@@ -58,35 +68,37 @@ def _checked(
     return table.with_columns((pl.col(times) * 1e9).round().cast(pl.Int64))
 
 
-def _group_events(groups: dict[str, int]) -> Iterator[Event]:
-    for track, group in groups.items():
-        yield {"ph": "M", "name": "process_name", "pid": group, "args": {"name": track}}
-        yield {"ph": "M", "name": "process_sort_index", "pid": group, "args": {"sort_index": group}}
+def _process_events(pids: dict[str, int]) -> Iterator[_JsonEvent]:
+    for track, pid in pids.items():
+        yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": track}}
+        yield {"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": pid}}
 
 
-def _span_events(spans: pl.DataFrame, groups: dict[str, int]) -> Iterator[Event]:
-    """The events of the spans. Each takes the first thread of its track that is free."""
-    last_thread = len(groups)
-    for (track,), own in spans.group_by("track", maintain_order=True):
-        group = groups[track]
-        busy: list[tuple[int, int]] = []
+def _span_events(spans: pl.DataFrame, pids: dict[str, int]) -> Iterator[_JsonEvent]:
+    """Yields an event for each span, on the first thread of its track that is free."""
+    last_thread = len(pids)
+    for (track,), track_spans in spans.group_by("track", maintain_order=True):
+        pid = pids[track]
+        # Both lists are heaps.
+        busy: list[_BusyThread] = []
         free: list[int] = []
-        for _, name, start, end in own.sort("start", "end", maintain_order=True).iter_rows():
-            while busy and busy[0][0] <= start:
-                heapq.heappush(free, heapq.heappop(busy)[1])
+        by_start = track_spans.sort("start", "end", maintain_order=True)
+        for _, name, start, end in by_start.iter_rows():
+            while busy and busy[0].until <= start:
+                heapq.heappush(free, heapq.heappop(busy).thread)
             if not free:
                 last_thread += 1
                 free.append(last_thread)
                 label = {"name": f"{track} ({len(busy) + 1})" if busy else track}
-                ids: Event = {"pid": group, "tid": last_thread}
+                ids: _JsonEvent = {"pid": pid, "tid": last_thread}
                 yield ids | {"ph": "M", "name": "thread_name", "args": label}
             thread = heapq.heappop(free)
-            heapq.heappush(busy, (end, thread))
+            heapq.heappush(busy, _BusyThread(end, thread))
             times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
-            yield {"ph": "X", "name": name, "pid": group, "tid": thread} | times
+            yield {"ph": "X", "name": name, "pid": pid, "tid": thread} | times
 
 
-def _counts(counters: pl.DataFrame, groups: dict[str, int]) -> Iterator[Event]:
+def _counter_events(counters: pl.DataFrame, pids: dict[str, int]) -> Iterator[_JsonEvent]:
     for track, time, value in counters.sort("time", maintain_order=True).iter_rows():
         sample = {"value": value}
-        yield {"ph": "C", "name": track, "pid": groups[track], "ts": time / 1e3, "args": sample}
+        yield {"ph": "C", "name": track, "pid": pids[track], "ts": time / 1e3, "args": sample}

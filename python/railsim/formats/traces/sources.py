@@ -14,21 +14,28 @@ from typing import IO, NamedTuple
 from railsim._base.checks import bounded_list
 from railsim._base.errors import InputError, TooLargeError
 
-MAX_UNPACKED = 2 * 2**30
-"""Of one file."""
-MAX_ARCHIVE = 16 * 2**30
+MAX_UNPACKED_BYTES = 2 * 2**30
+"""The limit on the bytes of one file, after unpacking."""
+MAX_ARCHIVE_BYTES = 16 * 2**30
 MAX_FILES = 100_000
-KINETO, CHAKRA, SIMAI, GROUPS = "PyTorch profiler", "Chakra", "SimAI", "groups"
-# A folder with several kinds is read as the first of these, which is made from the later ones.
-_BY_SUFFIX = {".et": CHAKRA, ".json": KINETO, ".txt": SIMAI}
+
+# The kinds of file. A file of groups lists the process groups of a Chakra trace.
+KINETO = "PyTorch profiler"
+CHAKRA = "Chakra"
+SIMAI = "SimAI"
+GROUPS = "groups"
+
+# If a folder holds several kinds, the first kind in this table is read. A Chakra trace comes first
+# because it is often kept beside the JSON files that it was converted from.
+_KIND_BY_SUFFIX = {".et": CHAKRA, ".json": KINETO, ".txt": SIMAI}
 _GROUP_FILES = "comm_group*.json"
-_ARCHIVES = (".tar", ".tar.gz", ".tgz")
-_OF_SIMAI = re.compile(r"^\s*\d+\s+\S+\s+-?\d+\s+\d+\s+[A-Za-z_]+\s+\d|_NPU_group:", re.M | re.I)
-"""A SimAI workload's header, or its count of layers with the start of the first."""
-_GZIP = b"\x1f\x8b"
+_ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_SIMAI_START = re.compile(r"^\s*\d+\s+\S+\s+-?\d+\s+\d+\s+[A-Za-z_]+\s+\d|_NPU_group:", re.M | re.I)
+"""Matches a SimAI workload's header, or its layer count followed by the start of a layer."""
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
-class Source(NamedTuple):
+class TraceFile(NamedTuple):
     """A file of a trace, unpacked."""
 
     path: PurePath
@@ -36,18 +43,21 @@ class Source(NamedTuple):
     content: bytes
 
     @property
-    def named_rank(self) -> int | None:
-        """The rank in a file's name such as rank3.json or worker-3.et."""
-        named = re.search(r"(?:rank|worker)[-_]?(\d{1,7})", self.path.name, re.IGNORECASE)
-        return int(named[1]) if named else None
+    def rank_in_name(self) -> int | None:
+        """The rank in a file name such as rank3.json or worker-3.et, if there is one."""
+        found = re.search(r"(?:rank|worker)[-_]?(?P<rank>\d{1,7})", self.path.name, re.IGNORECASE)
+        return int(found["rank"]) if found else None
 
 
-def sources(path: Path) -> Iterator[Source]:
-    """One file at a time, so that only one is in memory. Any file of groups is among them."""
-    if path.name.lower().endswith(_ARCHIVES):
-        yield from _members(path)
+def trace_files(path: Path) -> Iterator[TraceFile]:
+    """Yields the files of a trace, including any file that lists its process groups.
+
+    The files are read one at a time, so that only one needs to be in memory.
+    """
+    if path.name.lower().endswith(_ARCHIVE_SUFFIXES):
+        yield from _archive_members(path)
         return
-    files = _in_folder(path) if path.is_dir() else [path]
+    files = _files_in_folder(path) if path.is_dir() else [path]
     for file in files:
         yield _read(file)
     if _kind_by_name(files[0]) == CHAKRA:
@@ -55,83 +65,89 @@ def sources(path: Path) -> Iterator[Source]:
 
 
 def as_text(content: bytes) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark."""
+    """Decodes UTF-8 or UTF-16, with or without a byte-order mark."""
     return content.decode(json.detect_encoding(content), errors="replace")
 
 
-def _in_folder(folder: Path) -> list[Path]:
-    with _reading(folder):
+def _files_in_folder(folder: Path) -> list[Path]:
+    """Lists a trace's files. Subfolders are searched only if the folder itself has none."""
+    with _explaining_read_errors(folder):
         files = bounded_list(str(folder), folder.iterdir(), MAX_FILES)
         if not any(map(_kind_by_name, files)):
             files = bounded_list(str(folder), folder.rglob("*"), MAX_FILES)
-    return [folder / name for name in _one_trace(folder, (f.relative_to(folder) for f in files))]
+    names = (file.relative_to(folder) for file in files)
+    return [folder / name for name in _files_of_one_trace(folder, names)]
 
 
-def _one_trace(where: Path, names: Iterable[PurePath]) -> list[PurePath]:
-    """The files of the first kind that is there. They must lie side by side."""
+def _files_of_one_trace(where: Path, names: Iterable[PurePath]) -> list[PurePath]:
+    """Picks the files of the first kind that is present. They must all be in one folder."""
     kinds = {name: _kind_by_name(name) for name in sorted(names)}
-    for kind in _BY_SUFFIX.values():
+    for kind in _KIND_BY_SUFFIX.values():
         if files := [name for name in kinds if kinds[name] == kind]:
             if len(folders := sorted({str(name.parent) for name in files})) > 1:
                 raise InputError(
                     f"{where} holds {len(folders)} traces, such as {folders[0]} and {folders[1]}. "
-                    "Name the folder of one, unpacked."
+                    "Give the folder of a single trace. Unpack an archive first."
                 )
             return files
     raise InputError(f"{where} holds no trace. Use files that end in .json, .et or .txt, or .gz.")
 
 
-def _members(path: Path) -> Iterator[Source]:
-    with _reading(path), tarfile.open(path) as archive:
+def _archive_members(path: Path) -> Iterator[TraceFile]:
+    with _explaining_read_errors(path), tarfile.open(path) as archive:
         members: dict[PurePath, tarfile.TarInfo] = {}
         for count, member in enumerate(archive):
-            # Going on to the next member unpacks this one, so its size is judged first.
-            _refuse_past(MAX_UNPACKED, member.size, path / member.name)
-            _refuse_past(MAX_ARCHIVE, member.offset_data + member.size, path)
+            # Moving to the next member unpacks this member, so its size is checked first.
+            _check_size(MAX_UNPACKED_BYTES, member.size, path / member.name)
+            _check_size(MAX_ARCHIVE_BYTES, member.offset_data + member.size, path)
             if count >= MAX_FILES:
                 raise TooLargeError(f"{path} has more than {MAX_FILES:,} files. Use fewer ranks.")
             if member.isfile():
                 members[PurePath(member.name)] = member
-        wanted = {*_one_trace(path, members), *(n for n in members if n.match(_GROUP_FILES))}
+        group_files = [name for name in members if name.match(_GROUP_FILES)]
+        wanted = {*_files_of_one_trace(path, members), *group_files}
         for name in (name for name in members if name in wanted):
             file = archive.extractfile(members[name])
             assert file is not None
-            yield _source(path / name, io.BytesIO(file.read()))
+            yield _unpack(path / name, io.BytesIO(file.read()))
 
 
-def _read(path: Path) -> Source:
-    with _reading(path), path.open("rb") as file:
-        return _source(path, file)
+def _read(path: Path) -> TraceFile:
+    with _explaining_read_errors(path), path.open("rb") as file:
+        return _unpack(path, file)
 
 
-def _source(path: PurePath, file: IO[bytes]) -> Source:
-    is_packed = file.read(len(_GZIP)) == _GZIP
+def _unpack(path: PurePath, file: IO[bytes]) -> TraceFile:
+    is_gzipped = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
     file.seek(0)
-    stream = gzip.GzipFile(fileobj=file) if is_packed else file
+    stream = gzip.GzipFile(fileobj=file) if is_gzipped else file
     # Seeking unpacks in small pieces, so a file past the limit never fills the memory.
-    size = stream.seek(MAX_UNPACKED + 1) if is_packed else stream.seek(0, io.SEEK_END)
-    _refuse_past(MAX_UNPACKED, size, path)
+    size = stream.seek(MAX_UNPACKED_BYTES + 1) if is_gzipped else stream.seek(0, io.SEEK_END)
+    _check_size(MAX_UNPACKED_BYTES, size, path)
     stream.seek(0)
     if not (content := stream.read(size)):
         raise InputError(f"{path} is empty. Record the trace again.")
     kind = GROUPS if path.match(_GROUP_FILES) else _kind_by_name(path)
-    return Source(path, kind if kind in (GROUPS, CHAKRA) else _kind_of(content, kind), content)
+    if kind not in (GROUPS, CHAKRA):
+        kind = _kind_by_content(content, kind)
+    return TraceFile(path, kind, content)
 
 
 def _kind_by_name(path: PurePath) -> str | None:
     if path.name.startswith(".") or path.match(_GROUP_FILES):
         return None
-    return _BY_SUFFIX.get(PurePath(path.name.lower().removesuffix(".gz")).suffix)
+    return _KIND_BY_SUFFIX.get(PurePath(path.name.lower().removesuffix(".gz")).suffix)
 
 
-def _kind_of(content: bytes, by_name: str | None) -> str:
+def _kind_by_content(content: bytes, kind_by_name: str | None) -> str:
+    """Takes any JSON for a profiler trace. Otherwise the name decides, and then the content."""
     head = as_text(content[:4096])
     if re.match(r'\s*[{\[]\s*["{]', head):
         return KINETO
-    return by_name or (SIMAI if _OF_SIMAI.search(head) else CHAKRA)
+    return kind_by_name or (SIMAI if _SIMAI_START.search(head) else CHAKRA)
 
 
-def _refuse_past(limit: int, size: int, path: PurePath) -> None:
+def _check_size(limit: int, size: int, path: PurePath) -> None:
     if size > limit:
         raise TooLargeError(
             f"{path} is past the limit of {limit / 2**30:g} GiB, unpacked. Record fewer steps."
@@ -139,7 +155,7 @@ def _refuse_past(limit: int, size: int, path: PurePath) -> None:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _explaining_read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (EOFError, zlib.error, gzip.BadGzipFile, tarfile.TarError) as error:

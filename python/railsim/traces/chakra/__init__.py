@@ -1,1 +1,1 @@
-"""MLCommons Chakra execution traces: a file of protobuf messages for each rank."""
+"""Reads and writes MLCommons Chakra execution traces, which have a protobuf file for each rank."""

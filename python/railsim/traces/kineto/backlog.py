@@ -1,8 +1,9 @@
-"""Takes the end of an earlier step out of a rank's timeline.
+"""Removes the end of an earlier step from a rank's timeline.
 
 A host runs ahead of its GPU, so a trace may begin while the GPU still has a backlog of kernels from
-the step before. The traced steps begin on the GPU when that backlog ends. The host keeps its lead
-only as far as it also ends with one, since then it has that lead in every step of a long run.
+the step before. On the GPU, the traced steps begin when that backlog ends. The host keeps only as
+much of its lead as it still has at the end of the trace, since it would have that much in every
+step of a long run.
 
     recorded    host  |step 1 |step 2 |
                 GPU   |backlog    |step 1 |step 2 |
@@ -14,50 +15,59 @@ from typing import NamedTuple
 import numpy as np
 
 from railsim._base.columns import Floats, Ints
-from railsim.formats.traces.kineto import Activities
+from railsim.formats.traces.kineto import GpuActivities
+from railsim.formats.traces.rank import NodeWaits
 
 
 class TimedGraph(NamedTuple):
+    """When each node starts and ends, and which nodes wait for which."""
+
     start: Floats
     end: Floats
-    waits: Ints
-    """Nodes in one row, and in another the nodes that they wait for."""
+    waits: NodeWaits
 
 
-def without_backlog(graph: TimedGraph, gpu: Activities, host: Ints) -> TimedGraph:
-    """The backlog takes no time, and the nodes of the `host` start ahead by its lead.
+def without_backlog(graph: TimedGraph, gpu: GpuActivities, host_nodes: Ints) -> TimedGraph:
+    """Makes the backlog take no time, and moves the host's nodes earlier by the host's lead.
 
-    A new last node has all of the host's work, since no network makes the steps shorter than that.
+    The result also has a new last node that lasts as long as all the host's work, because no
+    network can make the steps shorter than that.
     """
     start, end, waits = graph
     durations = end - start
-    work = durations[host].sum()
-    lead = np.clip(gpu.end.max() - end[host[-1]], 0.0, gpu.backlog_end)
-    early = host[start[host] <= lead]
-    cut = np.append(np.flatnonzero(gpu.is_backlog), early)
-    # A gap before one of those nodes would lead to nothing.
-    gaps = np.arange(host[-1] + 1, len(end))
-    cut = np.append(cut, np.setdiff1d(gaps, waits[1, ~np.isin(waits[0], cut)]))
-    waits = waits[:, ~np.isin(waits[0], cut)]
-    durations[cut] = 0.0
-    durations[early] = (end[early] - lead).clip(0)
-    end = end - _advances(TimedGraph(start, end, waits), cut, end[cut] - durations[cut])
-    return TimedGraph(np.append(end - durations, 0.0), np.append(end, work), waits)
+    host_work = durations[host_nodes].sum()
+    lead = np.clip(gpu.end.max() - end[host_nodes[-1]], 0.0, gpu.backlog_end)
+    within_lead = host_nodes[start[host_nodes] <= lead]
+    # These nodes move to time 0, and wait for nothing.
+    sources = np.append(np.flatnonzero(gpu.is_backlog), within_lead)
+    # So do the gaps that led only to such nodes.
+    gaps = np.arange(host_nodes[-1] + 1, len(end))
+    still_awaited = waits.awaited[~np.isin(waits.waiting, sources)]
+    sources = np.append(sources, np.setdiff1d(gaps, still_awaited))
+    waits = waits.select(~np.isin(waits.waiting, sources))
+    durations[sources] = 0.0
+    durations[within_lead] = (end[within_lead] - lead).clip(0)
+    end = end - _advances(TimedGraph(start, end, waits), sources, end[sources] - durations[sources])
+    return TimedGraph(np.append(end - durations, 0.0), np.append(end, host_work), waits)
 
 
-def _advances(graph: TimedGraph, firsts: Ints, sooner: Floats) -> Floats:
-    """How much sooner each node ends, if the `firsts`, which wait for nothing, end `sooner`.
+def _advances(graph: TimedGraph, sources: Ints, source_advances: Floats) -> Floats:
+    """Returns how much sooner each node ends, given how much sooner the `sources` end.
 
-    A node advances as far as one that it waits for, plus the slack that it had after that one. The
-    least such sum counts, so it is a shortest path from a root before the first nodes.
+    The sources wait for nothing. Any other node can advance as far as a node that it waits for,
+    plus the slack that it had after that node, and the smallest such sum decides. So an advance is
+    the length of a shortest path from an extra root node that lies before all the sources.
     """
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import dijkstra
 
     start, end, waits = graph
     root = len(end)
-    later, earlier = np.divmod(np.unique(waits[0] * root + waits[1]), root)
-    slack = np.append((start[later] - end[earlier]).clip(0), sooner)
-    edges = np.append(earlier, np.full_like(firsts, root)), np.append(later, firsts)
-    advances: Floats = dijkstra(csr_array((slack, edges), shape=(root + 1,) * 2), indices=root)
+    # A sparse matrix would add up the slack of repeated edges, so each edge is kept once.
+    waiting, awaited = np.divmod(np.unique(waits.waiting * root + waits.awaited), root)
+    slack = np.append((start[waiting] - end[awaited]).clip(0), source_advances)
+    tails = np.append(awaited, np.full_like(sources, root))
+    heads = np.append(waiting, sources)
+    edges = csr_array((slack, (tails, heads)), shape=(root + 1, root + 1))
+    advances: Floats = dijkstra(edges, indices=root)
     return advances[:root]

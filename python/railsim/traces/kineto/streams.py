@@ -1,107 +1,138 @@
-"""Works out which kernels wait for kernels of other streams.
+"""Works out which kernels wait for kernels on other streams.
 
-Few traces say so, and yet it decides what a slower collective would hold up. Each rule here
-proposes waits, as a row of activities above a row of those awaited. Only those stand that the
-recorded times allow.
+These waits decide what a slower collective would delay, but few traces record them. So each rule
+in this module proposes some waits, and those that the recorded times contradict are dropped.
 """
 
 import numpy as np
 
-from railsim._base.columns import Bools, Floats, Ints, ints
-from railsim.formats.traces.kineto import Activities, Events
-from railsim.traces.order import in_turn
+from railsim._base.columns import Bools, Floats, Ints, floats, ints
+from railsim.formats.traces.kineto import GpuActivities, ProfilerTrace
+from railsim.formats.traces.rank import NodeWaits
+from railsim.traces.order import queue_waits
 
-NONE = -1
-# In microseconds: how soon a kernel that nothing else holds up follows its launch, or the kernel
-# before it, and how far the recorded times of two streams may disagree.
-_AFTER_LAUNCH, _AFTER_KERNEL, _ROUNDING = 20.0, 5.0, 2.0
+NO_ACTIVITY = -1
+# A kernel that nothing else delays starts within these microseconds of its launch, or of the end of
+# the kernel before it on its stream.
+_LAUNCH_LATENCY = 20.0
+_KERNEL_TO_KERNEL_LATENCY = 5.0
+# The recorded times of two streams may disagree by this many microseconds.
+_CLOCK_ERROR = 2.0
 
 
-def waits_between_streams(events: Events, in_stream: Ints) -> Ints:
+def waits_between_streams(events: ProfilerTrace, in_stream: NodeWaits) -> NodeWaits:
+    """Returns the waits of activities for other streams, given the waits within each stream."""
     gpu = events.gpu
-    proposed = [_stalls(gpu, in_stream), _next_steps(gpu, events.step_starts)]
-    proposed += [_recorded(events)] if events.stream_waits else _by_the_hosts_calls(events)
-    waits = np.hstack(proposed)
-    later, earlier = waits = waits[:, (waits[1] != NONE) & (waits[0] > waits[1])]
-    is_allowed = gpu.end[earlier] <= gpu.start[later] + _ROUNDING
-    return waits[:, is_allowed & (gpu.stream[later] != gpu.stream[earlier])]
-
-
-def latest(times: Floats, among: Bools, moments: Floats) -> Ints:
-    """For each moment, the activity `among` some whose time is the last not after it."""
-    chosen = np.flatnonzero(among)
-    chosen = chosen[np.argsort(times[chosen], kind="stable")]
-    return np.append(NONE, chosen)[np.searchsorted(times[chosen], moments, side="right")]
-
-
-def earliest(times: Floats, among: Bools, moments: Floats) -> Ints:
-    """For each moment, the activity `among` some whose time is the first not before it."""
-    chosen = np.flatnonzero(among)
-    chosen = chosen[np.argsort(times[chosen], kind="stable")]
-    return np.append(chosen, NONE)[np.searchsorted(times[chosen], moments)]
-
-
-def _stalls(gpu: Activities, in_stream: Ints) -> Ints:
-    """A kernel that started late waited for what ended last meanwhile, and for any collective."""
-    ready = np.where(gpu.is_launched, gpu.issued + _AFTER_LAUNCH, -np.inf)
-    ready[in_stream[0]] = np.maximum(ready[in_stream[0]], gpu.end[in_stream[1]] + _AFTER_KERNEL)
-    late = np.flatnonzero(gpu.start > ready)
-    ended = [
-        latest(gpu.end, among, gpu.start[late] + slack)
-        for among in (gpu.communicates, ~gpu.communicates)
-        for slack in (0.0, _ROUNDING)
+    proposed = [
+        _waits_of_late_kernels(gpu, in_stream),
+        _waits_across_steps(gpu, events.step_starts),
     ]
-    later, earlier = waits = np.array([np.tile(late, len(ended)), np.hstack(ended)])
-    # A stream can wait only for what has been issued.
-    is_cause = (gpu.end[earlier] > ready[later]) & (gpu.issued[earlier] <= gpu.issued[later])
-    return waits[:, is_cause]
+    if events.stream_waits:
+        proposed.append(_recorded_waits(events))
+    else:
+        proposed.append(_waits_from_host_calls(events))
+    waits = NodeWaits.joined(proposed)
+    waits = waits.select((waits.awaited != NO_ACTIVITY) & (waits.waiting > waits.awaited))
+    fits_the_times = gpu.end[waits.awaited] <= gpu.start[waits.waiting] + _CLOCK_ERROR
+    crosses_streams = gpu.stream[waits.waiting] != gpu.stream[waits.awaited]
+    return waits.select(fits_the_times & crosses_streams)
 
 
-def _next_steps(gpu: Activities, step_starts: Floats) -> Ints:
-    """A step's compute waits for the collectives of the step before."""
-    first = earliest(gpu.issued, ~gpu.communicates, step_starts)
-    waits = [np.empty((2, 0), np.int64)]
-    for stream in np.unique(gpu.stream[gpu.communicates]):
-        own = gpu.communicates & (gpu.stream == stream)
-        waits.append(np.array([first, latest(gpu.issued, own, step_starts)]))
-    return np.hstack(waits)
+def last_until(times: Floats, among: Bools, moments: Floats) -> Ints:
+    """For each moment, finds the activity in the mask `among` with the last time not after it."""
+    chosen = np.flatnonzero(among)
+    chosen = chosen[np.argsort(times[chosen], kind="stable")]
+    return np.append(NO_ACTIVITY, chosen)[np.searchsorted(times[chosen], moments, side="right")]
 
 
-def _recorded(events: Events) -> Ints:
-    """The waits that the profiler's CUDA sync events state."""
-    gpu, (streams, at, others, until) = events.gpu, np.array(events.stream_waits).T
-    waits = np.empty((2, len(at)), np.int64)
-    for stream in np.unique([streams, others]):
-        own = gpu.stream == stream
-        waits[0, streams == stream] = earliest(gpu.issued, own, at[streams == stream])
-        waits[1, others == stream] = latest(gpu.issued, own, until[others == stream])
-    return waits
+def first_from(times: Floats, among: Bools, moments: Floats) -> Ints:
+    """For each moment, finds the activity in the mask `among` with the first time not before it."""
+    chosen = np.flatnonzero(among)
+    chosen = chosen[np.argsort(times[chosen], kind="stable")]
+    return np.append(chosen, NO_ACTIVITY)[np.searchsorted(times[chosen], moments)]
 
 
-def _by_the_hosts_calls(events: Events) -> list[Ints]:
-    """What PyTorch's use of streams makes likely.
+def _waits_of_late_kernels(gpu: GpuActivities, in_stream: NodeWaits) -> NodeWaits:
+    """Makes a kernel that started late wait for what ended during its delay.
 
-    A collective waits for the compute that its thread issued last. A kernel that follows a call
-    of cudaStreamWaitEvent waits for what its thread issued just before, and if that is compute,
-    for the latest collective too.
+    The candidates are the last collective and the last compute kernel to end before it started.
     """
-    gpu, calls = events.gpu, events.wait_calls
+    ready = np.where(gpu.has_launch, gpu.issued + _LAUNCH_LATENCY, -np.inf)
+    stream_is_free = gpu.end[in_stream.awaited] + _KERNEL_TO_KERNEL_LATENCY
+    ready[in_stream.waiting] = np.maximum(ready[in_stream.waiting], stream_is_free)
+    late = np.flatnonzero(gpu.start > ready)
+    waits = NodeWaits.joined(
+        NodeWaits(late, last_until(gpu.end, among, gpu.start[late] + slack))
+        for among in (gpu.communicates, ~gpu.communicates)
+        for slack in (0.0, _CLOCK_ERROR)
+    )
+    ended_during_delay = gpu.end[waits.awaited] > ready[waits.waiting]
+    # A stream can wait only for work that has already been issued.
+    was_issued_first = gpu.issued[waits.awaited] <= gpu.issued[waits.waiting]
+    return waits.select(ended_during_delay & was_issued_first)
+
+
+def _waits_across_steps(gpu: GpuActivities, step_starts: Floats) -> NodeWaits:
+    """Makes each step's first compute kernel wait for the collectives of the step before."""
+    first_compute = first_from(gpu.issued, ~gpu.communicates, step_starts)
+    waits = []
+    for stream in np.unique(gpu.stream[gpu.communicates]):
+        collectives = gpu.communicates & (gpu.stream == stream)
+        waits.append(NodeWaits(first_compute, last_until(gpu.issued, collectives, step_starts)))
+    return NodeWaits.joined(waits)
+
+
+def _recorded_waits(events: ProfilerTrace) -> NodeWaits:
+    """Returns the waits that the profiler's CUDA sync events state."""
+    gpu = events.gpu
+    streams = ints([wait.stream for wait in events.stream_waits])
+    called_at = floats([wait.called_at for wait in events.stream_waits])
+    awaited_streams = ints([wait.awaited_stream for wait in events.stream_waits])
+    recorded_at = floats([wait.recorded_at for wait in events.stream_waits])
+    waiting = np.empty_like(streams)
+    awaited = np.empty_like(streams)
+    for stream in np.unique([streams, awaited_streams]):
+        on_stream = gpu.stream == stream
+        is_waiting = streams == stream
+        is_awaited = awaited_streams == stream
+        waiting[is_waiting] = first_from(gpu.issued, on_stream, called_at[is_waiting])
+        awaited[is_awaited] = last_until(gpu.issued, on_stream, recorded_at[is_awaited])
+    return NodeWaits(waiting, awaited)
+
+
+def _waits_from_host_calls(events: ProfilerTrace) -> NodeWaits:
+    """Infers the waits that PyTorch's use of streams makes likely.
+
+    A collective waits for the last compute kernel that its thread issued. A kernel that follows a
+    call of `cudaStreamWaitEvent` waits for the activity that its thread issued just before. If both
+    of those are compute, the kernel also waits for the latest collective.
+    """
+    gpu = events.gpu
+    wait_calls = events.wait_calls
     by_issue = np.argsort(gpu.issued, kind="stable")
-    later, earlier = pairs = in_turn(by_issue, gpu.thread[by_issue])
-    has_waited = np.zeros(len(later), np.bool_)
+    consecutive = queue_waits(by_issue, gpu.thread[by_issue])
+    later, earlier = consecutive
+    has_wait_call_between = np.zeros(len(later), np.bool_)
     waits = []
     for thread in np.unique(gpu.thread):
-        own, moments = gpu.thread == thread, calls.start[calls.thread == thread]
-        before, until = np.searchsorted(moments, gpu.issued[pairs[::-1, own[later]]])
-        has_waited[own[later]] = until > before
-        fed = np.flatnonzero(own & gpu.communicates)
-        waits.append(np.array([fed, latest(gpu.issued, own & ~gpu.communicates, gpu.issued[fed])]))
-    # Without those calls, only a collective that nothing ran beside is seen to be awaited.
-    follows = (
-        has_waited if len(calls.start) else gpu.communicates[earlier] & ~gpu.communicates[later]
-    )
-    free = later[has_waited & ~gpu.communicates[later] & ~gpu.communicates[earlier]]
-    newest = latest(gpu.issued, gpu.communicates, gpu.issued[free])
-    ended = latest(gpu.end, gpu.communicates, gpu.start[free] + _ROUNDING)
-    awaited = np.where(gpu.end[newest] <= gpu.start[free] + _ROUNDING, newest, ended)
-    return [*waits, pairs[:, follows], ints([free, awaited])]
+        on_thread = gpu.thread == thread
+        call_times = wait_calls.start[wait_calls.thread == thread]
+        pairs = on_thread[later]
+        calls_before_earlier = np.searchsorted(call_times, gpu.issued[earlier[pairs]])
+        calls_before_later = np.searchsorted(call_times, gpu.issued[later[pairs]])
+        has_wait_call_between[pairs] = calls_before_later > calls_before_earlier
+        collectives = np.flatnonzero(on_thread & gpu.communicates)
+        producers = last_until(gpu.issued, on_thread & ~gpu.communicates, gpu.issued[collectives])
+        waits.append(NodeWaits(collectives, producers))
+    if len(wait_calls.start):
+        waits.append(consecutive.select(has_wait_call_between))
+    else:
+        # Without such calls, compute is made to wait for a collective issued just before it. The
+        # caller drops that wait if the two overlapped.
+        waits.append(consecutive.select(gpu.communicates[earlier] & ~gpu.communicates[later]))
+    consumers = later[has_wait_call_between & ~gpu.communicates[later] & ~gpu.communicates[earlier]]
+    deadline = gpu.start[consumers] + _CLOCK_ERROR
+    last_issued = last_until(gpu.issued, gpu.communicates, gpu.issued[consumers])
+    last_ended = last_until(gpu.end, gpu.communicates, deadline)
+    awaited = np.where(gpu.end[last_issued] <= deadline, last_issued, last_ended)
+    return NodeWaits.joined([*waits, NodeWaits(consumers, awaited)])
