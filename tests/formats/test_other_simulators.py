@@ -83,7 +83,7 @@ def test_an_astra_sim_ring_runs_both_ways(saved):
         ("Ring", "Torus", "topology='Torus'"),
         ("2, 8, 4", "2, 8", "npus_count has 2"),
         ("2, 8, 4", "2, 80000, 4", "up to 4,000,000 links"),
-        ("2, 8, 4", "2, [8], 4", "npus_count is no flat list"),
+        ("2, 8, 4", "2, [8], 4", "npus_count is not a flat list"),
         ("latency", "delay", "no latency"),
         ("200.0", "0", "bandwidth="),
         ("Switch ]", "Switch", "line 3"),

@@ -111,7 +111,7 @@ def test_blocks_of_whole_servers_are_leaves(read):
         (TREE.replace("12-15", "0-999][0-999][0-999"), "line 2: .* limit of 65,536 names"),
         ("".join(f"SwitchName=s{n} Nodes=n[1-65000]\n" for n in range(8)), "line 8: .* limit"),
         ("SwitchName=s Nodes=n[1-40000]", "limit is 262,144"),
-        (TREE.replace("12-15", "15-12"), r"line 2: \[15-12\] is no range"),
+        (TREE.replace("12-15", "15-12"), r"line 2: \[15-12\] is not a range"),
         (TREE.replace("s[0-1]", "s[0-2]"), "line 3: top has the switch s2"),
         (TREE.replace("s[0-1]", "s[0-1],top"), "line 3: top is below itself"),
         (TREE.replace("=s1", "=s0"), "line 2: s0 is already defined"),

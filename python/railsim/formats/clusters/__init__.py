@@ -1,4 +1,4 @@
-"""Reads a cluster from any of the formats that railsim knows."""
+"""Reads a cluster from a file in any supported format."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from railsim.fabric.survey.records import Survey
 from railsim.formats.clusters.astra_sim import is_astra_sim, read_astra_sim
 from railsim.formats.clusters.cluster_toml import read_cluster_toml
 from railsim.formats.clusters.edge_lists import read_edge_list
-from railsim.formats.clusters.host_lists import names_given
+from railsim.formats.clusters.host_lists import names_in_option
 from railsim.formats.clusters.ibnetdiscover import is_ibnetdiscover
 from railsim.formats.clusters.infiniband_survey import read_ibnetdiscover
 from railsim.formats.clusters.lookalikes import refuse_lookalikes
@@ -41,49 +41,85 @@ def read_cluster(
     hosts: str | Iterable[str] | None = None,
     nics: str | Iterable[str] | None = None,
 ) -> Cluster:
-    """Reads a cluster from a file, whose format is told from its content.
+    """Reads a cluster from a file. The format is recognized from the file's content.
 
-    The formats are the output of `ibnetdiscover`, Slurm's `topology.conf`, railsim's own TOML, a
-    CSV edge list, a SimAI topology and an ASTRA-sim network.
+    These formats are read:
+
+    - The output of `ibnetdiscover`, plain or grouped. A rail-only fabric has a subnet for each
+      rail, so join the dumps of all its rails into one file.
+    - Slurm's `topology.conf` in its tree and block forms, and the output of
+      `scontrol show topology`. It lists no cables, so every host is assumed to have the NICs of
+      `like`, and every switch as much bandwidth up as down.
+    - The TOML that `Cluster.to_toml` writes, or that you write with a builder's arguments as keys.
+    - A CSV edge list with the columns `src`, `dst`, `bandwidth` and optionally `latency`, and a
+      row for each directed link. Nodes named `gpu0`, `gpu1` and so on are GPUs, and all other
+      nodes are switches.
+    - A SimAI topology, and the network YAML of ASTRA-sim.
+
+    The figures in the last three formats are used as written, with no library's overheads.
 
     Args:
-        path: The file. `"meta"`, `"hpn"`, `"deepseek"` and `"superpod"` name the descriptions
-            that come with railsim.
-        like: The servers, where the file does not describe them.
-        name: The cluster's name, if not the file's.
-        technology: As in `rail_only`. A file's links are pure fluid unless the file or this option
-            names one. The output of `ibnetdiscover` is InfiniBand. The option comes first.
-        queue_pairs: As in `rail_only`. It too comes before what the file says.
+        path: The file. Four bare words name clusters that come with railsim, unless a file has
+            that name: "meta" (Llama 3's network), "hpn" (a pod of Alibaba's HPN), "deepseek"
+            (DeepSeek-V3's cluster) and "superpod" (a DGX SuperPOD of GB200 racks).
+        like: The servers, as a catalogue name or a `Domain`. It supplies what the file does not
+            say: the kind of GPU, and how many GPUs a host and a rack have. With a rack such as
+            "gb200-nvl72", a block of `topology.conf` is one NVLink domain. Without blocks, a note
+            says how the hosts were put into racks.
+        name: The cluster's name. By default it is the name in a TOML file, or else the file's name.
+        technology: How the network frames and routes its packets, as in `rail_only`: "infiniband",
+            "roce" (RDMA over Ethernet) or "ultra_ethernet". It overrides what the file says. By
+            default the output of `ibnetdiscover` is InfiniBand, and a TOML file decides for
+            itself. The links of any other file are fluid, with no packets.
+        queue_pairs: How many queue pairs each connection uses, as in `rail_only`. It overrides
+            what the file says.
         hosts: The GPU hosts of an `ibnetdiscover` dump or a `topology.conf`, in the order of their
-            GPUs' numbers: names, or a Slurm host list such as `"dgx[001-128]"`. By default they
-            are found from the file, and sorted by name.
-        nics: The compute NICs of each host in a dump, in the order of their GPUs, such as
-            `"mlx5_[0,3-6,9-11]"`. By default they are found from the file.
+            GPUs' numbers. Give a list of names, or a Slurm host list such as "dgx[001-128]". By
+            default they are found from the file, and sorted by name.
+        nics: The compute NICs of each host in an `ibnetdiscover` dump, in the order of their GPUs,
+            such as "mlx5_[0,3-6,9-11]". By default they are found from the file.
 
     Returns:
-        The cluster. Its `notes` say what was assumed or left out. If the file is a dump, its
-        `findings` list what looks miswired.
+        The cluster, whose `notes` say what was assumed or left out. For a dump or a
+        `topology.conf`, the switches keep their names, and the tables `hosts` and `nics` say which
+        GPUs belong to which host and NIC. For a dump, `findings` lists what looks miswired.
 
     Raises:
-        InputError: The file is damaged, past a limit of size, or lacks something that is needed.
+        InputError: If the file is damaged or too large, or lacks something that is needed. The
+            limits are 256 MiB a file, 2 million links in an edge list, 500,000 nodes in a dump, and
+            262,144 GPUs in a dump or a `topology.conf`.
 
     Example:
-        >>> rs.read_cluster("deepseek").n_gpus
-        2048
+        >>> from pathlib import Path
+        >>> _ = Path("topology.conf").write_text('''
+        ... SwitchName=leaf0 Nodes=dgx[01-02]
+        ... SwitchName=leaf1 Nodes=dgx[03-04]
+        ... SwitchName=top Switches=leaf[0-1]
+        ... ''')
+        >>> cluster = rs.read_cluster("topology.conf", like="dgx-h100")
+        >>> cluster.n_gpus, cluster.switches["name"].to_list()
+        (32, ['leaf0', 'leaf1', 'top'])
+        >>> cluster.hosts.filter(host="dgx03")["gpus"][0].to_list()
+        [16, 17, 18, 19, 20, 21, 22, 23]
     """
-    label = None if name is None else string("name", name)
-    servers = ServerOptions(domain(like), names_given("hosts", hosts), names_given("nics", nics))
-    cluster = _read(as_path(path), label, servers)
+    if name is not None:
+        name = string("name", name)
+    servers = ServerOptions(
+        domain(like), names_in_option("hosts", hosts), names_in_option("nics", nics)
+    )
+    cluster = _read_any_format(as_path(path), name, servers)
     return cluster.with_technology(technology, queue_pairs=queue_pairs)
 
 
-def _read(file: Path, label: str | None, servers: ServerOptions) -> Cluster:
-    text, suffix, gpus = _text_of(file), file.suffix.lower(), servers.like
+def _read_any_format(file: Path, name: str | None, servers: ServerOptions) -> Cluster:
+    text = _file_or_shipped_text(file)
+    suffix = file.suffix.lower()
+    like = servers.like
     if suffix != ".toml" and is_ibnetdiscover(text):
         survey = read_ibnetdiscover(file, text, servers)
-        return _cluster_of(survey, file, label, gpus).with_technology("infiniband")
+        return _cluster_from_survey(survey, file, name, like).with_technology("infiniband")
     if suffix != ".toml" and is_slurm_topology(text):
-        return _cluster_of(read_slurm_topology(file, text, servers), file, label, gpus)
+        return _cluster_from_survey(read_slurm_topology(file, text, servers), file, name, like)
     refuse_lookalikes(file, text)
     if servers.hosts or servers.nics:
         raise InputError(
@@ -91,27 +127,27 @@ def _read(file: Path, label: str | None, servers: ServerOptions) -> Cluster:
             "is neither. Leave them out."
         )
     if suffix == ".toml" or _TOML_LINE.search(text):
-        return read_cluster_toml(file, text, label)
+        return read_cluster_toml(file, text, name)
     if suffix in (".yml", ".yaml") or is_astra_sim(text):
-        return read_astra_sim(file, text, label or file.stem, gpus)
+        return read_astra_sim(file, text, name or file.stem, like)
     if is_simai(text):
-        return read_simai(file, text, label or file.name, gpus)
-    return read_edge_list(file, text, label or file.stem, gpus)
+        return read_simai(file, text, name or file.name, like)
+    return read_edge_list(file, text, name or file.stem, like)
 
 
-def _cluster_of(survey: Survey, file: Path, label: str | None, like: Domain) -> Cluster:
+def _cluster_from_survey(survey: Survey, file: Path, name: str | None, like: Domain) -> Cluster:
     with errors_located_at(file):
-        return surveyed_cluster(label or file.stem, survey, like)
+        return surveyed_cluster(name or file.stem, survey, like)
 
 
-def _text_of(file: Path) -> str:
-    """A bare word that names no file is a shipped cluster."""
+def _file_or_shipped_text(file: Path) -> str:
+    """Reads a file. A bare word that names no file selects a cluster that ships with railsim."""
     if not str(file).isalpha() or os.path.lexists(file):
         return read_text(file)
     shipped = {
-        match[1]: content
+        match["cluster"]: content
         for name, content in bundled("data").items()
-        if (match := re.fullmatch(r"cluster_(\w+)\.toml", name))
+        if (match := re.fullmatch(r"cluster_(?P<cluster>\w+)\.toml", name))
     }
     with errors_located_at(f"There is no file {file}"):
         return shipped[one_of("cluster", str(file), shipped)].decode()

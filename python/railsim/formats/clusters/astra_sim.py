@@ -20,12 +20,14 @@ from railsim.fabric.topologies.servers import as_servers, server_size
 from railsim.hardware import Domain
 
 MAX_LINKS = 4_000_000
-_LONGEST_FILE = 1_000_000
+_MAX_CHARACTERS = 1_000_000
 _KEYS = ("topology", "npus_count", "bandwidth", "latency")
 _EXAMPLE = "topology: [Ring], npus_count: [8], bandwidth: [50.0] in GB/s, latency: [500.0] in ns"
 
 
-class Dimension(NamedTuple):
+class _NetworkDimension(NamedTuple):
+    """One dimension of the network: groups of `npus` NPUs that are wired as `kind` says."""
+
     kind: str
     npus: int
     bandwidth: float
@@ -43,28 +45,31 @@ def is_astra_sim(text: str) -> bool:
 
 
 def read_astra_sim(path: Path, text: str, name: str, like: Domain) -> Cluster:
-    """Figures are per link and direction, and used as written. The NPUs are `like`'s GPUs."""
+    """Reads a network whose NPUs become the GPUs of `like`.
+
+    The file's figures are for one link in one direction, and are used as written.
+    """
     with errors_located_at(path):
         dimensions = _dimensions(_settings(text))
         npus = math.prod(dimension.npus for dimension in dimensions)
-        if not 0 < npus * sum(one.links_per_npu for one in dimensions) <= MAX_LINKS:
+        if not 0 < npus * sum(dimension.links_per_npu for dimension in dimensions) <= MAX_LINKS:
             raise InputError(f"npus_count must give 2 NPUs or more, on up to {MAX_LINKS:,} links.")
         edges = [edge for level in range(len(dimensions)) for edge in _edges(dimensions, level)]
         graph = graph_cluster(name, edges, like)
     # A last dimension of switches is a rail-only network over all the others.
     if len(dimensions) > 1 and dimensions[-1].kind == "Switch":
         return as_servers(graph, npus // dimensions[-1].npus)
-    first = npus if dimensions[0].kind == "Ring" else dimensions[0].npus
-    return as_servers(graph, server_size(graph.fabric) or first)
+    default_server_size = npus if dimensions[0].kind == "Ring" else dimensions[0].npus
+    return as_servers(graph, server_size(graph.fabric) or default_server_size)
 
 
 def _settings(text: str) -> dict[str, list[Any]]:
-    if len(text) > _LONGEST_FILE:
+    if len(text) > _MAX_CHARACTERS:
         raise InputError(
-            f"it is longer than the limit of {_LONGEST_FILE:,} characters. Shorten it."
+            f"the file is longer than the limit of {_MAX_CHARACTERS:,} characters. Shorten it."
         )
     try:
-        # All as text: YAML's own types would take 1e3 for a word and 010 for eight.
+        # Every value is loaded as text, because YAML would read 1e3 as a word and 010 as eight.
         found = yaml.load(text.expandtabs(2), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
@@ -76,43 +81,44 @@ def _settings(text: str) -> dict[str, list[Any]]:
         raise InputError(f"there is no {', '.join(missing)}. Expected {_EXAMPLE}.")
     lists = {key: settings[key] for key in _KEYS}
     lists = {key: value if isinstance(value, list) else [value] for key, value in lists.items()}
-    if nested := [key for key in _KEYS if not all(isinstance(one, str) for one in lists[key])]:
-        raise InputError(f"{nested[0]} is no flat list. Expected {_EXAMPLE}.")
+    if nested := [key for key in _KEYS if not all(isinstance(value, str) for value in lists[key])]:
+        raise InputError(f"{nested[0]} is not a flat list. Expected {_EXAMPLE}.")
     if len({len(values) for values in lists.values()}) > 1:
         lengths = ", ".join(f"{key} has {len(values)}" for key, values in lists.items())
         raise InputError(f"{lengths} entries. Give each list one for every dimension.")
     return lists
 
 
-def _dimensions(settings: dict[str, list[Any]]) -> list[Dimension]:
+def _dimensions(settings: dict[str, list[Any]]) -> list[_NetworkDimension]:
     dimensions = [
-        Dimension(
+        _NetworkDimension(
             one_of("topology", kind, ("Ring", "FullyConnected", "Switch")),
             whole_number("npus_count", int(npus) if npus.isdecimal() and len(npus) < 19 else npus),
-            parse_bandwidth("bandwidth", _in_unit("bandwidth", bandwidth, "GB/s")),
-            parse_time("latency", _in_unit("latency", latency, "ns")),
+            parse_bandwidth("bandwidth", _with_unit("bandwidth", bandwidth, "GB/s")),
+            parse_time("latency", _with_unit("latency", latency, "ns")),
         )
         for kind, npus, bandwidth, latency in zip(*settings.values(), strict=True)
     ]
     return [dimension for dimension in dimensions if dimension.npus > 1]
 
 
-def _in_unit(name: str, figure: str, unit: str) -> str:
+def _with_unit(name: str, figure: str, unit: str) -> str:
     if not any(map(str.isdigit, figure)):
-        raise InputError(f"{shown(name, figure)} is no number. Expected {_EXAMPLE}.")
+        raise InputError(f"{shown(name, figure)} is not a number. Expected {_EXAMPLE}.")
     return figure if figure[-1].isalpha() else figure + unit
 
 
-def _edges(dimensions: list[Dimension], level: int) -> Iterator[Edge]:
-    """The first dimension varies fastest in an NPU's number."""
-    counts, dimension = [one.npus for one in reversed(dimensions)], dimensions[level]
+def _edges(dimensions: list[_NetworkDimension], level: int) -> Iterator[Edge]:
+    """Yields the links of one dimension. The first dimension varies fastest in an NPU's number."""
+    counts = [dimension.npus for dimension in reversed(dimensions)]
+    dimension = dimensions[level]
     npus = np.arange(math.prod(counts)).reshape(counts)
     groups = np.moveaxis(npus, -1 - level, -1).reshape(-1, dimension.npus)
     for number, group in enumerate(groups.tolist()):
         members = [f"gpu{npu}" for npu in group]
-        for one, other in _cables(dimension.kind, members, f"dim{level}switch{number}"):
-            yield Edge(one, other, dimension.bandwidth, dimension.latency)
-            yield Edge(other, one, dimension.bandwidth, dimension.latency)
+        for src, dst in _cables(dimension.kind, members, f"dim{level}switch{number}"):
+            yield Edge(src, dst, dimension.bandwidth, dimension.latency)
+            yield Edge(dst, src, dimension.bandwidth, dimension.latency)
 
 
 def _cables(kind: str, members: list[str], switch: str) -> Iterator[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""CSV edge lists: one directed link a row."""
+"""Reads CSV edge lists, which have a row for each directed link."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,42 +14,50 @@ from railsim.fabric.topologies.servers import find_servers
 from railsim.hardware import Domain
 
 MAX_EDGES = 2_000_000
-_PLAIN = Column("bandwidth"), Column("latency")
+_COLUMNS_WITHOUT_UNITS = Column("bandwidth"), Column("latency")
 
 
 def read_edge_list(path: Path, text: str, name: str, like: Domain) -> Cluster:
     sheet = Sheet(path, text, REQUIRED, lambda header: Column.of(header).field)
     with errors_located_at(path):
         headers, notes = link_columns(sheet.headers, Edge._fields)
-    of_bandwidth, of_latency = headers["bandwidth"], headers.get("latency", "latency")
-    columns = Column.of(of_bandwidth), Column.of(of_latency)
-    edges, bandwidths, latencies = list[Edge](), set[str](), set[str]()
+    bandwidth_header = headers["bandwidth"]
+    latency_header = headers.get("latency", "latency")
+    bandwidth_column = Column.of(bandwidth_header)
+    latency_column = Column.of(latency_header)
+    edges: list[Edge] = []
+    bandwidths: set[str] = set()
+    latencies: set[str] = set()
     for line, cells in sheet:
         with errors_located_at(f"{path}, line {line}"):
             if len(edges) == MAX_EDGES:
                 raise InputError(f"An edge list has at most {MAX_EDGES:,} links.")
-            edges.append(edge_of({field: cells[one] for field, one in headers.items()}, columns))
-        bandwidths.add(cells[of_bandwidth])
-        latencies.add(cells.get(of_latency, ""))
+            row = {field: cells[header] for field, header in headers.items()}
+            edges.append(edge_from_row(row, (bandwidth_column, latency_column)))
+        bandwidths.add(cells[bandwidth_header])
+        latencies.add(cells.get(latency_header, ""))
     with errors_located_at(path):
         if not edges:
             raise InputError(
                 "There is no link under the header. Add rows like gpu0,gpu1,50GB/s,1us."
             )
         notes += left_out_notes(sheet.left_out) + unit_notes(
-            WrittenColumn(of_bandwidth, columns[0].unit, sorted(bandwidths)),
-            WrittenColumn(of_latency, columns[1].unit, sorted(latencies - {""})),
+            WrittenColumn(bandwidth_header, bandwidth_column.unit, sorted(bandwidths)),
+            WrittenColumn(latency_header, latency_column.unit, sorted(latencies - {""})),
             is_file=True,
         )
         graph = graph_cluster(name, edges, like, notes)
         return find_servers(graph, switch_reduces=like.switch_reduces)
 
 
-def edge_of(row: Mapping[str, object], columns: tuple[Column, Column] = _PLAIN) -> Edge:
-    """`columns` have the units of plain bandwidths and latencies."""
+def edge_from_row(
+    row: Mapping[str, object], columns: tuple[Column, Column] = _COLUMNS_WITHOUT_UNITS
+) -> Edge:
+    """Parses a link. `columns` give the units of a bandwidth and a latency that have none."""
     for end in ("src", "dst"):
         if row.get(end) in (None, ""):
             raise InputError(f"{end} is empty. Name a node, such as gpu0.")
-    bandwidth, latency = columns
-    figures = bandwidth.parse(row.get("bandwidth")), latency.parse(row.get("latency") or 0.0)
-    return Edge(str(row["src"]), str(row["dst"]), *figures)
+    bandwidth_column, latency_column = columns
+    bandwidth = bandwidth_column.parse(row.get("bandwidth"))
+    latency = latency_column.parse(row.get("latency") or 0.0)
+    return Edge(str(row["src"]), str(row["dst"]), bandwidth, latency)

@@ -1,81 +1,129 @@
-"""Slurm's host lists, such as `rack[1-2]-node[01-18],login0`."""
+"""Expands Slurm's host lists, such as `rack[1-2]-node[01-18],login0`, and sorts host names."""
 
 import math
 import re
 from itertools import product
+from typing import NamedTuple
 
 from railsim._base.checks import bounded_list, is_list, string
 from railsim._base.errors import InputError
 
 MAX_NAMES = 65_536
-"""In one list. Slurm allows as many in one range."""
+"""The limit on the names in one host list. Slurm has the same limit for one range."""
 _MAX_NAME_LENGTH = 255
 _MAX_DIGITS = 18
 _PATTERN = re.compile(r"(?:[^\[\],\s]++|\[[^\[\]]*+\])++")
 _BRACKETS = re.compile(r"\[([^\[\]]*+)\]")
-_RANGE = re.compile(rf"\s*([0-9]{{1,{_MAX_DIGITS}}})(?:-([0-9]{{1,{_MAX_DIGITS}}}))?\s*")
+_RANGE = re.compile(
+    rf"\s*(?P<first>[0-9]{{1,{_MAX_DIGITS}}})(?:-(?P<last>[0-9]{{1,{_MAX_DIGITS}}}))?\s*"
+)
+
+
+class _PaddedRange(NamedTuple):
+    """A range such as `01-18`. Its numbers are padded with zeros to the width of the first."""
+
+    numbers: range
+    width: int
+
+    @property
+    def most_digits(self) -> int:
+        return max(self.width, len(str(self.numbers[-1])))
+
+
+class _NamePattern(NamedTuple):
+    """One entry of a host list, such as `rack[1-2]-node[01-18,20]`."""
+
+    texts: list[str]
+    """The text before, between and after the brackets."""
+    brackets: list[list[_PaddedRange]]
+
+    @staticmethod
+    def parse(pattern: str) -> "_NamePattern":
+        parts = _BRACKETS.split(pattern)
+        brackets = [[*map(_parse_range, inside.split(","))] for inside in parts[1::2]]
+        return _NamePattern(parts[::2], brackets)
+
+    @property
+    def longest_name(self) -> int:
+        digits = (max(span.most_digits for span in ranges) for ranges in self.brackets)
+        return sum(map(len, self.texts)) + sum(digits)
+
+    @property
+    def n_names(self) -> int:
+        return math.prod(sum(len(span.numbers) for span in ranges) for ranges in self.brackets)
+
+    def names(self) -> list[str]:
+        choices = [
+            [f"{number:0{span.width}}" for span in ranges for number in span.numbers]
+            for ranges in self.brackets
+        ]
+        return [
+            "".join(text + number for text, number in zip(self.texts, (*numbers, ""), strict=True))
+            for numbers in product(*choices)
+        ]
 
 
 def expand(host_list: str) -> list[str]:
-    """The names in a list, each once. They are counted before any is made."""
+    """Lists each name of a host list once. A list past the limit is refused before it is expanded.
+
+    Example:
+        >>> expand("node[08-10],login0")
+        ['node08', 'node09', 'node10', 'login0']
+    """
     if _PATTERN.sub("", host_list).replace(",", "").strip():
         raise InputError(
             f"The brackets of {host_list[:80]!r} do not pair up. If the file was cut short, copy "
             "it again."
         )
-    patterns, count = [], 0
-    for pattern in _PATTERN.findall(host_list):
-        parts = _BRACKETS.split(pattern)
-        brackets = [[_range(one) for one in inside.split(",")] for inside in parts[1::2]]
-        digits = sum(max(max(width, len(str(n[-1]))) for n, width in one) for one in brackets)
-        if sum(map(len, parts[::2])) + digits > _MAX_NAME_LENGTH:
+    patterns = []
+    count = 0
+    for text in _PATTERN.findall(host_list):
+        pattern = _NamePattern.parse(text)
+        if pattern.longest_name > _MAX_NAME_LENGTH:
             raise InputError(
-                f"The name {pattern[:40]!r}... is longer than the limit of {_MAX_NAME_LENGTH}."
+                f"The name {text[:40]!r}... is longer than the limit of {_MAX_NAME_LENGTH}."
             )
-        count += math.prod(sum(len(numbers) for numbers, _ in one) for one in brackets)
+        count += pattern.n_names
         if count > MAX_NAMES:
             raise InputError(
                 f"{host_list[:80]!r} expands to more than the limit of {MAX_NAMES:,} names. Check "
                 "its ranges."
             )
-        patterns.append((parts[::2], brackets))
-    names = []
-    for texts, brackets in patterns:
-        choices = [[f"{n:0{width}}" for numbers, width in one for n in numbers] for one in brackets]
-        for chosen in product(*choices):
-            names.append("".join(a + b for a, b in zip(texts, (*chosen, ""), strict=True)))
-    return list(dict.fromkeys(names))
+        patterns.append(pattern)
+    return list(dict.fromkeys(name for pattern in patterns for name in pattern.names()))
 
 
-def names_given(option: str, given: object) -> list[str] | None:
-    """The names in an option that takes a host list, or a list of those."""
-    if given is None:
+def names_in_option(option: str, value: object) -> list[str] | None:
+    """Expands an option that takes a host list or several host lists. None stays None."""
+    if value is None:
         return None
-    entries = bounded_list(option, given, MAX_NAMES) if is_list(given) else [given]
-    names = expand(",".join(string(option, one) for one in entries))
+    entries = bounded_list(option, value, MAX_NAMES) if is_list(value) else [value]
+    names = expand(",".join(string(option, entry) for entry in entries))
     if not names:
         raise InputError(f"{option} is empty. Give names, or leave it out.")
     return names
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
-    """A key that sorts node2 before node10."""
+    """Returns a sort key that puts node2 before node10."""
     parts = re.findall(rf"[0-9]{{1,{_MAX_DIGITS}}}|[^0-9]+", name.lower())
     return [(int(part), "") if part[0] in "0123456789" else (-1, part) for part in parts]
 
 
 def name_pattern(name: str) -> str:
-    """What is left of a name without its numbers. Hosts of one kind usually share it."""
+    """Replaces the numbers in a name with `#`. Hosts of one kind usually share the result."""
     return re.sub(r"[0-9]+", "#", name.lower())
 
 
 def some_names(names: list[str], most: int = 4) -> str:
+    """Lists the first few names for a message, and counts the rest."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
-def _range(text: str) -> tuple[range, int]:
-    """Its numbers, and the width that zeros pad them to: that of the first as it is written."""
-    found = _RANGE.fullmatch(text)
-    if not found or int(found[1]) > int(found[2] or found[1]):
-        raise InputError(f"[{text[:40]}] is no range. Use rising numbers, as in node[01-18,20].")
-    return range(int(found[1]), int(found[2] or found[1]) + 1), len(found[1])
+def _parse_range(text: str) -> _PaddedRange:
+    if found := _RANGE.fullmatch(text):
+        first = int(found["first"])
+        last = int(found["last"] or first)
+        if first <= last:
+            return _PaddedRange(range(first, last + 1), len(found["first"]))
+    raise InputError(f"[{text[:40]}] is not a range. Use rising numbers, as in node[01-18,20].")

@@ -1,6 +1,7 @@
-"""The nodes and cables in the output of ibnetdiscover, as rdma-core's ibnetdiscover.c prints them.
+"""Parses the output of ibnetdiscover, as rdma-core's ibnetdiscover.c prints it.
 
-A node's record is a header and a line for each port that is up. Each cable appears at both ends:
+A node's record is a header, followed by a line for each port that is up. Each cable appears in the
+records of both its ends:
 
     Switch  65 "S-00a0"      # "MF0;leaf0:MQM9700/U1" enhanced port 0 lid 1 lmc 0
     [1]  "H-0100"[1](100)    # "node0 mlx5_0" lid 10 4xNDR
@@ -32,14 +33,23 @@ _DUMP = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _STARTS_A_HEADER = re.compile(r"(switch|ca|rt)\s++\d", re.IGNORECASE)
-_HEADER = re.compile(r'(\w++)\s++(\d{1,4})\s++"([^"]++)"\s*+#\s*+"(.*)"', re.IGNORECASE)
-# Between the numbers and the comment stand a port's GUID, and `[ext 3]` for a port of a chassis.
-_PORT = re.compile(r'\[(\d{1,4})\][^"]*+"([^"]++)"\[(\d{1,4})\][^#]*+#[^"]*+"(.*)"([^"]*+)')
-_RATE = re.compile(r"(?<!\S)(\d{1,2})x(\w++)", re.IGNORECASE)
+_HEADER = re.compile(
+    r'(?P<kind>\w++)\s++(?P<ports>\d{1,4})\s++"(?P<id>[^"]++)"\s*+#\s*+"(?P<description>.*)"',
+    re.IGNORECASE,
+)
+# A port's number may be followed by its GUID, and by `[ext 3]` if the port is on a chassis.
+_PORT = re.compile(
+    r'\[(?P<port>\d{1,4})\][^"]*+"(?P<peer>[^"]++)"\[(?P<peer_port>\d{1,4})\]'
+    r'[^#]*+#[^"]*+"(?P<description>.*)"(?P<rest>[^"]*+)'
+)
+_RATE = re.compile(r"(?<!\S)(?P<lanes>\d{1,2})x(?P<speed>\w++)", re.IGNORECASE)
+# These lines come before the header of a record.
 _PREAMBLE = re.compile(r"(vendid|devid|sysimgguid|switchguid|caguid|rtguid)\b", re.IGNORECASE)
 
 
 class DumpedPort(NamedTuple):
+    """A port that is up, with the number of its line and the far end of its cable."""
+
     line: int
     peer: str
     peer_port: int
@@ -53,6 +63,8 @@ class DumpedPort(NamedTuple):
 
 @dataclass
 class DumpedNode:
+    """A switch, an adapter or a router, with the number of the line of its header."""
+
     line: int
     kind: str
     """`switch`, `ca` for a channel adapter, or `rt` for a router."""
@@ -66,24 +78,27 @@ def is_ibnetdiscover(text: str) -> bool:
 
 
 def parse_ibnetdiscover(path: Path, text: str) -> dict[str, DumpedNode]:
-    """The nodes by their ids, such as `s-00a0`. Every port's far end is there and leads back.
+    """Returns the nodes by their ids, such as `s-00a0`, and checks both ends of every cable.
 
-    Comments, the headings of chassis and warnings are passed over. A node may be listed twice, as
-    it is where the dumps of several adapters are joined.
+    Comments, chassis headings and warnings are skipped. A node may be listed twice, as happens when
+    the dumps from several adapters are joined.
     """
     nodes: dict[str, DumpedNode] = {}
-    node, preamble, number = None, 0, 0
+    node = None
+    in_preamble = False
+    number = 0
     lines = re.sub(COLOUR_CODE, "", text).rstrip().split("\n")
     try:
         for number, line in enumerate(map(str.strip, lines), start=1):
             if line[:1] == "[" and line[1:2] in "0123456789":
-                _add_port(None if preamble else node, line, number)
+                _add_port(None if in_preamble else node, line, number)
             elif _STARTS_A_HEADER.match(line):
-                node, preamble = _add_node(nodes, line, number), 0
+                node = _add_node(nodes, line, number)
+                in_preamble = False
             elif _PREAMBLE.match(line):
-                preamble = number
-        if preamble or not nodes:
-            raise InputError(f"The file ends before a node's record does. {_COPY_AGAIN}")
+                in_preamble = True
+        if in_preamble or not nodes:
+            raise InputError(f"The file ends in the middle of a node's record. {_COPY_AGAIN}")
     except InputError as error:
         raise InputError(f"{path}, line {number}: {error}") from None
     _check_cables(path, nodes, number)
@@ -104,18 +119,20 @@ def _add_port(node: DumpedNode | None, line: str, number: int) -> None:
         raise InputError(f"This port follows no Switch or Ca line. {_COPY_AGAIN}")
     if not (found := _PORT.fullmatch(line)):
         raise InputError(f"{line[:60]!r} is not the whole line of a port. {_COPY_AGAIN}")
-    own, peer, peer_port, description, rest = found.groups()
+    port_number, peer, peer_port, description, rest = found.groups()
     written = _RATE.search(rest)
-    rate = f"{written[1]}x{written[2].upper()}" if written else ""
+    rate = f"{written['lanes']}x{written['speed'].upper()}" if written else ""
     if rate not in _BANDWIDTHS:
         raise InputError(
             f"{rest.strip()[:40]!r} has no known width and speed, such as 4xNDR. An ibnetdiscover "
             f"that is older than the link prints ???, so use a newer one. {_COPY_AGAIN}"
         )
     port = DumpedPort(number, peer.lower(), int(peer_port), description, rate)
-    earlier = node.ports.setdefault(int(own), port)
+    earlier = node.ports.setdefault(int(port_number), port)
     if (earlier.peer, earlier.peer_port) != (port.peer, port.peer_port):
-        raise InputError(f"Port {own} leads elsewhere on line {earlier.line}. Keep one of the two.")
+        raise InputError(
+            f"Port {port_number} leads elsewhere on line {earlier.line}. Keep one of the two."
+        )
 
 
 def _check_cables(path: Path, nodes: dict[str, DumpedNode], last_line: int) -> None:
@@ -127,11 +144,11 @@ def _check_cables(path: Path, nodes: dict[str, DumpedNode], last_line: int) -> N
             )
         for number, port in node.ports.items():
             peer = nodes.get(port.peer)
-            back = peer.ports.get(port.peer_port) if peer else None
-            if back and (back.peer, back.peer_port) == (name, number):
+            far_end = peer.ports.get(port.peer_port) if peer else None
+            if far_end and (far_end.peer, far_end.peer_port) == (name, number):
                 continue
-            if back:
-                problem = f"but that port leads elsewhere on line {back.line}"
+            if far_end:
+                problem = f"but that port leads elsewhere on line {far_end.line}"
             elif peer:
                 problem = f"but the record on line {peer.line} lacks that port"
             else:

@@ -1,4 +1,4 @@
-"""Files that operators take for a description of their fabric, and what to give instead."""
+"""Recognizes files that look like a fabric's description but lack what railsim needs."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from railsim._base.errors import InputError
 from railsim._base.text import COLOUR_CODE
 
-_HEAD = 20_000
+_CHARACTERS_SEARCHED = 20_000
 _GIVE_A_DUMP = "Give the output of ibnetdiscover, run with no options."
 _LOOKALIKES = {
     r"^[ \t]*+GPU0[ \t]++X([ \t]|$)": (
@@ -22,7 +22,8 @@ _LOOKALIKES = {
 
 
 def refuse_lookalikes(path: Path, text: str) -> None:
-    head = re.sub(COLOUR_CODE, "", text[:_HEAD])
+    """Raises an error that says what such a file is, and which file to give instead."""
+    head = re.sub(COLOUR_CODE, "", text[:_CHARACTERS_SEARCHED])
     for pattern, message in _LOOKALIKES.items():
         if re.search(pattern, head, re.IGNORECASE | re.MULTILINE):
             raise InputError(f"{path} {message}")

@@ -1,4 +1,4 @@
-"""What the user says of the servers in an operator's file, and how hosts make up racks."""
+"""Applies the user's options to the hosts of an operator's file, and groups hosts in racks."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ HOW_TO_NAME_HOSTS = "hosts= (--hosts for railsim wiring)"
 
 
 class ServerOptions(NamedTuple):
-    """The options of `read_cluster` that complete an operator's file."""
+    """The options of `read_cluster` that supply what an operator's file does not say."""
 
     like: Domain
     hosts: list[str] | None = None
@@ -30,13 +30,15 @@ class ServerOptions(NamedTuple):
     def hosts_per_rack(self) -> int:
         return max(self.like.size // self.like.host_size, 1)
 
-    def chosen(self, known: Collection[str]) -> tuple[list[str], list[str]]:
-        """The known hosts that `hosts` names, in its order, or else all in that of their names.
+    def choose_hosts(self, known: Collection[str]) -> tuple[list[str], list[str]]:
+        """Returns the GPU hosts in order, and a note on any names in `hosts` that the file lacks.
 
-        The second value has a note on the names that the file lacks, if there are any.
+        These are the `known` hosts that the option `hosts` names, in its order. Without that
+        option, they are all the `known` hosts, sorted by name.
         """
         if self.hosts is None:
-            found, notes = sorted(known, key=natural_order), []
+            found = sorted(known, key=natural_order)
+            notes = []
         else:
             by_key = {host_key(name): name for name in known} | {name: name for name in known}
             matches = {name: by_key.get(name) or by_key.get(host_key(name)) for name in self.hosts}
@@ -56,40 +58,46 @@ class ServerOptions(NamedTuple):
         return found, notes
 
     def in_racks(
-        self, goes_by: Mapping[str, str], leaves: Mapping[str, Hashable]
+        self, reference_names: Mapping[str, str], leaves: Mapping[str, Hashable]
     ) -> tuple[tuple[SurveyedHost, ...], list[str]]:
-        """Puts hosts into NVLink domains where the file does not, with a note on how.
+        """Puts hosts into NVLink domains when the file does not, and returns a note on the rule.
 
         Args:
-            goes_by: For each host in order, its own name, or a neighbour's if the file gives none.
-            leaves: A value for each host, which is equal for those that share their leaves.
+            reference_names: Maps each host, in order, to the name from which its rack is guessed.
+                That is the host's name, or a neighbour's name if the file does not name the host.
+            leaves: Maps each host to a value that is equal for hosts that share their leaves.
         """
         size = self.hosts_per_rack
         if size == 1:
-            return tuple(SurveyedHost(name, name) for name in goes_by), []
-        prefixes = {host: re.sub(r"[0-9]*$", "", _short(name)) for host, name in goes_by.items()}
+            return tuple(SurveyedHost(name, name) for name in reference_names), []
+        prefixes = {
+            host: re.sub(r"[0-9]*$", "", _without_dns_domain(name))
+            for host, name in reference_names.items()
+        }
         counts = Counter(prefixes.values())
-        runs = [list(run) for _, run in groupby(goes_by, leaves.get)]
+        runs = [list(run) for _, run in groupby(reference_names, leaves.get)]
         if self.hosts is not None:
-            place = {host_key(name): number for number, name in enumerate(self.hosts)}
-            racks = {host: f"rack{place[host_key(host)] // size}" for host in goes_by}
+            position = {host_key(name): number for number, name in enumerate(self.hosts)}
+            racks = {host: f"rack{position[host_key(host)] // size}" for host in reference_names}
             rule = f"each {size} names in hosts="
         elif len(counts) > 1 and 1 < max(counts.values()) <= size:
-            racks, rule = prefixes, "the hosts whose names differ only in their last number"
+            racks = prefixes
+            rule = "the hosts whose names differ only in their last number"
         elif max(map(len, runs)) == size and len(runs) == len(set(leaves.values())):
             racks = {host: f"rack{number}" for number, run in enumerate(runs) for host in run}
             rule = "the hosts that share their leaves"
         else:
-            racks = {host: f"rack{number // size}" for number, host in enumerate(goes_by)}
+            racks = {host: f"rack{number // size}" for number, host in enumerate(reference_names)}
             rule = f"each {size} hosts in the order of their names"
         note = f"The file does not show NVLink domains. A rack is taken to be {rule}."
         return tuple(SurveyedHost(*pair) for pair in racks.items()), [note]
 
 
 def host_key(name: str) -> str:
-    """Tools differ in a host name's letter case, and in whether they print its DNS domain."""
-    return _short(name).lower()
+    """Normalizes a host name, as tools differ in letter case and in printing the DNS domain."""
+    return _without_dns_domain(name).lower()
 
 
-def _short(name: str) -> str:
+def _without_dns_domain(name: str) -> str:
+    """Cuts a name at its first dot, unless it is an IP address."""
     return name if name.replace(".", "").isdigit() else name.partition(".")[0]

@@ -1,4 +1,4 @@
-"""The statements of a Slurm configuration file, read by the rules of Slurm's parse_config.c."""
+"""Splits a Slurm configuration file into statements, by the rules of Slurm's parse_config.c."""
 
 import re
 from collections.abc import Iterator
@@ -10,40 +10,44 @@ from railsim._base.files import errors_located_at, read_text
 
 MAX_INCLUDES = 100
 _COMMENT = re.compile(r"(?<!\\)#.*")
-_INCLUDE = re.compile(r"include\s++(\S++)", re.IGNORECASE)
-_PAIR = re.compile(r'\s*+([\w.]++)\s*+=(?:\s*+(?![\w.]++=)(?:"([^"]*+)"|(\S++)))?')
+_INCLUDE = re.compile(r"include\s++(?P<file>\S++)", re.IGNORECASE)
+_PAIR = re.compile(
+    r'\s*+(?P<key>[\w.]++)\s*+=(?:\s*+(?![\w.]++=)(?:"(?P<quoted>[^"]*+)"|(?P<bare>\S++)))?'
+)
 
 
-class Statement(NamedTuple):
-    place: str
-    """Its file and line."""
+class SlurmStatement(NamedTuple):
+    """A line of `Key=value` pairs."""
+
+    location: str
+    """The file and the line number, for error messages."""
     values: dict[str, str]
-    """By key, as the key is written."""
+    """The values by key. A key keeps the letter case that it is written in."""
 
 
-def statements(path: Path, text: str) -> Iterator[Statement]:
-    """Those of a file and of the files that it includes. A title above them is passed over."""
+def statements(path: Path, text: str) -> Iterator[SlurmStatement]:
+    """Yields the statements of a file and of its includes. Text above the first is skipped."""
     return _statements(path, text, included=[])
 
 
-def _statements(path: Path, text: str, included: list[Path]) -> Iterator[Statement]:
+def _statements(path: Path, text: str, included: list[Path]) -> Iterator[SlurmStatement]:
     has_begun = False
-    for number, line in _whole_lines(path, text):
-        place = f"{path}, line {number}"
+    for number, line in _logical_lines(path, text):
+        location = f"{path}, line {number}"
         if include := _INCLUDE.fullmatch(line):
-            other = path.parent / include[1]
-            with errors_located_at(place):
+            other = path.parent / include["file"]
+            with errors_located_at(location):
                 content = _included_text(other, included)
             yield from _statements(other, content, included)
         elif has_begun or _PAIR.match(line):
             has_begun = True
-            with errors_located_at(place):
+            with errors_located_at(location):
                 values = _values(line)
-            yield Statement(place, values)
+            yield SlurmStatement(location, values)
 
 
-def _whole_lines(path: Path, text: str) -> Iterator[tuple[int, str]]:
-    """Lines without their comments, each joined to those that a backslash continues it on."""
+def _logical_lines(path: Path, text: str) -> Iterator[tuple[int, str]]:
+    """Yields numbered lines without comments. A line that ends in a backslash is continued."""
     parts: list[str] = []
     lines = text.rstrip().split("\n")
     for number, line in enumerate(lines, start=1):
@@ -84,7 +88,9 @@ def _values(line: str) -> dict[str, str]:
                 f"{line[end:].strip()[:40]!r} is not of the form Key=value. A list has no spaces "
                 "in it. If the file was cut short, copy it again."
             )
-        if pair[1].lower() in map(str.lower, values):
-            raise InputError(f"{pair[1][:40]} is given twice. Keep one.")
-        values[pair[1]], end = pair[2] or pair[3] or "", pair.end()
+        key = pair["key"]
+        if key.lower() in map(str.lower, values):
+            raise InputError(f"{key[:40]} is given twice. Keep one.")
+        values[key] = pair["quoted"] or pair["bare"] or ""
+        end = pair.end()
     return values

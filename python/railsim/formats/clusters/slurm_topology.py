@@ -1,4 +1,4 @@
-"""Slurm's topology.conf in its tree and block forms, and the output of `scontrol show topology`."""
+"""Parses Slurm's topology.conf, as a tree or as blocks, and `scontrol show topology`'s output."""
 
 import re
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from railsim._base.errors import InputError
 from railsim._base.files import errors_located_at
 from railsim._base.toml_files import with_known_keys
 from railsim.formats.clusters.host_lists import expand, natural_order
-from railsim.formats.clusters.slurm_conf import Statement, statements
+from railsim.formats.clusters.slurm_conf import SlurmStatement, statements
 
 MAX_NAMES_IN_A_FILE = 500_000
 MAX_LEVELS = 8
@@ -26,9 +26,9 @@ _KEYS = [
 
 
 class TopologyEntry(NamedTuple):
-    """A switch or a block, with the names that hang from it."""
+    """A switch or a block, with the hosts and the switches that are directly below it."""
 
-    place: str
+    location: str
     hosts: list[str]
     switches: list[str]
 
@@ -36,7 +36,7 @@ class TopologyEntry(NamedTuple):
 @dataclass
 class SlurmTopology:
     switches: dict[str, TopologyEntry] = field(default_factory=dict)
-    """Each comes after the switches below it."""
+    """The switches by name. Each switch comes after the switches below it."""
     blocks: dict[str, TopologyEntry] = field(default_factory=dict)
     has_link_speeds: bool = False
 
@@ -46,29 +46,31 @@ def is_slurm_topology(text: str) -> bool:
 
 
 def parse_slurm_topology(path: Path, text: str) -> SlurmTopology:
-    topology, names, statement = SlurmTopology(), 0, None
+    topology = SlurmTopology()
+    n_names = 0
+    statement = None
     for statement in statements(path, text):
-        with errors_located_at(statement.place):
-            names += _add(statement, topology)
-            if names > MAX_NAMES_IN_A_FILE:
+        with errors_located_at(statement.location):
+            n_names += _add_statement(statement, topology)
+            if n_names > MAX_NAMES_IN_A_FILE:
                 raise InputError(
                     f"The file's lists expand to more than the limit of {MAX_NAMES_IN_A_FILE:,} "
                     "names. Check their ranges."
                 )
-    # Slurm allows an empty switch or block. As the last line, it is more likely half of one.
+    # Slurm allows an empty switch or block. On the last line, it more likely means truncation.
     if statement and [*map(str.lower, statement.values)] in (["switchname"], ["blockname"]):
         raise InputError(
-            f"{statement.place}: The file ends on a name with nothing under it. If it was cut "
+            f"{statement.location}: The file ends on a name with nothing under it. If it was cut "
             "short, copy it again. Otherwise remove the line."
         )
-    if not any(one.hosts for one in (*topology.switches.values(), *topology.blocks.values())):
+    if not any(entry.hosts for entry in (*topology.switches.values(), *topology.blocks.values())):
         raise InputError(f"{path} lists no host. Add a line like SwitchName=s0 Nodes=node[01-18].")
-    topology.switches = _from_the_leaves_up(topology.switches)
-    _check_blocks_are_apart(topology.blocks)
+    topology.switches = _sorted_from_the_leaves(topology.switches)
+    _check_blocks_are_disjoint(topology.blocks)
     return topology
 
 
-def _add(statement: Statement, topology: SlurmTopology) -> int:
+def _add_statement(statement: SlurmStatement, topology: SlurmTopology) -> int:
     """Adds a statement's switch or block, and returns how many names it lists."""
     values = with_known_keys("topology.conf", statement.values, _KEYS)
     if empty := [key for key, value in values.items() if not value]:
@@ -79,58 +81,62 @@ def _add(statement: Statement, topology: SlurmTopology) -> int:
             "SwitchName or BlockName lines, or use rs.torus."
         )
     if "BlockSizes" in values and not re.fullmatch(r"[0-9]+(,[0-9]+)*", values["BlockSizes"]):
-        raise InputError("BlockSizes is no list of counts. Write it as BlockSizes=18,36.")
+        raise InputError("BlockSizes is not a list of counts. Write it as BlockSizes=18,36.")
     key = next((key for key in ("SwitchName", "BlockName") if key in values), None)
     if key is None:
         if values.keys() & {"BlockSizes", "AggregatedBlock"}:
             return 0
         raise InputError("The line has no SwitchName or BlockName. Start it with one.")
-    name, entries = values[key], topology.switches if key == "SwitchName" else topology.blocks
+    name = values[key]
+    entries = topology.switches if key == "SwitchName" else topology.blocks
     if name in entries:
-        raise InputError(f"{name} is already defined ({entries[name].place}). Rename one.")
+        raise InputError(f"{name} is already defined ({entries[name].location}). Rename one.")
     if "Switches" in values and "Level" in values:
         # scontrol also lists the hosts anywhere below a switch.
         values.pop("Nodes", None)
     if "Nodes" in values and "Switches" in values:
         raise InputError(f"{name} has both Nodes and Switches, which Slurm refuses. Keep one.")
-    hosts, switches = (
-        expand(values.get(one, "").replace("(null)", "")) for one in ("Nodes", "Switches")
-    )
-    entries[name] = TopologyEntry(statement.place, hosts, switches)
+    hosts = expand(values.get("Nodes", "").replace("(null)", ""))
+    switches = expand(values.get("Switches", "").replace("(null)", ""))
+    entries[name] = TopologyEntry(statement.location, hosts, switches)
     topology.has_link_speeds |= "LinkSpeed" in values and "Level" not in values
     return len(hosts) + len(switches)
 
 
-def _from_the_leaves_up(switches: dict[str, TopologyEntry]) -> dict[str, TopologyEntry]:
+def _sorted_from_the_leaves(switches: dict[str, TopologyEntry]) -> dict[str, TopologyEntry]:
+    """Sorts the switches by level and then by name, and checks that they form a hierarchy."""
     for name, entry in switches.items():
-        if unknown := [one for one in entry.switches if one not in switches]:
+        if unknown := [child for child in entry.switches if child not in switches]:
             raise InputError(
-                f"{entry.place}: {name} has the switch {unknown[0]} below it, which no line "
+                f"{entry.location}: {name} has the switch {unknown[0]} below it, which no line "
                 "defines. Add its line. If the file was cut short, copy it again."
             )
+    children = {name: entry.switches for name, entry in switches.items()}
     try:
-        order = [
-            *TopologicalSorter({n: one.switches for n, one in switches.items()}).static_order()
-        ]
+        order = [*TopologicalSorter(children).static_order()]
     except CycleError as error:
-        name = error.args[1][0]
-        raise InputError(f"{switches[name].place}: {name} is below itself. Make a tree.") from None
+        _, cycle = error.args
+        name = cycle[0]
+        raise InputError(
+            f"{switches[name].location}: {name} is below itself. Make a tree."
+        ) from None
     levels: dict[str, int] = {}
     for name in order:
-        levels[name] = 1 + max((levels[one] for one in switches[name].switches), default=0)
+        levels[name] = 1 + max((levels[child] for child in switches[name].switches), default=0)
         if levels[name] > MAX_LEVELS:
             raise InputError(
-                f"{switches[name].place}: {name} is above the limit of {MAX_LEVELS} levels."
+                f"{switches[name].location}: {name} is above the limit of {MAX_LEVELS} levels."
             )
     order.sort(key=lambda name: (levels[name], natural_order(name)))
     return {name: switches[name] for name in order}
 
 
-def _check_blocks_are_apart(blocks: dict[str, TopologyEntry]) -> None:
+def _check_blocks_are_disjoint(blocks: dict[str, TopologyEntry]) -> None:
     block_of: dict[str, str] = {}
     for name, entry in blocks.items():
         for host in entry.hosts:
             if block_of.setdefault(host, name) != name:
                 raise InputError(
-                    f"{entry.place}: {host} is in both {block_of[host]} and {name}. Keep it in one."
+                    f"{entry.location}: {host} is in both {block_of[host]} and {name}. Keep it in "
+                    "one block."
                 )
