@@ -1,9 +1,12 @@
 import pickle
 from collections import Counter
+from typing import get_args
 from xml.etree import ElementTree
 
 import pytest
 import railsim as rs
+from railsim._base.choices import MscclRuntime
+from railsim.formats.msccl import runtimes
 from railsim.papers.synthesis_graphs import topology, torus
 
 
@@ -173,7 +176,7 @@ def test_what_msccl_cannot_express_is_refused(tmp_path):
         (rs.collective(SERVER, "all_reduce", 1e6, algorithm="in_switch"), "switches add or copy"),
         (rs.collective(SERVER, "send_recv", 1e6), "no send_recv"),
         (rs.all_to_all_v(torus(2), [[0, 1], [2, 0]]), "uneven"),
-        (rs.synthesize(torus(4), "all_gather", 1e6, ranks=[0, 2], chunks=1), "no ranks"),
+        (rs.synthesize(torus(4), "all_gather", 1e6, ranks=[0, 2], chunks=1), "outside its ranks"),
         (rs.collective(SERVER, "broadcast", 1e6, algorithm="ring", root=3), "root=0"),
         (rs.synthesize(torus(3), "all_gather", 1e9, method="greedy", chunks=1024), "XML elements"),
     ]:
@@ -279,3 +282,7 @@ def test_a_copy_element_moves_nothing(read):
         text = text.replace(head, f'{head}<copy i_off="0" o_off="{gpu}"/>')
     with pytest.raises(rs.ScheduleError, match=r"chunk 0 of GPU 0 is missing.*ignore <copy>"):
         read(text)
+
+
+def test_every_runtime_name_has_its_limits():
+    assert tuple(runtimes.RUNTIMES) == get_args(MscclRuntime)

@@ -1,7 +1,8 @@
 """Compiles a schedule into an MSCCL program.
 
-Each connection gets a block that only sends and one that only receives, so no step waits behind
-one that it does not need. A connection that outgrows a block continues on another channel.
+Each connection gets one block that only sends and one block that only receives, so that no step is
+stuck behind a step that it does not depend on. A connection with more steps than a block can hold
+continues in new blocks on another channel.
 """
 
 from collections import Counter, defaultdict
@@ -11,209 +12,282 @@ from itertools import groupby
 from typing import NamedTuple
 
 from railsim._base.errors import TooLargeError
-from railsim.formats.msccl import runtimes as limits
-from railsim.formats.msccl.messages import Buffers, Message, messages_of, most_slices, pipelined
-from railsim.formats.msccl.program import Block, Gpu, Place, Program, Step
-from railsim.formats.msccl.runtimes import ADVICE, Runtime, loadable
+from railsim.formats.msccl.messages import (
+    BufferLayout,
+    ChunkMessage,
+    messages_of,
+    most_slices,
+    pipelined,
+)
+from railsim.formats.msccl.program import (
+    NO_PEER,
+    NOP,
+    BlockStep,
+    BufferOffset,
+    GpuProgram,
+    MscclProgram,
+    MscclStep,
+    ThreadBlock,
+)
+from railsim.formats.msccl.runtimes import (
+    MAX_CHANNELS,
+    MAX_CHUNKS_PER_STEP,
+    MAX_ELEMENTS,
+    MAX_PEERS_PER_CHANNEL,
+    USE_FEWER_CHUNKS,
+    RuntimeLimits,
+    fit_to_runtime,
+)
 from railsim.schedules import Schedule
 from railsim.schedules.send_graph import SendGraph
 
-_Connection = tuple[int, int]
-_Slot = tuple[int, str, int]
+
+class _GpuPair(NamedTuple):
+    src: int
+    dst: int
+
+
+class _ChunkOnGpu(NamedTuple):
+    gpu: int
+    buffer: str
+    offset: int
 
 
 @dataclass(eq=False)
-class _Draft:
-    """A step that has no place in a block yet."""
+class _PendingStep:
+    """A step with its dependencies, before it is placed in a block."""
 
-    step: Step
+    step: MscclStep
     gpu: int
-    connection: _Connection
+    connection: _GpuPair
     turn: float
-    waits: dict[_Connection, "_Draft"] = field(default_factory=dict)
-    """The last step that it must follow on each other connection."""
-    address: tuple[int, int] = (-1, -1)
+    """The step's position in the schedule, which orders the steps of one connection."""
+    waits: dict[_GpuPair, "_PendingStep"] = field(default_factory=dict)
+    """For each other connection, the last step that this step must follow."""
+    address: BlockStep = field(init=False)
+    """Where the step is in the program. It is set when the step is placed."""
 
-    def follow(self, other: "_Draft | None") -> None:
+    def follow(self, other: "_PendingStep | None") -> None:
+        """Makes this step wait for another. A connection's steps already run in order."""
         if other and other.connection != self.connection:
             known = self.waits.get(other.connection, other)
             self.waits[other.connection] = known if known.turn > other.turn else other
 
 
-class _Sides(NamedTuple):
-    """The steps that carry out one message."""
+class _MessageSteps(NamedTuple):
+    """The steps that carry out one message, at each of its two ends."""
 
-    sender: list[_Draft]
-    receiver: list[_Draft]
+    sender: list[_PendingStep]
+    receiver: list[_PendingStep]
 
 
-def compiled(schedule: Schedule, runtime: Runtime) -> Program:
-    """A schedule that streams is cut into as many slices as the runtime has room for."""
+def compile_schedule(schedule: Schedule, runtime: RuntimeLimits) -> MscclProgram:
+    """Compiles a schedule. A chain or a tree is cut into as many slices as the runtime can hold."""
     messages, buffers = messages_of(schedule)
-    _refuse_too_many(messages)
+    _check_step_count(messages)
     slices = most_slices(schedule, messages, buffers)
     while True:
         try:
             program = _program(schedule, *pipelined(messages, buffers, slices), runtime.max_steps)
-            return loadable(program, runtime)
+            return fit_to_runtime(program, runtime)
         except TooLargeError:
             if slices == 1:
                 raise
             slices //= 2
 
 
-def _refuse_too_many(messages: list[Message]) -> None:
-    """Each end of a message takes a step at least, so a hopeless program is not laid out."""
+def _check_step_count(messages: list[ChunkMessage]) -> None:
+    """Refuses a hopeless program early. Each end of a message needs at least one step."""
     ends = Counter(gpu for message in messages for gpu in (message.src, message.dst))
     [(gpu, steps)] = ends.most_common(1)
-    if steps > limits.MAX_ELEMENTS:
+    if steps > MAX_ELEMENTS:
         raise TooLargeError(
             f"GPU {gpu} would need {steps:,} steps or more, and the runtimes allow "
-            f"{limits.MAX_ELEMENTS:,} XML elements. {ADVICE}"
+            f"{MAX_ELEMENTS:,} XML elements. {USE_FEWER_CHUNKS}"
         )
 
 
 def _program(
-    schedule: Schedule, messages: list[Message], buffers: Buffers, max_steps: int
-) -> Program:
-    sides = _drafts(messages, parks=schedule.send_graph is not None)
+    schedule: Schedule, messages: list[ChunkMessage], buffers: BufferLayout, max_steps: int
+) -> MscclProgram:
+    steps = _steps_of_messages(messages, stage_in_scratch=schedule.send_graph is not None)
     if schedule.send_graph:
-        _follow_the_queues(schedule.send_graph, messages, sides)
-    parked = schedule.n_ranks * any(len(both.receiver) > 1 for both in sides)
-    gpus = [Gpu({}, len(scratch) or parked) for scratch in buffers.scratch]
-    _lay_out(gpus, sides, max_steps)
+        _keep_queue_order(schedule.send_graph, messages, steps)
+    # A receive that is staged uses the chunk of scratch that has its sender's number.
+    has_staged_receives = any(len(ends.receiver) > 1 for ends in steps)
+    staging_chunks = schedule.n_ranks if has_staged_receives else 0
+    gpus = [GpuProgram({}, len(relayed) or staging_chunks) for relayed in buffers.scratch]
+    layout = _BlockLayout(gpus, max_steps)
+    for ends in steps:
+        layout.add_message(ends)
     if schedule.op == "all_to_all":
-        _copy_own_shards(gpus, buffers)
-    name, in_place = f"railsim_{schedule.algorithm}", schedule.op != "all_to_all"
-    return Program(name, schedule.op, buffers.n_chunks, in_place, gpus, schedule.root)
+        _copy_local_shards(gpus, buffers)
+    return MscclProgram(
+        name=f"railsim_{schedule.algorithm}",
+        op=schedule.op,
+        n_chunks=buffers.n_chunks,
+        in_place=schedule.op != "all_to_all",
+        gpus=gpus,
+        root=schedule.root,
+    )
 
 
-def _drafts(messages: list[Message], parks: bool) -> list[_Sides]:
-    """A read follows the last write, and a write follows that and all the reads since.
+def _steps_of_messages(messages: list[ChunkMessage], stage_in_scratch: bool) -> list[_MessageSteps]:
+    """Makes the steps of each message, with the waits that keep them from racing for a chunk.
 
-    With `parks`, a chunk whose sum another connection adds to first is received into scratch, so
-    that only the adding waits, and not the link.
+    A read waits for the last write. A write waits for the last write and for all reads since then.
+
+    With `stage_in_scratch`, a chunk that must be added to the result of an earlier write is first
+    received into scratch. Then only the addition waits for that write, and the link does not.
     """
-    writer: dict[_Slot, _Draft] = {}
-    readers: dict[_Slot, list[_Draft]] = defaultdict(list)
-    sides: list[_Sides] = []
-    for _, step in groupby(enumerate(messages), key=lambda numbered: numbered[1].step):
-        together = list(step)
-        for turn, (_, _, src, dst, _, source, target, chunks) in together:
-            sending = _Draft(Step("s", source, target, chunks), src, (src, dst), turn)
-            sides.append(_Sides([sending], []))
-            for slot in _slots(src, source, chunks):
-                sending.follow(writer.get(slot))
-                readers[slot].append(sending)
-        for turn, message in together:
-            slots = list(_slots(message.dst, message.target, message.chunks))
-            sides[turn].receiver.extend(_receiving(message, turn, parks and slots[0] in writer))
-            writing = sides[turn].receiver[-1]
-            for slot in slots:
-                for earlier in [writer.get(slot), *readers.pop(slot, [])]:
-                    writing.follow(earlier)
-                writer[slot] = writing
-    return sides
+    last_writer: dict[_ChunkOnGpu, _PendingStep] = {}
+    readers: dict[_ChunkOnGpu, list[_PendingStep]] = defaultdict(list)
+    steps: list[_MessageSteps] = []
+    for _, same_step in groupby(messages, key=lambda message: message.step):
+        # All the messages of one step of the schedule read before any of them writes.
+        simultaneous = list(enumerate(same_step, start=len(steps)))
+        for turn, message in simultaneous:
+            step = MscclStep("s", message.source, message.target, message.chunks)
+            send = _PendingStep(step, message.src, _GpuPair(message.src, message.dst), turn)
+            steps.append(_MessageSteps([send], []))
+            for chunk in _chunks_from(message.src, message.source, message.chunks):
+                send.follow(last_writer.get(chunk))
+                readers[chunk].append(send)
+        for turn, message in simultaneous:
+            chunks = list(_chunks_from(message.dst, message.target, message.chunks))
+            may_stage = stage_in_scratch and chunks[0] in last_writer
+            steps[turn].receiver.extend(_receiving_steps(message, turn, may_stage))
+            write = steps[turn].receiver[-1]
+            for chunk in chunks:
+                for earlier in [last_writer.get(chunk), *readers.pop(chunk, [])]:
+                    write.follow(earlier)
+                last_writer[chunk] = write
+    return steps
 
 
-def _slots(gpu: int, start: Place, chunks: int) -> Iterator[_Slot]:
-    return ((gpu, start[0], start[1] + offset) for offset in range(chunks))
+def _chunks_from(gpu: int, start: BufferOffset, count: int) -> Iterator[_ChunkOnGpu]:
+    return (_ChunkOnGpu(gpu, start.buffer, start.offset + index) for index in range(count))
 
 
-def _receiving(message: Message, turn: int, is_contended: bool) -> list[_Draft]:
-    _, _, src, dst, adds, source, target, chunks = message
-    if not adds:
-        steps = [Step("r", source, target, chunks)]
-    elif is_contended and chunks == 1:
-        steps = [Step("r", source, ("s", src), 1), Step("re", ("s", src), target, 1)]
+def _receiving_steps(message: ChunkMessage, turn: int, may_stage: bool) -> list[_PendingStep]:
+    if not message.adds:
+        steps = [MscclStep("r", message.source, message.target, message.chunks)]
+    elif may_stage and message.chunks == 1:
+        scratch = BufferOffset("s", message.src)
+        receive = MscclStep("r", message.source, scratch, 1)
+        steps = [receive, MscclStep("re", scratch, message.target, 1)]
     else:
-        steps = [Step("rrc", target, target, chunks)]
-    return [_Draft(step, dst, (src, dst), turn + place / 2) for place, step in enumerate(steps)]
+        steps = [MscclStep("rrc", message.target, message.target, message.chunks)]
+    connection = _GpuPair(message.src, message.dst)
+    return [
+        _PendingStep(step, message.dst, connection, turn + index / 2)
+        for index, step in enumerate(steps)
+    ]
 
 
-def _follow_the_queues(graph: SendGraph, messages: list[Message], sides: list[_Sides]) -> None:
+def _keep_queue_order(
+    graph: SendGraph, messages: list[ChunkMessage], steps: list[_MessageSteps]
+) -> None:
     """Adds the waits that keep a synthesized schedule's order.
 
     A GPU keeps the order of the sends out of its ports, and of the receives into them.
     """
-    of_send = {message.send: both for message, both in zip(messages, sides, strict=True)}
+    steps_of_send = {message.send: ends for message, ends in zip(messages, steps, strict=True)}
     queues = graph.after_sent
     for later, earlier in zip(queues.row_of_value.tolist(), queues.values.tolist(), strict=True):
-        for side, ahead in zip(of_send[later], of_send[earlier], strict=True):
-            if side[0].gpu == ahead[0].gpu:
-                side[0].follow(ahead[0])
+        for end, end_ahead in zip(steps_of_send[later], steps_of_send[earlier], strict=True):
+            if end[0].gpu == end_ahead[0].gpu:
+                end[0].follow(end_ahead[0])
 
 
-def _lay_out(gpus: list[Gpu], sides: list[_Sides], max_steps: int) -> None:
-    in_use: Counter[tuple[int, int]] = Counter()
-    last: dict[_Connection, list[_Draft]] = {}
-    known: dict[tuple[int, int, int], int] = {}
-    for both in sides:
-        connection = both.sender[0].connection
-        before = last.get(connection, [])
-        numbers = [draft.address[0] for draft in before]
-        blocks = [gpus[draft.gpu].blocks[draft.address[0]] for draft in before]
-        if not before or max(map(_length_with, blocks, both)) > max_steps:
-            numbers = _connect(gpus, in_use, connection, blocks[0].channel + 1 if blocks else 0)
-            for side, earlier in zip(both, before, strict=False):
-                side[0].waits[connection] = earlier
-        for side, number in zip(both, numbers, strict=True):
-            for draft in side:
-                _place(draft, number, gpus[draft.gpu].blocks[number].steps, known)
-        last[connection] = [side[-1] for side in both]
+class _BlockLayout:
+    """Places the steps of messages into thread blocks, which it adds to the GPUs."""
 
+    def __init__(self, gpus: list[GpuProgram], max_steps: int) -> None:
+        self._gpus = gpus
+        self._max_steps = max_steps
+        self._blocks_on_channel: Counter[tuple[int, int]] = Counter()
+        """By (gpu, channel), how many blocks use the channel."""
+        self._last_steps: dict[_GpuPair, list[_PendingStep]] = {}
+        """The last step that was placed at the sender and at the receiver of each connection."""
+        self._latest_awaited: dict[tuple[int, int, int], int] = {}
+        """By (gpu, block, other block), the other block's latest step that the block awaited."""
 
-def _length_with(block: Block, drafts: list[_Draft]) -> int:
-    return len(block.steps) + sum(max(len(draft.waits), 1) for draft in drafts)
+    def add_message(self, ends: _MessageSteps) -> None:
+        """Appends a message's steps to its connection's blocks, or to new blocks if need be."""
+        connection = ends.sender[0].connection
+        last_steps = self._last_steps.get(connection, [])
+        numbers = [step.address.block for step in last_steps]
+        blocks = [self._gpus[step.gpu].blocks[step.address.block] for step in last_steps]
+        if not blocks:
+            numbers = self._add_blocks(connection, lowest_channel=0)
+        elif max(map(_length_with, blocks, ends)) > self._max_steps:
+            numbers = self._add_blocks(connection, lowest_channel=blocks[0].channel + 1)
+            # The new blocks must not overtake the blocks that they continue.
+            for steps, last_step in zip(ends, last_steps, strict=True):
+                steps[0].waits[connection] = last_step
+        for steps, number in zip(ends, numbers, strict=True):
+            for step in steps:
+                self._place(step, number)
+        self._last_steps[connection] = [steps[-1] for steps in ends]
 
+    def _place(self, pending: _PendingStep, block: int) -> None:
+        """Appends a step to a block, and leaves out the waits that the block has already made.
 
-def _place(
-    draft: _Draft, block: int, steps: list[Step], known: dict[tuple[int, int, int], int]
-) -> None:
-    """A step waits for one other, so all waits but the last go on steps that do nothing.
-
-    `known` has the latest step of each other block that a block has waited for already.
-    """
-    addresses = [other.address for other in draft.waits.values()]
-    waits = [
-        address
-        for address in addresses
-        if known.get((draft.gpu, block, address[0]), -1) < address[1]
-    ]
-    known |= {(draft.gpu, block, other): step for other, step in waits}
-    steps += [Step("nop", ("i", -1), ("o", -1), 0, address) for address in waits[:-1]]
-    steps.append(draft.step._replace(after=waits[-1]) if waits else draft.step)
-    draft.address = block, len(steps) - 1
-
-
-def _connect(
-    gpus: list[Gpu], in_use: Counter[tuple[int, int]], connection: _Connection, lowest: int
-) -> list[int]:
-    """A new block at each end of a connection, and their numbers."""
-    (src, dst), channel = connection, _free_channel(in_use, connection, lowest)
-    numbers = [len(gpus[src].blocks), len(gpus[dst].blocks)]
-    gpus[src].blocks[numbers[0]] = Block(dst, -1, channel, [])
-    gpus[dst].blocks[numbers[1]] = Block(-1, src, channel, [])
-    return numbers
-
-
-def _free_channel(in_use: Counter[tuple[int, int]], gpus: _Connection, lowest: int) -> int:
-    for channel in range(lowest, limits.MAX_CHANNELS):
-        # One block is kept free, for an all-to-all's own shard.
-        if all(in_use[gpu, channel] < limits.MAX_PEERS_A_CHANNEL - 1 for gpu in gpus):
-            in_use.update((gpu, channel) for gpu in gpus)
-            return channel
-    raise TooLargeError(
-        f"The sends from GPU {gpus[0]} to GPU {gpus[1]} do not fit in MSCCL's "
-        f"{limits.MAX_CHANNELS} channels. {ADVICE}"
-    )
-
-
-def _copy_own_shards(gpus: list[Gpu], buffers: Buffers) -> None:
-    for number, gpu in enumerate(gpus):
-        first, end = number * buffers.per_rank, (number + 1) * buffers.per_rank
-        steps = [
-            Step("cpy", ("i", at), ("o", at), min(limits.MAX_COUNT, end - at))
-            for at in range(first, end, limits.MAX_COUNT)
+        A step can wait for only one other step, so each further wait goes on a nop before it.
+        """
+        gpu = pending.gpu
+        addresses = [other.address for other in pending.waits.values()]
+        waits = [
+            address
+            for address in addresses
+            if self._latest_awaited.get((gpu, block, address.block), -1) < address.step
         ]
-        gpu.blocks[len(gpu.blocks)] = Block(-1, -1, 0, steps)
+        self._latest_awaited |= {(gpu, block, wait.block): wait.step for wait in waits}
+        steps = self._gpus[gpu].blocks[block].steps
+        steps += [NOP._replace(after=wait) for wait in waits[:-1]]
+        steps.append(pending.step._replace(after=waits[-1]) if waits else pending.step)
+        pending.address = BlockStep(block, len(steps) - 1)
+
+    def _add_blocks(self, connection: _GpuPair, lowest_channel: int) -> list[int]:
+        """Adds a block at the sender and a block at the receiver, and returns their numbers."""
+        channel = self._take_channel(connection, lowest_channel)
+        at_sender = self._gpus[connection.src].blocks
+        at_receiver = self._gpus[connection.dst].blocks
+        sending_block = len(at_sender)
+        receiving_block = len(at_receiver)
+        at_sender[sending_block] = ThreadBlock(connection.dst, NO_PEER, channel, [])
+        at_receiver[receiving_block] = ThreadBlock(NO_PEER, connection.src, channel, [])
+        return [sending_block, receiving_block]
+
+    def _take_channel(self, connection: _GpuPair, lowest: int) -> int:
+        """Reserves the first channel from `lowest` on that has room at both ends."""
+        # Room for one block is kept free, for an all-to-all's copy of a GPU's local shard.
+        capacity = MAX_PEERS_PER_CHANNEL - 1
+        for channel in range(lowest, MAX_CHANNELS):
+            if all(self._blocks_on_channel[gpu, channel] < capacity for gpu in connection):
+                self._blocks_on_channel.update((gpu, channel) for gpu in connection)
+                return channel
+        raise TooLargeError(
+            f"The sends from GPU {connection.src} to GPU {connection.dst} do not fit in MSCCL's "
+            f"{MAX_CHANNELS} channels. {USE_FEWER_CHUNKS}"
+        )
+
+
+def _length_with(block: ThreadBlock, steps: list[_PendingStep]) -> int:
+    """Returns the most steps that a block can have once these steps and their nops are added."""
+    return len(block.steps) + sum(max(len(step.waits), 1) for step in steps)
+
+
+def _copy_local_shards(gpus: list[GpuProgram], buffers: BufferLayout) -> None:
+    """Adds a block to each GPU that copies the shard which an all-to-all leaves on that GPU."""
+    for number, gpu in enumerate(gpus):
+        first = number * buffers.chunks_per_rank
+        end = first + buffers.chunks_per_rank
+        steps = []
+        for offset in range(first, end, MAX_CHUNKS_PER_STEP):
+            count = min(MAX_CHUNKS_PER_STEP, end - offset)
+            steps.append(
+                MscclStep("cpy", BufferOffset("i", offset), BufferOffset("o", offset), count)
+            )
+        gpu.blocks[len(gpu.blocks)] = ThreadBlock(NO_PEER, NO_PEER, 0, steps)

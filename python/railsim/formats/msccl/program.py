@@ -1,7 +1,8 @@
-"""An MSCCL program: each GPU runs thread blocks, and each block runs its steps in order.
+"""The structure of an MSCCL program: each GPU runs thread blocks, and each block runs steps.
 
-A block sends to at most one peer and receives from at most one, on one channel. The nth send on a
-connection meets its nth receive. A step may also wait for one step of another block of its GPU.
+A block runs its steps in order. It sends to at most one peer and receives from at most one peer, on
+one channel. The nth send on a connection matches its nth receive. A step may also wait for one step
+of another block on the same GPU.
 """
 
 from dataclasses import dataclass
@@ -17,11 +18,12 @@ COLLECTIVES = {
     "reduce": "reduce",
     "reducescatter": "reduce_scatter",
 }
+"""Maps the values of the XML's attribute `coll` to railsim's operations."""
 PROTOCOLS: tuple[MscclProtocol, ...] = get_args(MscclProtocol)
 
 
-class Action(NamedTuple):
-    """What a type of step does. All that it receives and reads is added up."""
+class StepAction(NamedTuple):
+    """What a type of step does. A step adds up everything that it receives and reads."""
 
     receives: bool = False
     reads_src: bool = False
@@ -31,84 +33,111 @@ class Action(NamedTuple):
 
 
 ACTIONS = {
-    "s": Action(reads_src=True, sends=True),
-    "r": Action(receives=True, writes=True),
-    "rcs": Action(receives=True, writes=True, sends=True),
-    "rrs": Action(receives=True, reads_src=True, sends=True),
-    "rrc": Action(receives=True, reads_src=True, writes=True),
-    "rrcs": Action(receives=True, reads_src=True, writes=True, sends=True),
-    "cpy": Action(reads_src=True, writes=True),
-    "re": Action(reads_src=True, reads_dst=True, writes=True),
-    "nop": Action(),
+    "s": StepAction(reads_src=True, sends=True),
+    "r": StepAction(receives=True, writes=True),
+    "rcs": StepAction(receives=True, writes=True, sends=True),
+    "rrs": StepAction(receives=True, reads_src=True, sends=True),
+    "rrc": StepAction(receives=True, reads_src=True, writes=True),
+    "rrcs": StepAction(receives=True, reads_src=True, writes=True, sends=True),
+    "cpy": StepAction(reads_src=True, writes=True),
+    "re": StepAction(reads_src=True, reads_dst=True, writes=True),
+    "nop": StepAction(),
 }
 
-Place = tuple[str, int]
-"""A buffer (i, o or s, for input, output and scratch) and a chunk's offset in it."""
+NO_PEER = -1
 
 
-class Step(NamedTuple):
+class BufferOffset(NamedTuple):
+    """The position of a chunk on a GPU."""
+
+    buffer: str
+    """The buffer's letter: "i" for the input, "o" for the output, or "s" for scratch."""
+    offset: int
+
+    def plus(self, chunks: int) -> "BufferOffset":
+        return BufferOffset(self.buffer, self.offset + chunks)
+
+    def __str__(self) -> str:
+        return f"chunk {self.offset} of buffer {self.buffer}"
+
+
+class BlockStep(NamedTuple):
+    """Identifies a step within one GPU."""
+
+    block: int
+    step: int
+
+
+class MscclStep(NamedTuple):
     type: str
-    src: Place
-    dst: Place
+    src: BufferOffset
+    dst: BufferOffset
     chunks: int
-    after: tuple[int, int] | None = None
-    """A block and a step."""
+    after: BlockStep | None = None
+    """A step of the same GPU that must finish first."""
 
 
-class Block(NamedTuple):
+NOP = MscclStep("nop", BufferOffset("i", -1), BufferOffset("o", -1), 0)
+
+
+class ThreadBlock(NamedTuple):
     send: int
-    """A peer, or −1."""
+    """The GPU that the block sends to, or `NO_PEER`."""
     recv: int
+    """The GPU that the block receives from, or `NO_PEER`."""
     channel: int
-    steps: list[Step]
+    steps: list[MscclStep]
 
 
-class Gpu(NamedTuple):
-    blocks: dict[int, Block]
+class GpuProgram(NamedTuple):
+    blocks: dict[int, ThreadBlock]
     scratch: int
+    """The chunks in the GPU's scratch buffer."""
     has_copies: bool = False
-    """Whether its XML had <copy> elements, which every runtime passes over."""
+    """Whether the GPU's XML had <copy> elements, which every runtime ignores."""
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class MscclProgram:
     name: str
     op: str
     n_chunks: int
-    """In the larger of the input and the output, which is the collective's size."""
+    """How many chunks make up the collective's size, which is the larger of input and output."""
     in_place: bool
-    gpus: list[Gpu]
+    gpus: list[GpuProgram]
     root: int = 0
-    protocol: str = "Simple"
+    protocol: MscclProtocol = "Simple"
     min_bytes: int = 0
     max_bytes: int = 0
-    """The runtime picks it for the sizes between these two. 0 sets no limit."""
+    """The runtime uses the program for sizes from `min_bytes` to this. 0 means no upper limit."""
     also_out_of_place: bool = False
     """Whether a program that runs in place is offered for separate buffers too."""
     threads: int = 0
-    """In a block, for microsoft/msccl alone. 0 leaves it to the runtime."""
+    """The threads of a block, which only microsoft/msccl reads. With 0, the runtime chooses."""
 
     @property
     def is_rooted(self) -> bool:
         return self.op in ("broadcast", "reduce")
 
     @property
-    def per_rank(self) -> int:
+    def chunks_per_rank(self) -> int:
         return self.n_chunks // len(self.gpus)
 
     def length(self, buffer: str, gpu: int) -> int:
+        """Returns how many chunks a buffer of a GPU holds."""
         if buffer == "s":
             return self.gpus[gpu].scratch
         is_shard = (self.op, buffer) in (("all_gather", "i"), ("reduce_scatter", "o"))
-        return self.per_rank if is_shard else self.n_chunks
+        return self.chunks_per_rank if is_shard else self.n_chunks
 
-    def resolved(self, place: Place, gpu: int) -> Place:
-        """The buffer and offset that a place really names.
+    def resolved(self, position: BufferOffset, gpu: int) -> BufferOffset:
+        """Maps positions that share their memory to one position.
 
-        In place, the smaller of the input and the output lies within the other.
+        In a program that runs in place, the smaller of the input and the output lies within the
+        larger. Both are then named by their offset in the larger buffer, which is called "o".
         """
-        buffer, offset = place
-        if not self.in_place or buffer == "s":
-            return place
-        is_shard = self.length(buffer, gpu) < self.n_chunks
-        return "o", offset + gpu * self.per_rank * is_shard
+        if not self.in_place or position.buffer == "s":
+            return position
+        is_shard = self.length(position.buffer, gpu) < self.n_chunks
+        shard_start = gpu * self.chunks_per_rank if is_shard else 0
+        return BufferOffset("o", shard_start + position.offset)

@@ -1,4 +1,4 @@
-"""Turns the JSON that nccl-tests writes under -J into the lines that it prints."""
+"""Converts the JSON that nccl-tests writes with `-J` into the lines of an ordinary log."""
 
 import json
 import re
@@ -31,33 +31,37 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     # The environment may hold secrets, so only NCCL's settings are passed on.
     yield from (entry for entry in report.get("env", []) if entry.startswith("NCCL_"))
     yield from map(str, report.get("args", [])[:1])
-    yield from _devices(report.get("config", {}))
-    yield from filter(None, map(_row, report["results"]))
+    yield from _device_lines(report.get("config", {}))
+    yield from filter(None, map(_row_line, report["results"]))
     yield f"# Out of bounds values : {report.get('out_of_bounds', {}).get('count', 0)}"
     yield from (f"NCCL WARN {error}" for error in report.get("errors", []) if error)
 
 
-def _devices(config: dict[str, Any]) -> Iterator[str]:
-    """The file lists only the first GPU of each process."""
-    listed = config.get("devices", [])
-    each = int(config.get("nthreads", 1)) * int(config.get("ngpus", 1))
-    if each * len(listed) > _MAX_DEVICES:
+def _device_lines(config: dict[str, Any]) -> Iterator[str]:
+    """Yields a line for every rank. The JSON lists only the first GPU of each process."""
+    processes = config.get("devices", [])
+    gpus_per_process = int(config.get("nthreads", 1)) * int(config.get("ngpus", 1))
+    if gpus_per_process * len(processes) > _MAX_DEVICES:
         raise ValueError
-    for one in listed:
-        for rank in range(one["rank"], one["rank"] + each):
+    for process in processes:
+        for rank in range(process["rank"], process["rank"] + gpus_per_process):
             yield (
-                f"Rank {rank} Group {one.get('group', 0)} Pid {one.get('pid', 0)} "
-                f"on {one['hostname']} device 0 [] {one.get('device_info', '')}"
+                f"Rank {rank} Group {process.get('group', 0)} Pid {process.get('pid', 0)} "
+                f"on {process['hostname']} device 0 [] {process.get('device_info', '')}"
             )
 
 
-def _row(result: dict[str, Any]) -> str:
-    halves = [_half(half) for name in ("out_of_place", "in_place") if (half := result.get(name))]
+def _row_line(result: dict[str, Any]) -> str:
+    halves = [
+        _half_row(half) for name in ("out_of_place", "in_place") if (half := result.get(name))
+    ]
     call = [result["size"], result["count"], result["type"], result.get("redop", "")]
     return " ".join(map(str, [*call, result.get("root", ""), *halves])) if halves else ""
 
 
-def _half(half: dict[str, Any]) -> str:
-    time, wrong = half.get("time") or half.get("cpu_time", 0), half.get("nwrong")
+def _half_row(half: dict[str, Any]) -> str:
+    time = half.get("time") or half.get("cpu_time", 0)
+    wrong = half.get("nwrong")
+    check = "N/A" if wrong is None else f"{float(wrong):.0f}"
     rates = " ".join(f"{float(half[name]):.2f}" for name in ("alg_bw", "bus_bw"))
-    return f"{float(time):.3f} {rates} {'N/A' if wrong is None else f'{float(wrong):.0f}'}"
+    return f"{float(time):.3f} {rates} {check}"

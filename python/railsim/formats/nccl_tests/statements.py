@@ -1,4 +1,4 @@
-"""What a log states beside its rows: devices, failures, settings and transports."""
+"""Collects what a log states apart from its rows: devices, failures, settings and transports."""
 
 import re
 from dataclasses import dataclass, field
@@ -10,11 +10,11 @@ _LONGEST_QUOTE = 240
 _DEVICE = re.compile(
     r"Rank (\d{1,9}) (?:Group (\d+) )?(?:Pid (\d+) )?on (\S+) device(?: \d+ \[[^\]]*\] ?([^#]*))?"
 )
-_RANKS = re.compile(r"\bnranks (\d{1,9})\b(?: nNodes (\d{1,9}))?", re.IGNORECASE)
+_RANKS = re.compile(r"\bnranks (?P<ranks>\d{1,9})\b(?: nNodes (?P<nodes>\d{1,9}))?", re.IGNORECASE)
 _SETTING = re.compile(r"\b(NCCL_[A-Z\d_]+)(?:=| set by environment to )[\"']?([^\s\"']+)")
 _EXPORT = re.compile(r"(?:^|export )NCCL_[A-Z\d_]+=\S+$")
 _OUT_OF_BOUNDS = re.compile(r"Out of bounds values ?: ?[1-9]")
-# The program's own errors say the most, and a launcher's the least.
+# The most informative failures come first: the test's errors, then crashes, then a launcher's.
 _FAILURES = (
     re.compile(r"Test (?:\w+ failure|timeout)|Invalid number of GPUs"),
     re.compile(
@@ -27,8 +27,9 @@ _FAILURES = (
         r"|srun: error: .*(?:Exited with exit code|Killed|Terminated|Aborted)"
     ),
 )
-_SPEAKER = re.compile(r"([\w.-]{1,255}):\d+:\d+ \[\d+\] NCCL INFO")
-_NETWORK = re.compile(r"Using network (\S+)|via NET/([^/]+)/\d")
+_LOGGING_HOST = re.compile(r"(?P<host>[\w.-]{1,255}):\d+:\d+ \[\d+\] NCCL INFO")
+_NETWORK = re.compile(r"Using network (?P<chosen>\S+)|via NET/(?P<of_channel>[^/]+)/\d")
+# For each transport, the settings and their values that turn it off.
 _TURNED_OFF_BY: dict[str, dict[str, tuple[str, ...]]] = {
     "rdma": {"NCCL_IB_DISABLE": ("1",), "NCCL_NET": ("socket",)},
     "gpudirect": {"NCCL_NET_GDR_LEVEL": ("0", "loc"), "NCCL_IB_CUDA_SUPPORT": ("0",)},
@@ -39,9 +40,11 @@ _NIC = re.compile(r"\[\d+\][\w+.-]+:\d+/\w+")
 
 
 class Device(NamedTuple):
+    """A rank in a log's list of devices, with a quote of its line."""
+
     rank: int
     group: str | None
-    """Its communicator, where NCCL_TESTS_SPLIT makes several."""
+    """The rank's communicator, if NCCL_TESTS_SPLIT makes several."""
     pid: str | None
     host: str
     gpu: str
@@ -49,87 +52,99 @@ class Device(NamedTuple):
 
 
 class Stated(NamedTuple):
+    """The value of a setting, with a quote of the line that states it."""
+
     value: str
     quote: str
 
 
 class Counted(NamedTuple):
+    """A count, with a quote of the line that it comes from."""
+
     number: int
     quote: str
 
 
 @dataclass
 class Statements:
-    """Those of one start of a program. Each fact keeps a quote of the first line that gave it."""
+    """What a log states about one launch of a program.
+
+    A fact is stored as a quote of the line that gave it, usually the first such line. An empty
+    string means that no line did.
+    """
 
     devices: list[Device] = field(default_factory=list)
     ranks: set[int] = field(default_factory=set)
     nodes: Counted | None = None
-    """NCCL's count of them. Hosts that share an NVLink domain are one."""
+    """NCCL's count of nodes, in which the hosts of one NVLink domain count as one node."""
     settings: dict[str, Stated] = field(default_factory=dict)
     exported: dict[str, Stated] = field(default_factory=dict)
     """The settings that also hold for later programs."""
     failures: dict[int, str] = field(default_factory=dict)
+    """The first failure of each kind, by the index of its pattern in `_FAILURES`."""
     warning: str = ""
+    """NCCL's last warning."""
     wrong_values: str = ""
     networks: dict[str, str] = field(default_factory=dict)
-    """NCCL's names for them in lower case, such as ib and socket."""
+    """The networks that NCCL used, by their names in lower case, such as "ib" and "socket"."""
     nics: dict[str, Counted] = field(default_factory=dict)
-    """By host."""
+    """How many NICs NCCL used on each host."""
     direct: dict[str, str] = field(default_factory=dict)
     """The hosts with a channel that uses GPUDirect."""
     staged: dict[str, str] = field(default_factory=dict)
-    """The hosts with a channel that does not."""
+    """The hosts with a channel that goes through host memory instead."""
     no_gpudirect: str = ""
     shared_memory: str = ""
     collnet: str = ""
 
     @property
     def failure(self) -> str:
+        """The quote of the most informative failure, or an empty string if there was none."""
         return self.failures[min(self.failures)] if self.failures else ""
 
     def turned_off(self) -> dict[str, str]:
-        """For each transport that a setting turns off, the quote of that setting."""
+        """Maps each transport that a setting turns off to the quote of that setting."""
         return {
             transport: setting.quote
-            for transport, switches in _TURNED_OFF_BY.items()
-            for name, off in switches.items()
-            if (setting := self.settings.get(name)) and setting.value.lower() in off
+            for transport, off_values_by_name in _TURNED_OFF_BY.items()
+            for name, off_values in off_values_by_name.items()
+            if (setting := self.settings.get(name)) and setting.value.lower() in off_values
         }
 
     def members(self) -> dict[int, Device]:
-        """By rank, the devices of the first rank's communicator, whose times the table has."""
-        group = min(self.devices, key=lambda one: one.rank).group if self.devices else None
-        return {one.rank: one for one in self.devices if one.group == group}
+        """Returns the devices by rank for the first rank's communicator, which the table times."""
+        group = min(self.devices, key=lambda device: device.rank).group if self.devices else None
+        return {device.rank: device for device in self.devices if device.group == group}
 
     def twins(self) -> tuple[Device, Device] | None:
-        """Two processes that have the same rank."""
-        firsts: dict[tuple[int, str | None], Device] = {}
-        for one in self.devices:
-            first = firsts.setdefault((one.rank, one.group), one)
-            if (first.host, first.pid) != (one.host, one.pid):
-                return first, one
+        """Returns two processes that claim the same rank, if there are any."""
+        first_of_rank: dict[tuple[int, str | None], Device] = {}
+        for device in self.devices:
+            first = first_of_rank.setdefault((device.rank, device.group), device)
+            if (first.host, first.pid) != (device.host, device.pid):
+                return first, device
         return None
 
     def inherited(self) -> "Statements":
-        """What still holds when the next program starts."""
+        """Returns the statements that still hold when the next program starts."""
         return Statements(settings=dict(self.exported), exported=dict(self.exported))
 
     def note(self, line: str, quote: str) -> None:
-        """Takes in what a line says."""
+        """Records whatever a line states. `quote` is that line as the user should see it."""
         if "NCCL_" in line:
             self._note_settings(line, quote)
         if "Rank " in line:
             for rank, group, pid, host, gpu in _DEVICE.findall(line):
                 names = printable(host), printable(gpu.strip())
                 self.devices.append(Device(int(rank), group or None, pid or None, *names, quote))
-        if "anks " in line and (stated := _RANKS.search(line)):
-            self.ranks.add(int(stated[1]))
-            if stated[2] and not self.nodes:
-                self.nodes = Counted(int(stated[2]), quote)
+        # This quick test matches both "nranks" and "nRanks".
+        if "anks " in line and (counts := _RANKS.search(line)):
+            self.ranks.add(int(counts["ranks"]))
+            if counts["nodes"] and not self.nodes:
+                self.nodes = Counted(int(counts["nodes"]), quote)
         if "NCCL INFO" in line:
             self._note_transport(line, quote)
-        # Most lines of a long log are NCCL's own, and so are spared the search for failures.
+        # Most lines of a long log are NCCL INFO, so not searching them for failures saves time.
         if "NCCL INFO" not in line or "Test " in line:
             self._note_failure(line, quote)
 
@@ -138,9 +153,9 @@ class Statements:
             self.wrong_values = self.wrong_values or quote
         if "NCCL WARN" in line:
             self.warning = quote
-        for place, pattern in enumerate(_FAILURES):
-            if place not in self.failures and pattern.search(line):
-                self.failures[place] = quote
+        for kind, pattern in enumerate(_FAILURES):
+            if kind not in self.failures and pattern.search(line):
+                self.failures[kind] = quote
 
     def _note_settings(self, line: str, quote: str) -> None:
         for name, value in _SETTING.findall(line):
@@ -151,13 +166,14 @@ class Statements:
                 self.exported[name] = stated
 
     def _note_transport(self, line: str, quote: str) -> None:
-        host = speaker[1] if (speaker := _SPEAKER.search(line)) else ""
+        host = prefix["host"] if (prefix := _LOGGING_HOST.search(line)) else ""
         if network := _NETWORK.search(line):
-            self.networks.setdefault((network[1] or network[2]).lower(), quote)
-            if network[2]:
-                (self.direct if "GDRDMA" in line else self.staged).setdefault(host, quote)
+            self.networks.setdefault((network["chosen"] or network["of_channel"]).lower(), quote)
+            if network["of_channel"]:
+                hosts = self.direct if "GDRDMA" in line else self.staged
+                hosts.setdefault(host, quote)
         if "NET/IB : Using" in line and (nics := _NIC.findall(line)):
-            # NCCL joins the names of the ports that it uses as one.
+            # When NCCL merges several ports into one device, it joins their names with "+".
             self.nics.setdefault(host, Counted(sum(1 + nic.count("+") for nic in nics), quote))
         if "GPU Direct RDMA Disabled for HCA" in line:
             self.no_gpudirect = self.no_gpudirect or quote
@@ -168,6 +184,7 @@ class Statements:
 
 
 def quoted(line: str, number: int | None) -> str:
-    """A line as a verdict shows it."""
-    cut = line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}…"
-    return f'{f"line {number}: " if number else ""}"{printable(cut)}"'
+    """Quotes a line for a message to the user, after its line number if it has one."""
+    shortened = line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}…"
+    prefix = f"line {number}: " if number else ""
+    return f'{prefix}"{printable(shortened)}"'
