@@ -40,7 +40,7 @@ def steady_rates(workload):
 
 
 def use_of_links(workload, amounts):
-    per_hop = np.nan_to_num(amounts)[workload.links.rows] * workload.coefficient
+    per_hop = np.nan_to_num(amounts)[workload.links.row_of_value] * workload.coefficient
     return sum_by_bin(workload.links.values, per_hop, len(workload.capacity))
 
 
@@ -62,7 +62,7 @@ def test_every_flow_has_a_full_link_on_which_none_is_faster(workload):
     for rates in steady_rates(workload):
         is_full = use_of_links(workload, rates) >= workload.capacity * (1 - 1e-8)
         fastest = np.zeros(len(workload.capacity))
-        np.maximum.at(fastest, links.values, np.nan_to_num(rates)[links.rows])
+        np.maximum.at(fastest, links.values, np.nan_to_num(rates)[links.row_of_value])
         for flow in np.flatnonzero(~np.isnan(rates)):
             assert np.any(is_full[links[flow]] & (fastest[links[flow]] <= rates[flow] * (1 + 1e-8)))
 
@@ -122,7 +122,7 @@ def test_the_order_of_flows_does_not_matter(workload, random):
         size=workload.size[order],
         start=workload.start[order],
         links=workload.links.take(order),
-        coefficient=workload.coefficient[workload.links.spans(order).values],
+        coefficient=workload.coefficient[workload.links.positions_of(order).values],
     )
     assert play_transfers(shuffled).sent == pytest.approx(
         play_transfers(workload).sent[order], rel=1e-9, abs=0

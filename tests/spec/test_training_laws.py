@@ -195,7 +195,7 @@ def test_with_equal_stages_and_free_communication_the_bubble_is_p_less_one_over_
 def written_by_hand(ops):
     """The same ops, through the public methods of a workload."""
     workload, numbers = rs.Workload(), {}
-    for op in in_order(np.array([ops.after.rows, ops.after.values]), len(ops)):
+    for op in in_order(np.array([ops.after.row_of_value, ops.after.values]), len(ops)):
         call, amount = ops.calls[ops.call[op]], ops.amount[op]
         kind, shares = call.operation.op, call.operation.shares
         after = [numbers[earlier] for earlier in ops.after[op]]
