@@ -60,27 +60,27 @@ SECOND_INPUTS = {
         "model": rs.model("qwen3-30b-a3b"),
         "plan": rs.Plan(dp=32, ep=32, global_batch=64),
     },
-    "08_training_validation": {"domain": "dgx-b300", "example": 0},
-    "09_nccl_validation": {
+    "21_training_validation": {"domain": "dgx-b300", "example": 0},
+    "20_nccl_validation": {
         "domain": rs.domain("dgx-b200"),
         "borrowed_from": rs.domain("dgx-h100"),
         "large": 2**28,
     },
-    "10_failures": {
+    "08_failures": {
         "domain": RACK,
         "gpus": 288,
         "model": rs.model("llama3-70b"),
         "replica": rs.Plan(tp=4, pp=2, global_batch=8, zero=1),
         "days": 7,
     },
-    "11_mixed_vendors": {
+    "09_mixed_vendors": {
         "parts": {"dgx-h100": 8, "mi300x": 8},
         "model": "llama3-3b",
         "global_batch": 16,
         "size": 2**26,
     },
-    "12_synthesis": {"size": 1e6, "time_limit": 1, "example": "dgx2x2"},
-    "13_advisor": {
+    "10_synthesis": {"size": 1e6, "time_limit": 1, "example": "dgx2x2"},
+    "11_advisor": {
         "model": "qwen3-30b-a3b",
         "gpus": 144,
         "global_batch": 288,
@@ -88,26 +88,26 @@ SECOND_INPUTS = {
         "served_model": "llama3-8b",
         "shared_gpus": 72,
     },
-    "14_your_own": {"domain": rs.domain("mi300x"), "servers": 5, "prompts": 2, "ranks": 8},
-    "15_real_fabrics": {"domain": "dgx-b200", "gpus": 8192},
-    "16_tenants": {
+    "19_your_own_workload": {"domain": rs.domain("mi300x"), "servers": 5, "prompts": 2, "ranks": 8},
+    "12_real_fabrics": {"domain": "dgx-b200", "gpus": 8192},
+    "14_tenants": {
         "gpus": 192,
         "seeds": range(1),
         "cases": [("mi300x", "v2", "packed", 32), ("dgx-b200", "v2", "first_fit", 32)],
     },
     "17_your_own_job": {"domain": RACK, "replicas": 128, "nic_gbps": [10, 100, 800], "buckets": 4},
-    "18_infiniband_or_ethernet": {
+    "13_infiniband_or_ethernet": {
         "domain": "gb200-nvl72",
         "gpus": 576,
         "seeds": range(1),
         "more_queue_pairs": (8,),
     },
-    "19_running_experts": {
+    "16_running_experts": {
         "cluster": rs.rail_optimized("mi300x", gpus=16),
         "model": rs.model("mixtral-8x7b"),
         "global_batch": 128,
     },
-    "20_serving": {
+    "15_serving": {
         "model": "qwen3-235b-a22b",
         "gpus": 16,
         "precision": "fp8",
@@ -118,7 +118,7 @@ SECOND_INPUTS = {
         "engines": ("vllm",),
         "rack": rs.domain("gb300-nvl72", size=16),
     },
-    "21_your_own_fabric": {"like": "hgx-h100-4", "hosts_per_leaf": 4, "op": "all_reduce"},
+    "18_your_own_fabric": {"like": "hgx-h100-4", "hosts_per_leaf": 4, "op": "all_reduce"},
 }
 
 
