@@ -5,10 +5,12 @@ EXTENSION_SOURCES := Cargo.toml Cargo.lock $(shell find rust data notebooks -typ
 SIZES := $(if $(FULL),--full)
 MOE := --domain dgx-h100 --gpus 4096 --model deepseek-v3 --batch 16384
 SHARED := --domain dgx-h100 --gpus 4096 --largest 256 --days 0.25
+SLOW_TESTS := spec calibration charts cli explore papers reliability \
+	test_docs.py test_notebooks.py test_notebook_inputs.py
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 export VIRTUAL_ENV := $(CURDIR)/.venv
 
-.PHONY: run test lint lab bench notebooks check-packages setup
+.PHONY: run check test lint docs lab bench notebooks check-packages setup
 
 run: setup
 	@$(BIN)/railsim map
@@ -20,9 +22,13 @@ run: setup
 	@$(BIN)/railsim tenants $(SHARED) --deepep v1
 	@$(BIN)/railsim reproduce
 
+check: lint
+	cargo test --quiet -p railsim-core
+	$(BIN)/pytest -q -n auto --dist loadfile $(addprefix --ignore=tests/,$(SLOW_TESTS))
+
 test: lint .venv/lab
 	cargo test --quiet -p railsim-core
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n auto --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .
@@ -32,6 +38,10 @@ lint: setup
 	$(BIN)/lint-imports
 	cargo fmt --check
 	cargo clippy --quiet --workspace --all-targets -- -D warnings
+
+docs: setup
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . site/html
+	@echo "Open site/html/index.html"
 
 lab: setup .venv/lab
 	$(BIN)/jupyter lab --allow-root notebooks
@@ -61,7 +71,9 @@ notebooks: setup
 check-packages: setup
 	tests/packaging/check.sh
 
+# Many tests start Python afresh. Compiling here serves them even where PYTHONDONTWRITEBYTECODE is set.
 setup: .venv/installed $(EXTENSION)
+	@$(BIN)/python -m compileall -q python/railsim
 
 .venv/installed: pyproject.toml Cargo.toml
 	@echo "Making .venv and building the engine. The first time takes a few minutes."

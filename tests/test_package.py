@@ -1,8 +1,10 @@
 import inspect
 import pkgutil
+import re
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import railsim as rs
@@ -22,9 +24,19 @@ def test_no_module_shares_a_public_name():
 
 
 def test_every_public_name_is_documented():
-    page = (TOP / "docs" / "api.md").read_text()
-    assert [name for name in rs.__all__ if f"`{name}" not in page] == []
+    words = (TOP / "docs" / "reference" / "api.md").read_text().split()
+    assert [name for name in rs.__all__ if name not in words] == []
     assert [name for name in rs.__all__ if not inspect.getdoc(getattr(rs, name))] == []
+
+
+def test_tab_completion_offers_only_the_public_names():
+    assert [name for name in dir(rs) if not name.startswith("_")] == sorted(rs.__all__)
+
+
+def test_no_two_classes_share_a_name():
+    source = "\n".join(path.read_text() for path in (TOP / "python").rglob("*.py"))
+    counts = Counter(re.findall(r"^ *class _?(\w+)[(:]", source, flags=re.MULTILINE))
+    assert "Cluster" in counts and [name for name, count in counts.items() if count > 1] == []
 
 
 def test_the_extension_carries_the_data_and_the_notebooks():
