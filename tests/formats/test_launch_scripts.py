@@ -119,7 +119,7 @@ def test_an_unknown_that_the_job_does_not_need_is_no_error():
         (f"source more.sh\nTP=2\nchoose_sizes\n{LAUNCH}", "line 4 runs choose_sizes"),
         (f"[ -f x ] && MORE=--swiglu\n{LAUNCH} $MORE", "--swiglu needs MORE"),
         (f"{LAUNCH}\nTP=4\n{LAUNCH}", "lines 2 and 4 differ in --tensor-model"),
-        (f"{LAUNCH} \\ \n  --swiglu\nwait", "--swiglu on line 3 is no part of the launch"),
+        (f"{LAUNCH} \\ \n  --swiglu\nwait", "--swiglu on line 3 is not part of the launch"),
         (f'[ -z "$1" ] && exit 1\n{LAUNCH}', "exits on line 2"),
         (f"TP=$2\n{LAUNCH}", r"argument 2 of the script \(line 2\). Give args="),
         (f"STEPS=$(( $TOKENS / 8 ))\n{LAUNCH}", "line 2: .* needs TOKENS, which is not set"),

@@ -177,7 +177,7 @@ def test_a_time_does_not_carry_over_to_other_gpus():
         (f"{COMMAND} --tensor-model-parallel-size 16", "16 GPUs do not divide.*multiple of 32"),
         (f"{COMMAND} --global-batch-size 30", "does not divide global_batch=30"),
         (f"{COMMAND} {MOE} --moe-layer-freq [1]*9**9**9", "neither a period nor a list"),
-        (f"{COMMAND} --pipeline-model-parallel-layout t*999999999", "is no layout"),
+        (f"{COMMAND} --pipeline-model-parallel-layout t*999999999", "is not a valid layout"),
         ("A=xx\n" + "A=$A$A\n" * 40 + COMMAND, "limit of 16 MiB"),
         (f"f() {{ f; }}\nf\n{COMMAND}", "nest without end"),
         ("#" * 2**20 + "\n" + COMMAND, "limit of 1 MiB"),

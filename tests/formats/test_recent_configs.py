@@ -111,10 +111,14 @@ def test_layers_that_share_an_indexer_have_none_of_their_own(shared, read):
     [
         ("MiMo", {"hybrid_layer_pattern": [0, 1]}, "lists 2 of 48 layers"),
         ("MiMo", {"hybrid_layer_pattern": None}, "layer_types is missing"),
-        ("Step", {"layer_types": ["linear_attention"] * 45}, "'linear_attention' is none of"),
-        ("Step", {"attention_other_setting": 96}, "attention_other_setting=96 is no JSON object"),
+        ("Step", {"layer_types": ["linear_attention"] * 45}, "'linear_attention' is not one of"),
+        (
+            "Step",
+            {"attention_other_setting": 96},
+            "attention_other_setting=96 is not a JSON object",
+        ),
         ("Step", {"num_hidden_layers": 2**31}, "too large"),
-        ("DeepSeek-V4", {"compress_ratios": [2] * 43}, "compress_ratios=2 is none of"),
+        ("DeepSeek-V4", {"compress_ratios": [2] * 43}, "compress_ratios=2 is not one of"),
     ],
 )
 def test_layers_that_are_not_described_are_refused(config, read, name, change, message):

@@ -1,1 +1,1 @@
-"""Descriptions of a user's own training job."""
+"""Readers of a user's own training job: Hugging Face configs, and Megatron's scripts and logs."""

@@ -5,17 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from railsim.formats.jobs.launch import slurm
-from railsim.formats.jobs.shell.statements import Command, NotUnderstoodError, Shell
-from railsim.formats.jobs.shell.syntax import as_a_script
+from railsim.formats.jobs.shell.commands import ShellCommand
+from railsim.formats.jobs.shell.statements import ShellInterpreter, UnparsedLineError
+from railsim.formats.jobs.shell.syntax import repair_pasted_text
 from railsim.formats.jobs.shell.unknowns import (
-    MARK,
-    PLAIN,
+    ANY_MARK,
     UNKNOWN,
-    Marks,
-    as_in_bash,
+    VALUE_WITHOUT_FLAGS,
+    MarkTable,
+    drop_unset_marks,
     program_name,
 )
-from railsim.formats.jobs.shell.variables import Variable, Variables
+from railsim.formats.jobs.shell.variables import ShellVariable, ShellVariables
 
 _SHELLS = ("sh", "bash", "zsh")
 _RUNS_ITS_INPUT = (*_SHELLS, "sbatch", "ssh")
@@ -24,34 +25,54 @@ _RUNS_NOTHING = ("cat", "echo", "printf", ":", "true", "grep", "sed", "pkill", "
 _CHANGES_THE_ENVIRONMENT = re.compile(
     r"docker|podman|ssh|pdsh|sudo|-[iu]|--(?:env\b|export(?!=ALL$)).*"
 )
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)=(?P<value>.*)", re.DOTALL)
+# The search for a shell's script stops here, since its cost grows with the square of the words.
+_MAX_LAUNCHER_WORDS = 200
 
 
-class Launch(NamedTuple):
+class LaunchCommand(NamedTuple):
+    """A command that may start the job."""
+
     words: list[str]
-    """With those of the commands that led to it first, such as `srun bash -c`."""
+    """The command's words, after those of any commands that led to it, such as `srun bash -c`."""
     line: int
-    variables: Variables
+    variables: ShellVariables
 
-    def settings(self) -> list[str]:
-        """The known variables of its environment, each as `NAME=value`."""
-        exported = (name for name, one in self.variables.values.items() if one.is_exported)
-        typed = filter(_ASSIGNMENT.fullmatch, self.words)
-        given = [
-            *(f"{name}={''.join(self.variables.values[name].words)}" for name in exported),
-            *typed,
+    def environment(self) -> list[str]:
+        """Lists the known environment variables of the command, each as `NAME=value`."""
+        settings = [
+            f"{name}={''.join(variable.words)}"
+            for name, variable in self.variables.values.items()
+            if variable.is_exported
         ]
-        return [as_in_bash(one) for one in given if not UNKNOWN.search(one)]
+        settings += filter(_ASSIGNMENT.fullmatch, self.words)
+        return [drop_unset_marks(setting) for setting in settings if not UNKNOWN.search(setting)]
 
 
-class Script:
-    """What a script would run, given its arguments and its environment. Nothing is run.
+class StrayFlags(NamedTuple):
+    """A line that begins with a flag. Bash takes it for a command, as a backslash is missing."""
+
+    line: int
+    words: list[str]
+
+
+class _ChildScript(NamedTuple):
+    """A script that a command hands to a new shell."""
+
+    text: str
+    launcher: list[str]
+    """The words that start the shell, such as `srun bash -c`."""
+    arguments: list[str]
+
+
+class LaunchScript:
+    """The launches that a script would make, given its arguments and environment. Nothing is run.
 
     Args:
         text: The script, or a pasted command.
-        args: Its arguments.
-        env: Its environment. These values also stand in for variables that become unknown.
-        is_wanted: Whether the text of a command makes it a launch.
+        args: The script's arguments.
+        env: The script's environment. These values are also used for variables that become unknown.
+        is_launch: Says from the text of a command whether it is a launch.
     """
 
     def __init__(
@@ -59,102 +80,124 @@ class Script:
         text: str,
         args: Sequence[str],
         env: Mapping[str, str],
-        is_wanted: Callable[[str], object],
+        is_launch: Callable[[str], bool],
     ) -> None:
-        self.marks, self._is_wanted = Marks(), is_wanted
-        self.launches: list[Launch] = []
+        self.marks = MarkTable()
+        self._is_launch = is_launch
+        self.launches: list[LaunchCommand] = []
         self.files: dict[str, str] = {}
-        """The here-documents that it writes, by the name of the file."""
-        self.stray_flags: list[tuple[int, list[str]]] = []
-        """The lines that begin with a flag, and their words. Bash takes each for a command."""
-        self.faulty_line = 0
-        """The first line that is not understood, at which reading stopped, or else 0."""
-        args = [MARK.sub("?", word) for word in args]
-        env = {name: MARK.sub("?", value) for name, value in env.items()}
-        exported = {name: Variable((value,), is_exported=True) for name, value in env.items()}
-        variables = Variables(self.marks, env, exported).of_a_new_shell(args)
-        text = as_a_script(text)
+        """The here-documents that the script writes to files, by file name."""
+        self.stray_flags: list[StrayFlags] = []
+        self.unparsed_line = 0
+        """The line at which reading stopped because it was not understood, or else 0."""
+        args = [ANY_MARK.sub("?", word) for word in args]
+        env = {name: ANY_MARK.sub("?", value) for name, value in env.items()}
+        exported = {name: ShellVariable((value,), is_exported=True) for name, value in env.items()}
+        variables = ShellVariables(self.marks, env, exported).for_child_shell(args)
+        text = repair_pasted_text(text)
         self._is_only_flags = text.lstrip().startswith("--") and "\n" not in text.strip()
         if options := slurm.directives(text):
-            self._enter_a_job(variables, options, env)
-        self.shell = Shell(variables, lambda command: self._see(command, []))
+            self._set_slurm_variables(variables, options, env)
+        shell = ShellInterpreter(variables, lambda command: self._on_command(command, []))
+        self.process = shell.process
+        """The state in which the script ends."""
         try:
-            self.shell.run(text, counts_lines=True)
-        except NotUnderstoodError as error:
-            self.faulty_line = error.args[0]
+            shell.follow_text(text, is_users_text=True)
+        except UnparsedLineError as error:
+            self.unparsed_line = error.line
 
-    def _see(self, command: Command, before: list[str]) -> None:
+    def _on_command(self, command: ShellCommand, outer_words: list[str]) -> None:
+        """Handles a command. `outer_words` started its shell, as `srun bash -c` does."""
         words = command.words
         names = [*map(program_name, words)]
-        self._note_files(command, names[0])
+        self._track_files(command, names[0])
         if words[0].startswith("--") and not self._is_only_flags:
-            self.stray_flags.append((self.marks.line, words))
+            self.stray_flags.append(StrayFlags(self.marks.line, words))
         elif names[0] in _RUNS_NOTHING:
             pass
-        elif inner := self._inner_script(command, names):
-            text, launcher, arguments = inner
-            variables = self._passed_on(command.variables, launcher, arguments, text)
-            Shell(variables, lambda one: self._see(one, before + launcher)).run(text)
-        elif self._is_wanted(self.marks.spelled_out(" ".join(words))):
-            self.launches.append(Launch(before + words, self.marks.line, command.variables.copy()))
+        elif child := self._child_script(command, names):
+            variables = self._child_variables(command.variables, child)
+            launcher = outer_words + child.launcher
+            shell = ShellInterpreter(
+                variables, lambda inner_command: self._on_command(inner_command, launcher)
+            )
+            shell.follow_text(child.text)
+        elif self._is_launch(self.marks.with_alternatives(" ".join(words))):
+            self.launches.append(
+                LaunchCommand(outer_words + words, self.marks.line, command.variables.copy())
+            )
 
-    def _note_files(self, command: Command, name: str) -> None:
-        """A file is known from the here-document that `cat` writes, until anything changes it."""
-        given = command.redirections
-        for changed in [given.output, *command.words * (name in _CHANGES_FILES)]:
-            self.files.pop(as_in_bash(changed or ""), None)
-        if name == "cat" and given.output and given.stdin is not None and not given.appends:
-            self.files[given.output] = given.stdin
+    def _track_files(self, command: ShellCommand, name: str) -> None:
+        """Remembers a file that `cat` writes from a here-document, until anything changes it."""
+        redirections = command.redirections
+        changed_files = [redirections.output or ""]
+        if name in _CHANGES_FILES:
+            changed_files += command.words
+        for file in changed_files:
+            self.files.pop(drop_unset_marks(file), None)
+        is_overwritten_by_cat = name == "cat" and not redirections.appends
+        if is_overwritten_by_cat and redirections.output and redirections.stdin is not None:
+            self.files[redirections.output] = redirections.stdin
 
-    def _inner_script(
-        self, command: Command, names: list[str]
-    ) -> tuple[str, list[str], list[str]] | None:
-        """The text that a command hands to a new shell, the words before it, and its arguments."""
+    def _child_script(self, command: ShellCommand, names: list[str]) -> _ChildScript | None:
+        """Finds a script that is passed with `-c` or `--wrap`, in a known file, or on stdin."""
         words = command.words
-        for at, word in enumerate(words[1:], start=1):
-            is_run = {*names[:at]} & {*_RUNS_ITS_INPUT} if at < 200 else None
-            if is_run and re.fullmatch(r"-[a-z]*c|--wrap", words[at - 1]) and not word.isdigit():
-                if words[at - 1] == "--wrap" or {*names[:at]} & {*_SHELLS}:
-                    return word, words[:at], words[at + 2 :]
-            elif is_run and word.startswith("--wrap="):
-                return word.removeprefix("--wrap="), words[:at] + words[at + 1 :], []
-            elif as_in_bash(word) in self.files and is_run:
-                return self.files[as_in_bash(word)], words[:at], words[at + 1 :]
+        for index, word in enumerate(words[1:], start=1):
+            earlier_names = set(names[:index]) if index < _MAX_LAUNCHER_WORDS else set()
+            follows_runner = not earlier_names.isdisjoint(_RUNS_ITS_INPUT)
+            option = words[index - 1]
+            if follows_runner and re.fullmatch(r"-[a-z]*c|--wrap", option) and not word.isdigit():
+                if option == "--wrap" or not earlier_names.isdisjoint(_SHELLS):
+                    # The word after the script becomes `$0`, and the arguments come after that.
+                    return _ChildScript(word, words[:index], words[index + 2 :])
+            elif follows_runner and word.startswith("--wrap="):
+                launcher = words[:index] + words[index + 1 :]
+                return _ChildScript(word.removeprefix("--wrap="), launcher, [])
+            elif follows_runner and drop_unset_marks(word) in self.files:
+                return _ChildScript(
+                    self.files[drop_unset_marks(word)], words[:index], words[index + 1 :]
+                )
             elif word.endswith(".py"):
                 return None
-        if command.redirections.stdin is not None and {*names} & {*_RUNS_ITS_INPUT}:
-            return command.redirections.stdin, words, []
+        if command.redirections.stdin is not None and not set(names).isdisjoint(_RUNS_ITS_INPUT):
+            return _ChildScript(command.redirections.stdin, words, [])
         return None
 
-    def _passed_on(
-        self, outer: Variables, launcher: list[str], arguments: list[str], text: str
-    ) -> Variables:
-        variables = outer.of_a_new_shell(arguments)
+    def _child_variables(self, outer: ShellVariables, child: _ChildScript) -> ShellVariables:
+        """Returns the variables with which a child script starts."""
+        launcher = child.launcher
+        variables = outer.for_child_shell(child.arguments)
         if any(map(_CHANGES_THE_ENVIRONMENT.fullmatch, launcher)):
             variables.forget_all(self.marks.unknown("starts a shell with another environment"))
         for assignment in filter(None, map(_ASSIGNMENT.fullmatch, launcher)):
-            variables.store(assignment[1], Variable((assignment[2],), is_exported=True))
-        if {*launcher} & {*slurm.COMMANDS}:
-            is_a_new_job = "sbatch" in launcher
-            options = [
-                *(slurm.directives(text) if is_a_new_job else ()),
-                *slurm.own_options(launcher),
-            ]
-            self._enter_a_job(variables, options, variables.supplied if is_a_new_job else {})
+            variables.store(
+                assignment["name"], ShellVariable((assignment["value"],), is_exported=True)
+            )
+        options = slurm.command_options(launcher)
+        if "sbatch" in launcher:
+            self._set_slurm_variables(
+                variables, slurm.directives(child.text) + options, variables.supplied
+            )
+        elif not set(launcher).isdisjoint(slurm.COMMANDS):
+            self._set_slurm_variables(variables, options, {})
         return variables
 
-    def _enter_a_job(
-        self, variables: Variables, options: list[str], supplied: Mapping[str, str]
+    def _set_slurm_variables(
+        self, variables: ShellVariables, options: list[str], supplied: Mapping[str, str]
     ) -> None:
-        """Sets what Slurm would. A user's values come first, as sbatch's own options do."""
-        found = slurm.narrowed(slurm_variables(variables), slurm.asked_for(options))
-        found = slurm.narrowed(found, supplied)
-        found["SLURM_JOB_ID"] = self.marks.unknown("reads the number of the job", PLAIN)
-        for name, value in found.items():
-            variables.store(name, Variable((value,), is_exported=True))
+        """Sets Slurm's variables. The user's values act like options on sbatch's command line."""
+        values = slurm.with_overrides(
+            slurm_variables(variables), slurm.requested_variables(options)
+        )
+        values = slurm.with_overrides(values, supplied)
+        values["SLURM_JOB_ID"] = self.marks.unknown(
+            "reads the number of the job", VALUE_WITHOUT_FLAGS
+        )
+        for name, value in values.items():
+            variables.store(name, ShellVariable((value,), is_exported=True))
 
 
-def slurm_variables(variables: Variables) -> dict[str, str]:
-    """Those of `slurm.NAMES` that are set and known."""
-    texts = {name: as_in_bash(variables.text(name) or "") for name in slurm.NAMES}
+def slurm_variables(variables: ShellVariables) -> dict[str, str]:
+    """Returns the variables of Slurm that are set and known."""
+    texts = {name: drop_unset_marks(variables.text(name) or "") for name in slurm.VARIABLE_NAMES}
     return {name: text for name, text in texts.items() if text and not UNKNOWN.search(text)}

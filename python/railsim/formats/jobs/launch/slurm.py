@@ -1,4 +1,4 @@
-"""What Slurm allocates for the options of `sbatch` and `srun`, as the variables that it sets."""
+"""Works out Slurm's allocation and variables from the options of `sbatch` and `srun`."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 COMMANDS = ("srun", "sbatch", "salloc")
-_VARIABLES = {
+_VARIABLE_BY_OPTION = {
     "--nodes": "SLURM_NNODES",
     "-N": "SLURM_NNODES",
     "--ntasks": "SLURM_NTASKS",
@@ -22,18 +22,19 @@ _VARIABLES = {
     "--cpus-per-task": "SLURM_CPUS_PER_TASK",
     "-c": "SLURM_CPUS_PER_TASK",
 }
-_OTHER_NAMES = {"SLURM_NNODES": "SLURM_JOB_NUM_NODES", "SLURM_NTASKS": "SLURM_NPROCS"}
-NAMES = (*dict.fromkeys(_VARIABLES.values()), *_OTHER_NAMES.values())
-_OPTION = re.compile(r"(--[\w-]+|-[A-Za-z])=?(.*)", re.DOTALL)
+_ALIASES = {"SLURM_NNODES": "SLURM_JOB_NUM_NODES", "SLURM_NTASKS": "SLURM_NPROCS"}
+VARIABLE_NAMES = (*dict.fromkeys(_VARIABLE_BY_OPTION.values()), *_ALIASES.values())
+_OPTION = re.compile(r"(?P<name>--[\w-]+|-[A-Za-z])=?(?P<value>.*)", re.DOTALL)
 _PROGRAM = re.compile(
     r"(?:ba|z)?sh|python[\d.]*|torchrun|mpirun|singularity|apptainer|numactl|nsys"
 )
 _HEADER = re.compile(r"(?:[ \t]*+(?:#.*)?\n)*+")
-_COUNT = re.compile(r"(?:[A-Za-z][\w.-]*:)*([1-9]\d{0,8})(?:-\1)?")
+_COUNT = re.compile(r"(?:[A-Za-z][\w.-]*:)*(?P<count>[1-9]\d{0,8})(?:-(?P=count))?")
+_GPU_RESOURCE = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?P<type_and_count>:[^,]*|)(?:,|$)")
 
 
-class Allocation(NamedTuple):
-    """A count is None where Slurm's options do not settle it."""
+class SlurmAllocation(NamedTuple):
+    """The size of a Slurm job. A count is None if the job's options do not settle it."""
 
     nodes: int | None
     tasks: int | None
@@ -41,78 +42,95 @@ class Allocation(NamedTuple):
 
 
 def directives(script: str) -> list[str]:
-    """The options on `#SBATCH` lines. Slurm reads those only above the first command."""
-    lines = re.findall(r"^#SBATCH\s([^#\n]*)", next(_HEADER.finditer(script))[0], re.MULTILINE)
+    """Returns the options on `#SBATCH` lines. Slurm reads them only above the first command."""
+    header = next(_HEADER.finditer(script)).group()
+    lines = re.findall(r"^#SBATCH\s([^#\n]*)", header, re.MULTILINE)
     return " ".join(lines).replace('"', "").replace("'", "").split()
 
 
-def own_options(words: Sequence[str]) -> list[str]:
-    """Those of the last of Slurm's commands among the words, up to the program that it runs."""
-    starts = [at for at, word in enumerate(words) if word.rpartition("/")[2] in COMMANDS]
-    options = [*words[starts[-1] + 1 :]] if starts else []
-    is_a_program = (_PROGRAM.fullmatch(word.rpartition("/")[2]) for word in options)
-    return options[: next((at for at, is_so in enumerate(is_a_program) if is_so), None)]
+def command_options(words: Sequence[str]) -> list[str]:
+    """Returns the words after the last Slurm command, up to the program that the command runs."""
+    names = [word.rpartition("/")[2] for word in words]
+    commands = [index for index, name in enumerate(names) if name in COMMANDS]
+    if not commands:
+        return []
+    start = commands[-1] + 1
+    programs = (index for index in range(start, len(names)) if _PROGRAM.fullmatch(names[index]))
+    return list(words[start : next(programs, len(names))])
 
 
-def asked_for(options: Sequence[str]) -> dict[str, str]:
-    """The variables that the options give by themselves."""
-    asked = {}
-    for word, after in pairwise([*options, ""]):
-        if (option := _OPTION.fullmatch(word)) and (name := _VARIABLES.get(option[1])):
-            value = option[2] or after
-            if option[1] != "--gres":
-                asked[name] = value
-            elif gpus := re.search(r"(?:^|,)(?:gres[:/])?gpu(:[^,]*|)(?:,|$)", value):
-                count = gpus[1].rpartition(":")[2]
-                asked[name] = "1" if re.fullmatch(r"([A-Za-z]\w*)?", count) else count
-    # The parts of a heterogeneous job each have their own counts.
-    return dict.fromkeys(asked, "several") if {"hetjob", "packjob", ":"} & {*options} else asked
+def requested_variables(options: Sequence[str]) -> dict[str, str]:
+    """Returns the variables that the options state directly."""
+    requested = {}
+    for word, next_word in pairwise([*options, ""]):
+        if (option := _OPTION.fullmatch(word)) and (
+            name := _VARIABLE_BY_OPTION.get(option["name"])
+        ):
+            value = option["value"] or next_word
+            if option["name"] != "--gres":
+                requested[name] = value
+            elif gpus := _GPU_RESOURCE.search(value):
+                last_part = gpus["type_and_count"].rpartition(":")[2]
+                # `gpu` and `gpu:h100` have no count, and ask for one GPU.
+                requested[name] = "1" if re.fullmatch(r"([A-Za-z]\w*)?", last_part) else last_part
+    # Each part of a heterogeneous job has its own counts, so no single count is valid.
+    is_heterogeneous = {"hetjob", "packjob", ":"} & set(options)
+    return dict.fromkeys(requested, "several") if is_heterogeneous else requested
 
 
-def narrowed(job: Mapping[str, str], asked: Mapping[str, str]) -> dict[str, str]:
-    """The variables when further options, or a user's values, come before those of a job."""
-    own = {name: asked[other] for name, other in _OTHER_NAMES.items() if other in asked}
-    own |= {name: value for name, value in asked.items() if name in _VARIABLES.values()}
-    found = {name: value for name, value in job.items() if name in _VARIABLES.values()} | own
-    # The job's total of tasks no longer holds once the counts that it came from have changed.
-    factors = {"SLURM_NNODES", "SLURM_NTASKS_PER_NODE"} & own.keys()
-    is_resized = any(job.get(name) != own[name] for name in factors)
-    if is_resized and "SLURM_NTASKS" not in own and "SLURM_NTASKS_PER_NODE" in found:
-        found.pop("SLURM_NTASKS", None)
-    nodes, tasks, gpus = allocation(found)
-    counts = {"SLURM_NNODES": nodes, "SLURM_GPUS_ON_NODE": gpus}
-    counts["SLURM_NTASKS"] = tasks if any("NTASKS" in name for name in found) else None
-    found |= {name: str(count) for name, count in counts.items() if count}
-    return found | {other: found[name] for name, other in _OTHER_NAMES.items() if name in found}
+def with_overrides(job: Mapping[str, str], overrides: Mapping[str, str]) -> dict[str, str]:
+    """Returns a job's variables after `srun`'s options or a user's values override some."""
+    changes = {name: overrides[alias] for name, alias in _ALIASES.items() if alias in overrides}
+    changes |= {
+        name: value for name, value in overrides.items() if name in _VARIABLE_BY_OPTION.values()
+    }
+    variables = {
+        name: value for name, value in job.items() if name in _VARIABLE_BY_OPTION.values()
+    } | changes
+    # The job's total of tasks is out of date if the counts that it came from have changed.
+    changed_factors = {"SLURM_NNODES", "SLURM_NTASKS_PER_NODE"} & changes.keys()
+    is_resized = any(job.get(name) != changes[name] for name in changed_factors)
+    if is_resized and "SLURM_NTASKS" not in changes and "SLURM_NTASKS_PER_NODE" in variables:
+        variables.pop("SLURM_NTASKS", None)
+    size = allocation(variables)
+    derived_counts = {"SLURM_NNODES": size.nodes, "SLURM_GPUS_ON_NODE": size.gpus_per_node}
+    if any("NTASKS" in name for name in variables):
+        derived_counts["SLURM_NTASKS"] = size.tasks
+    variables |= {name: str(count) for name, count in derived_counts.items() if count}
+    aliases = {alias: variables[name] for name, alias in _ALIASES.items() if name in variables}
+    return variables | aliases
 
 
-def allocation(variables: Mapping[str, str]) -> Allocation:
-    counts = {name.removeprefix("SLURM_"): _count(value) for name, value in variables.items()}
+def allocation(variables: Mapping[str, str]) -> SlurmAllocation:
+    """Derives the counts that Slurm's variables do not state from the counts that they do."""
+    counts = {name.removeprefix("SLURM_"): _parse_count(value) for name, value in variables.items()}
     count = counts.get
-    nodes, tasks, gpus = count("NNODES"), count("NTASKS"), count("GPUS")
+    nodes = count("NNODES")
+    tasks = count("NTASKS")
+    gpus = count("GPUS")
     tasks_per_node = count("NTASKS_PER_NODE")
-    per_node = count("GPUS_ON_NODE") or count("GPUS_PER_NODE")
+    gpus_per_node = count("GPUS_ON_NODE") or count("GPUS_PER_NODE")
     if "NNODES" not in counts:
-        nodes = _ratio(tasks, tasks_per_node) or _ratio(gpus, per_node)
-    gpus = gpus or _product(nodes, per_node)
+        nodes = _exact_quotient(tasks, tasks_per_node) or _exact_quotient(gpus, gpus_per_node)
+    gpus = gpus or _product(nodes, gpus_per_node)
     if "NTASKS_PER_NODE" in counts and "NTASKS" not in counts:
         tasks = _product(nodes, tasks_per_node)
     elif "NTASKS_PER_GPU" in counts and "NTASKS" not in counts:
         tasks = _product(gpus, count("NTASKS_PER_GPU"))
     elif "NTASKS" not in counts:
-        tasks = _ratio(gpus, count("GPUS_PER_TASK")) or nodes
+        tasks = _exact_quotient(gpus, count("GPUS_PER_TASK")) or nodes
     gpus = gpus or _product(tasks, count("GPUS_PER_TASK"))
-    return Allocation(nodes, tasks, per_node or _ratio(gpus, nodes))
+    return SlurmAllocation(nodes, tasks, gpus_per_node or _exact_quotient(gpus, nodes))
 
 
-def _count(value: str) -> int | None:
-    """Of `8`, `h100:8` or `8-8`."""
-    return int(found[1]) if (found := _COUNT.fullmatch(value)) else None
+def _parse_count(value: str) -> int | None:
+    """Reads a count that is written as `8`, `h100:8` or `8-8`."""
+    return int(match["count"]) if (match := _COUNT.fullmatch(value)) else None
 
 
-def _product(one: int | None, other: int | None) -> int | None:
-    return one * other if one and other else None
+def _product(first: int | None, second: int | None) -> int | None:
+    return first * second if first and second else None
 
 
-def _ratio(total: int | None, each: int | None) -> int | None:
-    return total // each if total and each and total % each == 0 else None
+def _exact_quotient(total: int | None, divisor: int | None) -> int | None:
+    return total // divisor if total and divisor and total % divisor == 0 else None

@@ -1,1 +1,1 @@
-"""Reads and writes Megatron-LM's flags. Names and defaults are NVIDIA/Megatron-LM's at d98e8a6."""
+"""Reads and writes Megatron-LM's flags. Names and defaults follow NVIDIA/Megatron-LM at d98e8a6."""

@@ -1,11 +1,11 @@
-"""The flags that no reader took: those that affect speed, and those that railsim does not know."""
+"""Sorts the flags that nothing looked up: some affect speed, some are harmless, some unknown."""
 
 import re
 
-from railsim.formats.jobs.megatron.arguments import Arguments, flag_of
+from railsim.formats.jobs.megatron.arguments import MegatronArguments, as_flag
 
-# A log prints every argument, so these are told from their defaults. They are off by default.
-_SWITCHES = """
+# These arguments affect speed. A log prints every argument, so each is compared with its default.
+_OFF_BY_DEFAULT = """
     calculate_per_token_loss ddp_average_in_collective ddp_bucket_size ddp_num_buckets
     ddp_pad_buckets_for_high_nccl_busbw ddp_reduce_scatter_with_fp32_accumulation
     defer_embedding_wgrad_compute delay_wgrad_compute deterministic_mode disable_jit_fuser
@@ -23,7 +23,7 @@ _SWITCHES = """
     use_ring_exchange_p2p use_sharp
     cpu_optimizer checkpoint_in_cpu use_tutel ds_sequence_parallel_fpdt
 """
-_DEFAULTS = dict.fromkeys(_SWITCHES.split(), "False") | {
+_DEFAULTS = dict.fromkeys(_OFF_BY_DEFAULT.split(), "False") | {
     "cp_comm_type": "p2p",
     "cpu_offloading_num_layers": "0",
     "cross_entropy_fusion_impl": "native",
@@ -35,7 +35,7 @@ _DEFAULTS = dict.fromkeys(_SWITCHES.split(), "False") | {
     "outer_dp_sharding_strategy": "no_shard",
     "timing_log_level": "0",
 }
-# These are on by default, and each has a flag that turns it off.
+# These arguments are on by default. Each maps to the flag that turns it off.
 _TURNED_OFF_BY = {
     "bias_dropout_fusion": "no_bias_dropout_fusion",
     "bias_swiglu_fusion": "no_bias_swiglu_fusion",
@@ -45,13 +45,14 @@ _TURNED_OFF_BY = {
     "masked_softmax_fusion": "no_masked_softmax_fusion",
     "scatter_gather_tensors_in_pipeline": "no_scatter_gather_tensors_in_pipeline",
 }
-_FLAG_NAMES = {
+# The flags that are typed under another name than the log prints.
+_TYPED_NAMES = {
     "microbatch_group_size_per_vp_stage": "microbatch_group_size_per_virtual_pipeline_stage",
     "nccl_ub": "use_nccl_ub",
     "overlap_p2p_comm_warmup_flush": "overlap_p2p_communication_warmup_flush",
 }
-# A command lists only what was chosen, so whole families of flags can be told by their names.
-_OF_SPEED = re.compile(
+# A command lists only what the user chose, so patterns can recognize whole families of its flags.
+_AFFECTS_SPEED = re.compile(
     r"fus(ion|e)|cuda_graph|offload|overlap|fsdp|nccl|^(no_|use_)?(ddp|fp[48]|tp_comm)_|_num_sms|"
     r"dtype$|recompute|^manual_gc|persist_layer|align_|wgrad|deepspeed|weight_shards|_in_bf16|"
     r"async_tensor|partition_activations"
@@ -70,23 +71,28 @@ _HARMLESS = re.compile(
 )
 
 
-def ignored_flags(arguments: Arguments) -> tuple[str, ...]:
-    """Those that affect speed, as they would be typed. Unknown ones become a note."""
+def ignored_flags(arguments: MegatronArguments) -> tuple[str, ...]:
+    """Lists the flags that affect speed but were not read, spelled as they are typed.
+
+    Call it after the model and the plan are read. It adds a note on any flags that are unknown.
+    """
     values = arguments.values
-    # Only the default kind of context parallelism is modelled, whatever else is read from its flag.
-    left = [name for name in values if name not in arguments.asked or name == "cp_comm_type"]
-    found = [name for name in left if name in _DEFAULTS and _is_chosen(arguments, name)]
+    # `cp_comm_type` is read to decide the overlap, but only its default is really modelled.
+    unread = [name for name in values if name not in arguments.looked_up or name == "cp_comm_type"]
+    ignored = [name for name in unread if name in _DEFAULTS and _is_changed(arguments, name)]
     if arguments.is_log:
-        found += [flag for name, flag in _TURNED_OFF_BY.items() if values.get(name) == "False"]
+        ignored += [flag for name, flag in _TURNED_OFF_BY.items() if values.get(name) == "False"]
     else:
-        known = {*_TURNED_OFF_BY.values(), *_FLAG_NAMES.values()}
-        others = [name for name in left if name not in _DEFAULTS]
-        found += [name for name in others if name in known or _OF_SPEED.search(name)]
-        if unknown := [name for name in others if not (name in found or _HARMLESS.search(name))]:
-            flags = " ".join(map(flag_of, unknown))
+        speed_flags = {*_TURNED_OFF_BY.values(), *_TYPED_NAMES.values()}
+        unlisted = [name for name in unread if name not in _DEFAULTS]
+        ignored += [name for name in unlisted if name in speed_flags or _AFFECTS_SPEED.search(name)]
+        unknown = [name for name in unlisted if not (name in ignored or _HARMLESS.search(name))]
+        if unknown:
+            flags = " ".join(map(as_flag, unknown))
             arguments.notes.append(f"These flags are unknown, or have no effect here: {flags}.")
-    return tuple(sorted(flag_of(_FLAG_NAMES.get(name, name)) for name in found))
+    return tuple(sorted(as_flag(_TYPED_NAMES.get(name, name)) for name in ignored))
 
 
-def _is_chosen(arguments: Arguments, name: str) -> bool:
+def _is_changed(arguments: MegatronArguments, name: str) -> bool:
+    """Whether an argument differs from its default. A log may print it as a list, like ['p2p']."""
     return arguments.is_set(name) and arguments.values[name].strip("[']") != _DEFAULTS[name]

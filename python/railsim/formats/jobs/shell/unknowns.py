@@ -1,7 +1,7 @@
-"""Marks the places in a script's text whose value reading alone cannot give.
+"""Marks the places in a script's text whose value cannot be found by reading alone.
 
-Each mark is one character of Unicode's private planes, so it passes through assignments,
-concatenation and `eval` like any other text. `Marks` says what each one stands for.
+A mark is one character from Unicode's private planes, so it passes through assignments,
+concatenation and `eval` like any other text. A `MarkTable` says what each mark stands for.
 """
 
 import re
@@ -12,134 +12,147 @@ from pathlib import PurePosixPath
 from railsim._base.errors import TooLargeError
 
 UNKNOWN = re.compile("[\U000f0000-\U000ffffd]")
-"""Stands for text that only running the script would give."""
+"""Matches a mark that stands for text which only running the script would give."""
 UNSET = re.compile("[\U00100000-\U0010fffd]")
-"""Stands for no text at all. It is left where a variable was not set, for errors to name."""
-MARK = re.compile("[\U000f0000-\U0010fffd]")
+"""Matches the mark of an unset variable. It stands for no text, but errors can name it."""
+ANY_MARK = re.compile("[\U000f0000-\U0010fffd]")
 MAX_WORK = 16 * 2**20
-"""The characters of all expansions together, with a few more for each statement."""
-PLAIN = ("value",)
-"""The choices of an unknown number, name or path, in which there can be no flags."""
-_FIRST_UNKNOWN, _FIRST_UNSET, _MOST_MARKS = 0xF0000, 0x100000, 0xFFFD
+"""The limit on the characters of all expansions together. Each statement counts as a few more."""
+VALUE_WITHOUT_FLAGS = ("value",)
+"""The alternatives of an unknown number, name or path. They tell readers that it holds no flags."""
+_FIRST_UNKNOWN_CODE = 0xF0000
+_FIRST_UNSET_CODE = 0x100000
+_MAX_MARKS = 0xFFFD
 
 
 @dataclass(frozen=True)
-class Unknown:
+class MarkMeaning:
     line: int
     cause: str
-    """What the line does, as the rest of a sentence: "runs nproc"."""
-    choices: tuple[str, ...] | None = None
-    """The texts that it may be. With None, it may be any text."""
+    """What the line does, as the rest of a sentence, such as "runs nproc"."""
+    alternatives: tuple[str, ...] | None = None
+    """The texts that the mark may stand for. With None, it may stand for any text."""
     variable: str = ""
-    """The variable that holds it, and so the name under which a user can supply it."""
+    """The variable that holds the mark. A user can supply the value under this name."""
 
 
-class Marks:
-    """The marks of one script, and the count of the work that reading it has taken."""
+class MarkTable:
+    """The marks of one script, and a count of the work that reading the script has taken."""
 
     def __init__(self) -> None:
         self.line = 1
-        """The line that is being read."""
-        self._meanings: dict[str, Unknown] = {}
-        self._marks: dict[tuple[int, Unknown], str] = {}
+        """The number of the line that is being read. New marks refer to it."""
+        self._meanings: dict[str, MarkMeaning] = {}
+        self._marks: dict[tuple[int, MarkMeaning], str] = {}
         self._work = 0
 
-    def __getitem__(self, mark: str) -> Unknown:
+    def __getitem__(self, mark: str) -> MarkMeaning:
         return self._meanings[mark]
 
-    def unknown(self, cause: str, choices: tuple[str, ...] | None = None) -> str:
-        return self._mark(_FIRST_UNKNOWN, Unknown(self.line, cause, choices))
+    def unknown(self, cause: str, alternatives: tuple[str, ...] | None = None) -> str:
+        """Returns a mark for a value that the current line makes unknown."""
+        return self._mark(_FIRST_UNKNOWN_CODE, MarkMeaning(self.line, cause, alternatives))
 
     def unset(self, name: str) -> str:
-        return self._mark(_FIRST_UNSET, Unknown(self.line, "", variable=name))
+        """Returns a mark for a variable that the current line reads although it is not set."""
+        return self._mark(_FIRST_UNSET_CODE, MarkMeaning(self.line, "", variable=name))
 
-    def held_by(self, name: str, text: str) -> str:
-        """The text, with this variable as the holder of each unknown that has none yet."""
+    def attribute_to(self, variable: str, text: str) -> str:
+        """Returns the text with each unknown attributed to this variable, unless it has one."""
 
-        def named(found: re.Match[str]) -> str:
-            unknown = self[found[0]]
-            return self._mark(_FIRST_UNKNOWN, replace(unknown, variable=unknown.variable or name))
+        def attributed(mark: re.Match[str]) -> str:
+            meaning = self[mark.group()]
+            meaning = replace(meaning, variable=meaning.variable or variable)
+            return self._mark(_FIRST_UNKNOWN_CODE, meaning)
 
-        return UNKNOWN.sub(named, text)
+        return UNKNOWN.sub(attributed, text)
 
-    def derived(self, mark: str, choices: tuple[str, ...]) -> str:
-        """A value that is worked out from an unknown, and so has the same cause."""
-        return self._mark(_FIRST_UNKNOWN, replace(self[mark], choices=choices))
+    def derived_from(self, mark: str, alternatives: tuple[str, ...]) -> str:
+        """Returns a mark for a value that is computed from an unknown, and so has its cause."""
+        return self._mark(_FIRST_UNKNOWN_CODE, replace(self[mark], alternatives=alternatives))
 
-    def within(self, text: str) -> Iterator[str]:
-        """The unknowns of a text, and those of all their choices."""
+    def unknowns_in(self, text: str) -> Iterator[str]:
+        """Yields the unknowns in a text, and recursively the unknowns in their alternatives."""
         seen: set[str] = set()
         waiting = UNKNOWN.findall(text)
         while waiting:
             if (mark := waiting.pop()) not in seen:
                 seen.add(mark)
                 yield mark
-                choices = " ".join(self[mark].choices or ())
-                self.spend(len(choices) + 1)
-                waiting += UNKNOWN.findall(choices)
+                alternatives = " ".join(self[mark].alternatives or ())
+                self.spend(len(alternatives) + 1)
+                waiting += UNKNOWN.findall(alternatives)
 
-    def spelled_out(self, text: str) -> str:
-        """The text, followed by everything that its unknowns may be."""
-        choices = (choice for mark in self.within(text) for choice in self[mark].choices or ())
-        return " ".join([text, *choices])
+    def with_alternatives(self, text: str) -> str:
+        """Returns the text, followed by every alternative of its unknowns."""
+        parts = [text]
+        for mark in self.unknowns_in(text):
+            parts += self[mark].alternatives or ()
+        return " ".join(parts)
 
-    def explained(self, mark: str) -> str:
-        """Why a mark has no value and how to supply one, to follow "it needs"."""
-        unknown = self[mark]
-        name, line = unknown.variable, unknown.line
+    def explain(self, mark: str) -> str:
+        """Says why a mark has no value and how to supply one, in words that follow "it needs"."""
+        meaning = self[mark]
+        name = meaning.variable
+        line = meaning.line
         if name.isdigit() and UNSET.match(mark):
             return f"argument {name} of the script (line {line}). Give args=[...], or --arg."
-        supply = f"Give env={{{name!r}: ...}}, or --env {name}=VALUE, or the run's log."
+        advice = f"Give env={{{name!r}: ...}}, or --env {name}=VALUE, or the run's log."
         if UNSET.match(mark):
-            return f"{name}, which is not set on line {line}. {self.missing_argument()}{supply}"
+            if hint := self.missing_argument_hint():
+                advice = f"{hint} {advice}"
+            return f"{name}, which is not set on line {line}. {advice}"
         if name.isidentifier():
-            return f"{name}, which is unknown since line {line} {unknown.cause}. {supply}"
+            return f"{name}, which is unknown since line {line} {meaning.cause}. {advice}"
         return (
-            f"text that is unknown since line {line} {unknown.cause}. Write the text there, or "
+            f"text that is unknown since line {line} {meaning.cause}. Write the text there, or "
             "give the run's log."
         )
 
-    def missing_argument(self) -> str:
-        """A sentence and a blank, if the script has read an argument that it was not given."""
-        for mark, one in self._meanings.items():
-            if UNSET.match(mark) and one.variable.isdigit():
+    def missing_argument_hint(self) -> str:
+        """Names the first argument that the script read but was not given, or returns ""."""
+        for mark, meaning in self._meanings.items():
+            if UNSET.match(mark) and meaning.variable.isdigit():
                 return (
-                    f"Line {one.line} reads argument {one.variable}, which is not given: "
-                    "args=[...] or --arg gives it. "
+                    f"Line {meaning.line} reads argument {meaning.variable}, which is not given. "
+                    "You can give it with args=[...] or --arg."
                 )
         return ""
 
     def spend(self, work: int) -> None:
+        """Counts work, in characters, and refuses a script that has taken more than `MAX_WORK`."""
         self._work += work
         if self._work > MAX_WORK:
             raise TooLargeError(
-                f"its variables and calls expand to more than the limit of {MAX_WORK >> 20} MiB. "
-                "Give the command alone, or the run's log."
+                "the script's variables and calls expand to more than the limit of "
+                f"{MAX_WORK >> 20} MiB. Give the command alone, or the run's log."
             )
 
-    def _mark(self, first: int, meaning: Unknown) -> str:
-        if (first, meaning) not in self._marks:
-            if len(self._marks) >= _MOST_MARKS:
+    def _mark(self, first_code: int, meaning: MarkMeaning) -> str:
+        key = (first_code, meaning)
+        if key not in self._marks:
+            if len(self._marks) >= _MAX_MARKS:
                 raise TooLargeError(
-                    f"it has more than the limit of {_MOST_MARKS:,} unknown values. Give the "
-                    "command alone, or the run's log."
+                    f"the script has more than the limit of {_MAX_MARKS:,} unknown values. Give "
+                    "the command alone, or the run's log."
                 )
-            mark = self._marks[first, meaning] = chr(first + len(self._marks))
+            mark = chr(first_code + len(self._marks))
+            self._marks[key] = mark
             self._meanings[mark] = meaning
-        return self._marks[first, meaning]
+        return self._marks[key]
 
 
-def as_in_bash(text: str) -> str:
-    """The text without the marks of unset variables."""
+def drop_unset_marks(text: str) -> str:
+    """Returns the text as bash would see it, where an unset variable expands to nothing."""
     return UNSET.sub("", text)
 
 
 def program_name(word: str) -> str:
-    """The name by which a word runs a program, without its folder."""
-    return PurePosixPath(as_in_bash(word)).name
+    """Returns the name of the program that a word would run, without its folder."""
+    return PurePosixPath(drop_unset_marks(word)).name
 
 
 def excerpt(text: str) -> str:
-    """The start of a piece of script, as a message quotes it."""
-    flat = " ".join(UNKNOWN.sub("…", as_in_bash(text[:400])).split())
-    return flat if len(flat) <= 60 else f"{flat[:60]}…"
+    """Shortens a piece of a script so that a message can quote it."""
+    one_line = " ".join(UNKNOWN.sub("…", drop_unset_marks(text[:400])).split())
+    return one_line if len(one_line) <= 60 else f"{one_line[:60]}…"

@@ -1,193 +1,218 @@
-"""The variables of one shell, and what is left of them after a branch that cannot be decided."""
+"""The variables of one shell, and how they are merged after a test that cannot be decided."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 from typing import NamedTuple
 
 from tree_sitter import Node
 
-from railsim.formats.jobs.shell.unknowns import PLAIN, UNKNOWN, Marks
+from railsim.formats.jobs.shell.unknowns import UNKNOWN, VALUE_WITHOUT_FLAGS, MarkTable
 
 ARGUMENTS = "@"
 """The name under which the arguments of the script, or of the running function, are kept."""
-NAME = re.compile(r"(?<![\w#])[A-Za-z_]\w*")
-BLANKS = " \t\n"
+VARIABLE_NAME = re.compile(r"(?<![\w#])[A-Za-z_]\w*")
+DEFAULT_IFS = " \t\n"
 _SET_BY_THE_SYSTEM = re.compile(
     r"[0?$!_-]|(BASH|EPOCH|OPTARG|OPTIND)\w*|S?RANDOM|SECONDS|LINENO|FUNCNAME|PIPESTATUS|SHLVL"
     r"|(OLD)?PWD|HOME|PATH|USER|SHELL|HOSTNAME|(HOST|OS|MACH)TYPE|E?UID|PPID"
 )
-_STAYS = re.compile(r"(?:\d+:)?(?:@|IFS|SLURM_\w+)")
+# `forget_all` keeps these: the arguments, the separators of words, and Slurm's variables.
+_NEVER_FORGOTTEN = re.compile(r"(?:\d+:)?(?:@|IFS|SLURM_\w+)")
 _WORD_EDGE = re.compile(r"(?<=\s)(?=\S)|(?<=\S)(?=\s)")
 
 
-class Variable(NamedTuple):
+class ShellVariable(NamedTuple):
     words: tuple[str, ...] = ()
-    """One for a plain variable, and none for one that is not set."""
+    """A plain variable has one word, an array any number, and an unset variable none."""
     is_array: bool = False
     is_exported: bool = False
 
 
 @dataclass
-class Variables:
-    marks: Marks
+class ShellVariables:
+    """The variables and functions of a shell, on one path through a script."""
+
+    marks: MarkTable
     supplied: Mapping[str, str]
-    """The user's values, which stand in for a variable wherever it is unknown."""
-    values: dict[str, Variable] = field(default_factory=dict)
-    """A key such as `2:TP` holds the TP that a local of the second nested call hides."""
-    unlisted: str = ""
-    """The mark of all other variables, once something may have set any of them."""
+    """The user's values, each of which is used wherever its variable is unknown."""
+    values: dict[str, ShellVariable] = field(default_factory=dict)
+    """The variables by name. The key `2:TP` saves the TP that a local at call depth 2 hides."""
+    default_mark: str = ""
+    """The value of every variable outside `values`, once something may have set any variable."""
     exports_all: bool = False
     functions: dict[str, Node | None] = field(default_factory=dict)
-    """The body of each, or None where it is unknown which one it has."""
-    # Copies share the rest, which holds whichever way a branch goes.
+    """The body of each function, or None if it is unknown which definition holds."""
+    # Copies share the fields below, since they hold on whichever path the script takes.
     written: list[str] = field(default_factory=list)
-    """The name in each assignment so far."""
+    """The name of the variable in each assignment so far, in order."""
     untracked: dict[str, str] = field(default_factory=dict)
     """The marks of variables that stay unknown, whatever is assigned to them."""
     read_only: set[str] = field(default_factory=set)
-    stood_in: dict[str, int] = field(default_factory=dict)
+    supplied_since: dict[str, int] = field(default_factory=dict)
     """For each supplied value that was used, the line since which its variable is unknown."""
 
     def words(self, name: str) -> tuple[str, ...]:
-        words = self._stored(name)
+        """Returns a variable's words, or the user's value if any of them is unknown."""
+        words = self._stored_words(name)
         if not (unknown := UNKNOWN.search("".join(words))):
             return words
         if name in self.supplied:
-            self.stood_in.setdefault(name, self.marks[unknown[0]].line)
+            self.supplied_since.setdefault(name, self.marks[unknown.group()].line)
             return (self.supplied[name],)
         return tuple(
-            self.marks.held_by(name if name.isidentifier() else "", word) for word in words
+            self.marks.attribute_to(name if name.isidentifier() else "", word) for word in words
         )
 
     def text(self, name: str) -> str | None:
-        """What `$name` gives, or None if it is not set."""
+        """Returns what `$name` expands to, or None if the variable is not set."""
         return next(iter(self.words(name)), None)
 
-    def variable(self, name: str) -> Variable:
-        """As it is stored, with no supplied value in place of an unknown."""
-        return self.values.get(name) or Variable(self._stored(name))
+    def variable(self, name: str) -> ShellVariable:
+        """Returns a variable as it is stored, without the user's value in place of an unknown."""
+        return self.values.get(name) or ShellVariable(self._stored_words(name))
 
     def assign(self, name: str, text: str) -> None:
-        """As in bash, this replaces only the first word of an array."""
-        old = self.values.get(name, Variable())
+        """Sets a variable. As in bash, only the first word of an array is replaced."""
+        old = self.values.get(name, ShellVariable())
         rest = old.words[1:] if old.is_array else ()
-        # An unknown first word may stand for many.
+        # An unknown first word may stand for several words, and then the others remain.
         if old.is_array and (unknown := UNKNOWN.search("".join(old.words[:1]))):
-            rest = (unknown[0], *rest)
+            rest = (unknown.group(), *rest)
         is_exported = old.is_exported or self.exports_all
-        self.store(name, Variable((text, *rest), old.is_array, is_exported))
+        self.store(name, ShellVariable((text, *rest), old.is_array, is_exported))
 
     def assign_array(self, name: str, words: Iterable[str]) -> None:
-        self.store(name, Variable(tuple(words), is_array=True))
+        self.store(name, ShellVariable(tuple(words), is_array=True))
 
     def export(self, name: str) -> None:
         self.values[name] = self.variable(name)._replace(is_exported=True)
         self.written.append(name)
 
-    def store(self, name: str, variable: Variable) -> None:
+    def store(self, name: str, variable: ShellVariable) -> None:
         if name in self.read_only:
             self.untracked[name] = self.marks.unknown("changes a read-only variable")
         self.written.append(name)
         self.values[name] = variable
 
-    def hide(self, name: str, depth: int) -> None:
-        """Makes a variable local to a call, where it begins unset."""
+    def make_local(self, name: str, depth: int) -> None:
+        """Makes a variable local to the call at this depth, in which it starts out unset."""
         if (key := f"{depth}:{name}") not in self.values:
             outer = self.values[key] = self.variable(name)
-            self.values[name] = Variable(is_exported=outer.is_exported)
+            self.values[name] = ShellVariable(is_exported=outer.is_exported)
 
-    def is_hidden(self, name: str) -> bool:
+    def is_local(self, name: str) -> bool:
         self.marks.spend(len(self.values))
         return any(key.endswith(f":{name}") for key in self.values)
 
-    def reveal(self, depth: int) -> None:
-        """Ends the locals of a call."""
+    def end_locals(self, depth: int) -> None:
+        """Restores the outer variables when the call at this depth ends."""
         self.marks.spend(len(self.values))
         for key in [key for key in self.values if key.startswith(f"{depth}:")]:
             self.values[key.partition(":")[2]] = self.values.pop(key)
 
     def forget(self, names: Iterable[str], mark: str) -> None:
+        """Makes these variables unknown."""
         for name in names:
             self.written.append(name)
-            is_array = self.values.get(name, Variable()).is_array
-            self.values[name] = Variable((mark,), is_array, is_exported=True)
+            is_array = self.values.get(name, ShellVariable()).is_array
+            self.values[name] = ShellVariable((mark,), is_array, is_exported=True)
 
     def forget_all(self, mark: str) -> None:
-        """The arguments, the rule for splitting words and Slurm's variables are taken to stay."""
+        """Makes nearly all variables unknown, including any that the script has not yet named."""
         self.marks.spend(len(self.values))
-        self.forget([name for name in self.values if not _STAYS.fullmatch(name)], mark)
-        self.unlisted = mark
+        self.forget([name for name in self.values if not _NEVER_FORGOTTEN.fullmatch(name)], mark)
+        self.default_mark = mark
 
-    def copy(self) -> "Variables":
+    def copy(self) -> "ShellVariables":
         self.marks.spend(len(self.values) + len(self.functions))
         return replace(self, values=dict(self.values), functions=dict(self.functions))
 
-    def of_a_new_shell(self, arguments: Sequence[str]) -> "Variables":
-        """What a shell that this one starts would have."""
+    def for_child_shell(self, arguments: Sequence[str]) -> "ShellVariables":
+        """Returns the variables of a new shell that this shell starts with these arguments."""
         self.marks.spend(len(self.values))
         exported = {
             name: variable
             for name, variable in self.values.items()
             if variable.is_exported and not variable.is_array and name.isidentifier()
         }
-        own = {ARGUMENTS: Variable(tuple(arguments), is_array=True), "IFS": Variable((BLANKS,))}
-        # A function may have been exported, so each stays.
-        new = replace(self.copy(), exports_all=False, written=[], read_only=set())
-        return replace(new, values=exported | own)
+        fresh = {
+            ARGUMENTS: ShellVariable(tuple(arguments), is_array=True),
+            "IFS": ShellVariable((DEFAULT_IFS,)),
+        }
+        # A function may have been exported, so all functions are kept.
+        child = replace(self.copy(), exports_all=False, written=[], read_only=set())
+        return replace(child, values=exported | fresh)
 
-    def merged(self, other: "Variables", cause: str) -> "Variables":
-        """The variables when it is unknown whether they are these or the other ones."""
-        merged = replace(self.copy(), unlisted=self.unlisted or other.unlisted)
+    def merged_with(self, other: "ShellVariables", cause: str) -> "ShellVariables":
+        """Joins two paths, making unknown whatever differs between their variables."""
+        merged = replace(self.copy(), default_mark=self.default_mark or other.default_mark)
         for name in self.values | other.values:
-            one, two = self.variable(name), other.variable(name)
-            is_hidden_in_one = ":" in name and (name in self.values) != (name in other.values)
-            if is_hidden_in_one or self.exports_all != other.exports_all:
+            first = self.variable(name)
+            second = other.variable(name)
+            is_local_on_one_path = ":" in name and (name in self.values) != (name in other.values)
+            if is_local_on_one_path or self.exports_all != other.exports_all:
                 merged.forget([name], self.marks.unknown(cause))
-            elif one != two:
-                merged.values[name] = self._either(one, two, cause)
+            elif first != second:
+                merged.values[name] = self._merge_values(first, second, cause)
         merged.exports_all |= other.exports_all
-        merged.functions = self.common_functions(other)
+        merged.functions = self.merged_functions(other)
         return merged
 
-    def common_functions(self, other: "Variables") -> dict[str, Node | None]:
+    def merged_functions(self, other: "ShellVariables") -> dict[str, Node | None]:
+        """Joins the functions of two paths. A function whose definitions differ gets None."""
         both = self.functions | other.functions
         return {
             name: body if self.functions.get(name) == other.functions.get(name) else None
             for name, body in both.items()
         }
 
-    def _stored(self, name: str) -> tuple[str, ...]:
+    def _stored_words(self, name: str) -> tuple[str, ...]:
         if name in self.untracked:
             return (self.untracked[name],)
         if name in self.values:
             return self.values[name].words
-        is_of_a_job = name.startswith("SLURM") and "SLURM_JOB_ID" in self.values
-        if is_of_a_job or _SET_BY_THE_SYSTEM.fullmatch(name):
-            return (self.marks.unknown("reads what is set only as the script runs", PLAIN),)
-        return (self.unlisted,) if self.unlisted else ()
+        is_set_by_slurm = name.startswith("SLURM") and "SLURM_JOB_ID" in self.values
+        if is_set_by_slurm or _SET_BY_THE_SYSTEM.fullmatch(name):
+            return (
+                self.marks.unknown(
+                    "reads what is set only as the script runs", VALUE_WITHOUT_FLAGS
+                ),
+            )
+        return (self.default_mark,) if self.default_mark else ()
 
-    def _either(self, one: Variable, two: Variable, cause: str) -> Variable:
-        """Keeps the words with which both begin and end, and makes those between unknown."""
-        is_array = one.is_array or two.is_array
-        pieces = [
-            [*side.words] if is_array else _WORD_EDGE.split("".join(side.words))
-            for side in (one, two)
+    def _merge_values(
+        self, first: ShellVariable, second: ShellVariable, cause: str
+    ) -> ShellVariable:
+        """Keeps the words with which both values begin and end, and makes the middle unknown.
+
+        So `--a 1 --b` and `--a 2 --b` become `--a ? --b`, where the mark stands for 1 or 2.
+        """
+        is_array = first.is_array or second.is_array
+        sides = [
+            list(variable.words) if is_array else _WORD_EDGE.split("".join(variable.words))
+            for variable in (first, second)
         ]
-        self.marks.spend(sum(map(len, pieces)))
-        start = _common_start(*pieces) if one.is_exported == two.is_exported else []
-        end = _common_start(*(side[len(start) :][::-1] for side in pieces))[::-1] if start else []
-        joint = " " if is_array else ""
-        choices = tuple(joint.join(side[len(start) : len(side) - len(end)]) for side in pieces)
-        unknown = self.marks.unknown(cause, choices)
+        self.marks.spend(sum(map(len, sides)))
+        prefix = _common_prefix(*sides) if first.is_exported == second.is_exported else []
+        tails = [side[len(prefix) :] for side in sides]
+        suffix = _common_prefix(*(tail[::-1] for tail in tails))[::-1] if prefix else []
+        separator = " " if is_array else ""
+        middles = tuple(separator.join(tail[: len(tail) - len(suffix)]) for tail in tails)
+        mark = self.marks.unknown(cause, middles)
         if is_array:
-            return Variable((*start, unknown, *end), is_array=True)
-        if start and not any(choice[:1].strip() for choice in choices):
-            unknown = f" {unknown}"
-        text = "".join([*start, unknown, *end])
-        return Variable((text,), is_exported=one.is_exported or two.is_exported)
+            return ShellVariable((*prefix, mark, *suffix), is_array=True)
+        # If each middle is empty or starts with a blank, the prefix ends in a whole word.
+        if prefix and not any(middle[:1].strip() for middle in middles):
+            mark = f" {mark}"
+        text = "".join([*prefix, mark, *suffix])
+        return ShellVariable((text,), is_exported=first.is_exported or second.is_exported)
 
 
-def _common_start(one: list[str], other: list[str]) -> list[str]:
-    return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+def _common_prefix(first: list[str], second: list[str]) -> list[str]:
+    prefix = []
+    for word, other in zip(first, second, strict=False):
+        if word != other:
+            break
+        prefix.append(word)
+    return prefix
