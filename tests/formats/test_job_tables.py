@@ -53,9 +53,9 @@ def test_a_row_may_name_its_model_and_plan(played):
     [
         ("0,64,5,dense,", "line 3: gpus=64 is more than"),
         ("0,8,-5,dense,", "line 3: duration='-5'"),
-        ("0,1.024,5,dense,", "line 3: gpus='1.024' is no count"),
+        ("0,1.024,5,dense,", "line 3: gpus='1.024' is not a count"),
         ("0,8,5,sparse,", "line 3: kind='sparse' is unknown"),
-        ("2026-13-01,8,5,dense,", "line 3: arrival='2026-13-01' is no ISO date"),
+        ("2026-13-01,8,5,dense,", "line 3: arrival='2026-13-01' is not an ISO date"),
         ("0,8,5,dense,tp8", "line 3: plan='tp8' has no batch"),
     ],
 )

@@ -80,7 +80,7 @@ def test_each_trace_gives_the_same_two_jobs(read, trace):
 
 
 def test_a_part_of_a_gpu_is_rounded_up_with_a_note(read):
-    assert any("a part of one (1)" in note for note in read(TRACES["pai_simulator"]).notes)
+    assert any("a fraction of a GPU (1)" in note for note in read(TRACES["pai_simulator"]).notes)
 
 
 def test_a_column_named_gpus_is_the_whole_job(read):
@@ -102,7 +102,7 @@ def test_a_plan_can_give_the_gpus(tmp_path):
         ("arrival,gpus,gpus,duration\n0,8,4,60", "two columns are named 'gpus'"),
         ("arrival,gpus,end\n0,8,60", "an end and no start"),
         ("start,gpus,end\n90,8,60", "line 2: the job ends before it starts"),
-        ("arrival,gpus,duration\n0,0.5,60", "line 2: gpus='0.5' is no count"),
+        ("arrival,gpus,duration\n0,0.5,60", "line 2: gpus='0.5' is not a count"),
         ('arrival,gpus,duration,job\n0,8,60,"a\n0,8,60,b\n', "line 2: a quote is left open"),
     ],
 )

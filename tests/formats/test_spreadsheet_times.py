@@ -76,9 +76,9 @@ def test_a_row_that_is_only_named_like_a_total_is_data(arrivals):
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        ([DATES[0], "46027.5"], "line 3: it mixes dates and plain times"),
+        ([DATES[0], "46027.5"], "line 3: the column mixes dates and plain times"),
         (["1:30"], "line 2: arrival='1:30' may be hours and minutes"),
-        (["01/05/2026 08:00"], "no ISO date"),
+        (["01/05/2026 08:00"], "not an ISO date"),
         (["1767600000000"], r"'arrival \(ms\)'"),
     ],
 )

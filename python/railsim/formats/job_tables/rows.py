@@ -7,22 +7,22 @@ from typing import Any
 
 from railsim._base.checks import one_of, shown
 from railsim._base.errors import InputError
-from railsim.formats.cells import count_in
+from railsim.formats.cells import parse_count
 from railsim.formats.job_tables import sacct
-from railsim.formats.job_tables.columns import SLURM_GPUS, TOTAL_GPUS, JobColumns
+from railsim.formats.job_tables.columns import SLURM_GPU_KEYS, TOTAL_GPU_KEYS, JobColumns
 from railsim.formats.time_columns import TimeColumn
 from railsim.llm.plan import Plan
 
 _NEVER_STARTED = "jobs that never started"
 _UNFINISHED = "jobs that were still running"
-_NO_TIME = ("", "unknown", "none", "nan", "nat", "null")
+_BLANK_CELLS = ("", "unknown", "none", "nan", "nat", "null")
 _WAITING = ("pending", "pd", "waiting", "queued", "revoked", "rv")
 _RUNNING = ("running", "r", "suspended", "s", "completing", "cg", "configuring", "cf")
-# A record in such a state is one whole run of its job if it has an end.
+# A row in one of these states is a complete run of its job, provided that it has an end time.
 _BETWEEN_RUNS = ("requeued", "rq", "resizing", "rs")
-_SHARE = re.compile(r"0\.\d*[1-9]\d*")
+_FRACTION = re.compile(r"0\.\d*[1-9]\d*")
 _PERCENT = re.compile(r"\d{1,9}(\.\d+)?")
-_DEGREES = ("tp", "pp", "dp", "cp", "ep", "zero", "global_batch", "microbatch", "interleave")
+_PLAN_FIELDS = ("tp", "pp", "dp", "cp", "ep", "zero", "global_batch", "microbatch", "interleave")
 
 
 @dataclass(slots=True)
@@ -30,27 +30,28 @@ class JobRow:
     line: int
     job: str | None
     left_out: str | None = None
-    """Why the row is no finished job. Its other fields are then unread."""
+    """Why the row is not a finished job, if it is not. The fields below may then be unread."""
     arrival: float = 0.0
     duration: float = 0.0
     gpus: int | None = 0
-    """None where the plan gives them."""
+    """The job's GPUs, or None if its plan gives their number."""
     shares_gpus: bool = False
-    """Whether a part of a GPU was rounded up."""
+    """Whether the job asked for a fraction of a GPU, which was rounded up."""
     kind: str | None = None
     model: str | None = None
     plan: Plan | None = None
 
 
-class RowReader:
+class JobRowReader:
     def __init__(self, columns: JobColumns) -> None:
-        self.columns, self._headers = columns, columns.by_field
-        self.has_slurm_ids = columns.is_slurm and self._word("job") in ("jobid", "jobidraw")
-        timed = (
+        self.columns = columns
+        self._headers = columns.by_field
+        self.has_slurm_ids = columns.is_slurm and self._header_key("job") in ("jobid", "jobidraw")
+        time_fields = (
             ("arrival", "duration") if "duration" in self._headers else ("arrival", "start", "end")
         )
         clock_unit = "min" if columns.is_slurm else ""
-        self.times = {field: TimeColumn(self._headers[field], clock_unit) for field in timed}
+        self.times = {field: TimeColumn(self._headers[field], clock_unit) for field in time_fields}
 
     def read(self, line: int, by_header: dict[str, str]) -> JobRow:
         cells = {field: by_header[header.text] for field, header in self._headers.items()}
@@ -64,21 +65,22 @@ class RowReader:
         )
         if row.duration < 0:
             raise InputError("the job ends before it starts. Correct its times, or remove it.")
-        if not row.duration and self._was_given_nothing(cells):
+        if not row.duration and self._never_ran(cells):
             row.left_out = _NEVER_STARTED
             return row
-        row.kind, row.model = cells.get("kind") or None, cells.get("model") or None
-        row.plan = _plan(cells["plan"]) if cells.get("plan") else None
+        row.kind = cells.get("kind") or None
+        row.model = cells.get("model") or None
+        row.plan = _parse_plan(cells["plan"]) if cells.get("plan") else None
         if row.plan and not cells["gpus"]:
             row.gpus = None
         else:
-            each = self._gpus_of_one(cells["gpus"])
-            row.gpus = math.ceil(each) * self._workers(by_header) if each else 0
-            row.shares_gpus = each % 1 > 0
+            gpus = self._read_gpus(cells["gpus"])
+            row.gpus = math.ceil(gpus) * self._count_workers(by_header) if gpus else 0
+            row.shares_gpus = gpus % 1 > 0
         return row
 
-    def _word(self, field: str) -> str:
-        return self._headers[field].word if field in self._headers else ""
+    def _header_key(self, field: str) -> str:
+        return self._headers[field].key if field in self._headers else ""
 
     def _why_left_out(self, cells: dict[str, str]) -> str | None:
         if self.has_slurm_ids and sacct.is_step(cells["job"]):
@@ -86,15 +88,17 @@ class RowReader:
         if self.columns.is_slurm and not self.has_slurm_ids:
             _refuse_a_step(cells.get("job"))
         state = _state(cells)
-        blank = {field for field, cell in cells.items() if cell.lower() in _NO_TIME}
-        if {"arrival", "start"} <= blank and self._word("arrival") != self._word("start"):
+        blank = {field for field, cell in cells.items() if cell.lower() in _BLANK_CELLS}
+        if {"arrival", "start"} <= blank and self._header_key("arrival") != self._header_key(
+            "start"
+        ):
             return "jobs with no time of arrival"
-        # A start or an end that a person left empty says nothing if the duration is there.
-        is_timed = "duration" in cells and "duration" not in blank and not self.columns.is_slurm
-        lacking = {field for field in blank if cells[field] or not is_timed}
-        if state in _WAITING or "start" in lacking:
+        # Outside Slurm's tables, an empty start or end means nothing if there is a duration.
+        has_duration = "duration" in cells and "duration" not in blank and not self.columns.is_slurm
+        missing = {field for field in blank if cells[field] or not has_duration}
+        if state in _WAITING or "start" in missing:
             return _NEVER_STARTED
-        if state in _RUNNING or "end" in lacking or (state in _BETWEEN_RUNS and "end" not in cells):
+        if state in _RUNNING or "end" in missing or (state in _BETWEEN_RUNS and "end" not in cells):
             return _UNFINISHED
         if self.columns.is_slurm and any(
             field in blank or cells[field].upper() == "INVALID" for field in self.times
@@ -102,28 +106,30 @@ class RowReader:
             return "jobs whose times Slurm does not know"
         return None
 
-    def _was_given_nothing(self, cells: dict[str, str]) -> bool:
-        """Whether a job that took no time only waited. It may show a start if it was cancelled."""
+    def _never_ran(self, cells: dict[str, str]) -> bool:
+        """Whether a job of zero duration never ran. A cancelled job may still show a start."""
         if self.columns.is_slurm and not (cells["gpus"] and "state" in cells):
             return True
         return _state(cells) in ("cancelled", "ca")
 
-    def _gpus_of_one(self, text: str) -> float:
-        """The GPUs that a cell gives, which may be those of one worker, and a part of a GPU."""
-        name, word = self._headers["gpus"].text[:40], self._word("gpus")
-        if word in SLURM_GPUS:
+    def _read_gpus(self, text: str) -> float:
+        """Reads the cell of GPUs. It may count a single worker's GPUs, and may be a fraction."""
+        name = self._headers["gpus"].text[:40]
+        key = self._header_key("gpus")
+        if key in SLURM_GPU_KEYS:
             return sacct.tres_gpus(name, text)
         # PAI gives a percentage, and leaves it empty for a task that has only CPUs.
-        if word == "plangpu" and (not text or _PERCENT.fullmatch(text)):
+        if key == "plangpu" and (not text or _PERCENT.fullmatch(text)):
             return float(text or 0) / 100
-        if word not in TOTAL_GPUS and _SHARE.fullmatch(text):
+        if key not in TOTAL_GPU_KEYS and _FRACTION.fullmatch(text):
             return float(text)
-        return count_in(name, text)
+        return parse_count(name, text)
 
-    def _workers(self, by_header: dict[str, str]) -> int:
+    def _count_workers(self, by_header: dict[str, str]) -> int:
+        """Returns the number by which the cell of GPUs is multiplied."""
         if not (header := self.columns.workers):
             return 1
-        workers = count_in(header.text[:40], by_header[header.text])
+        workers = parse_count(header.text[:40], by_header[header.text])
         if self.columns.is_per_worker:
             return workers
         if workers > 1:
@@ -135,7 +141,7 @@ class RowReader:
 
 
 def _state(cells: dict[str, str]) -> str:
-    """The first word, as of "CANCELLED by 1000" or of the shortened "CANCELLED+"."""
+    """Returns the state in lower case, so "cancelled" for "CANCELLED by 1000" or "CANCELLED+"."""
     return cells.get("state", "").lower().partition(" ")[0].rstrip("+")
 
 
@@ -146,13 +152,16 @@ def _refuse_a_step(name: str | None) -> None:
         )
 
 
-def _plan(text: str) -> Plan:
-    """From degrees such as "tp8 pp2 dp4 global_batch=512"."""
-    pattern, text = r"([A-Za-z_]+)=?(\d{1,9})", text[:1000]
+def _parse_plan(text: str) -> Plan:
+    """Reads a plan that is written like "tp8 pp2 dp4 global_batch=512"."""
+    pattern = r"([A-Za-z_]+)=?(\d{1,9})"
+    text = text[:1000]
     if re.sub(pattern + r"|[\s,]", "", text):
-        raise InputError(f"{shown('plan', text)} is no plan. Write tp8 dp4 global_batch=512.")
+        raise InputError(
+            f"{shown('plan', text)} is not a plan. Write it like tp8 dp4 global_batch=512."
+        )
     degrees: dict[str, Any] = {
-        one_of("plan", name, _DEGREES): int(count) for name, count in re.findall(pattern, text)
+        one_of("plan", name, _PLAN_FIELDS): int(count) for name, count in re.findall(pattern, text)
     }
     if "global_batch" not in degrees:
         raise InputError(f"{shown('plan', text)} has no batch. Add global_batch=512 or the like.")
