@@ -5,7 +5,7 @@ import pytest
 import railsim as rs
 from railsim._base.resources import data_table
 from railsim.calibration.repairs import percentiles, repairs_in
-from railsim.reliability.trials import USES
+from railsim.reliability.trials import TIME_USES
 
 CLUSTER = rs.rail_only("dgx-h100", gpus=64, radix=4)
 MODEL = rs.Model(layers=8, hidden=4096, heads=32, seq_len=2048, vocab=32_000)
@@ -40,7 +40,9 @@ def test_the_default_rates_give_back_llama_3s_stops():
 def test_every_second_is_accounted_for_and_the_seed_fixes_the_table(policy):
     options = {"policy": policy, "spares": 1, "rates": {"gpu": 0.01, "switch": 0.01}, "trials": 10}
     runs = run(**options)
-    assert runs.select(pl.sum_horizontal(USES)).to_series().to_list() == pytest.approx([1] * 10)
+    assert runs.select(pl.sum_horizontal(TIME_USES)).to_series().to_list() == pytest.approx(
+        [1] * 10
+    )
     assert runs.equals(run(**options))
     assert not runs.equals(run(**options, seed=1))
 

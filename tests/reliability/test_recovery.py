@@ -3,7 +3,7 @@ from unittest import mock
 import polars as pl
 import pytest
 import railsim as rs
-from railsim.reliability.blast import replacement_slowdown
+from railsim.reliability.spares import replacement_slowdown
 
 ONLY = rs.rail_only("dgx-h100", gpus=1024).ideal()
 SMALL = rs.rail_only("dgx-h100", gpus=72)
@@ -183,7 +183,7 @@ def test_a_nic_that_dies_midway_fails_the_call_and_one_port_of_two_does_not():
     result = rs.collective(cluster, "all_to_all", "1GiB")
     no_nic, one_port = cluster.fail(nics=[3]), cluster.fail(links=[0])
     failed, rode_out = (rs.strike(result, one, at="5ms") for one in (no_nic, one_port))
-    assert failed.restarted and not rode_out.restarted and "failover" in rode_out.notes[-1]
+    assert failed.restarted and not rode_out.restarted and "failover" in rode_out.notes[0]
     assert failed.time == pytest.approx(5e-3 + rs.collective(no_nic, "all_to_all", "1GiB").time)
     elsewhere = rs.collective(cluster, "all_to_all", "1GiB", ranks=range(8, 64))
     assert rs.strike(elsewhere, no_nic, at="5ms").time == pytest.approx(elsewhere.time, rel=1e-3)

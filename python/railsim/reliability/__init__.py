@@ -1,4 +1,4 @@
-"""What failures do: to a collective, to a step, and to a month of training."""
+"""Works out what failures cost a collective, a training step and a long training run."""
 
 from railsim.reliability.blast import blast_radius
 from railsim.reliability.long_runs import goodput

@@ -1,6 +1,6 @@
-"""Blast radius: what the loss of one part of each kind does."""
+"""Measures the blast radius of each kind of part: what the loss of one such part does."""
 
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 import polars as pl
 
@@ -11,17 +11,20 @@ from railsim._base.progress import Progress
 from railsim.fabric import Cluster, check_cluster
 from railsim.fabric.reach import connected_gpus
 from railsim.reliability.components import network_components, step_slowdown
-from railsim.reliability.spares import (
-    POLICIES,
-    SPARES_ELSEWHERE,
-    replace_failed,
-    with_spare_domains,
-)
-from railsim.training import Model, Plan, Step, train_step
+from railsim.reliability.spares import replacement_slowdown
+from railsim.training import Model, Plan, train_step
 from railsim.workloads import collective
 
-_OPS = ("all_reduce", "all_to_all")
-_SCHEMA = {"part": pl.String, "count": pl.Int64, "gpus_lost": pl.Int64}
+_OPS: tuple[OperationName, ...] = ("all_reduce", "all_to_all")
+# The other columns are slowdowns.
+_COLUMN_TYPES = {"part": pl.String, "count": pl.Int64, "gpus_lost": pl.Int64}
+
+
+class _PartToFail(NamedTuple):
+    name: str
+    n_in_cluster: int
+    fault: dict[str, Any]
+    """The arguments of `Cluster.fail` that fail one such part."""
 
 
 @Progress("Failing parts")
@@ -34,73 +37,90 @@ def blast_radius(
     policy: SparePolicy = "spare_domain",
     recover: bool = True,
 ) -> pl.DataFrame:
-    """For each kind of part: how many there are, the GPUs that one takes along, and the slowdowns.
+    """Fails one part of each kind in turn, and measures the GPUs lost and the slowdown.
 
-    Collectives run over the GPUs that are left. With a model and a plan there is a `step` column,
-    in time per token, where lost GPUs are replaced by `policy`. Null means that it cannot run.
+    The kinds are a GPU, a NIC, a cable and a switch of each tier, a rail and a domain, as far as
+    the cluster has them.
+
+    Args:
+        cluster: The cluster whose parts are failed.
+        model: A `Model` or its name, to time a training step as well. It needs a `plan`.
+        plan: How that model is split over the GPUs.
+        size: The size of the collectives, in bytes or as text such as "1GiB".
+        policy: How the step replaces a single lost GPU: "spare_domain", "same_rail", "any_gpu",
+            "optical" or "drop_replica", as in `rs.replace_failed`. The GPUs that any other part
+            cuts off are always replaced by spare domains.
+        recover: Whether software rebalances traffic around the fault, as in `Cluster.fail`.
+
+    Returns:
+        A table with a row for each kind of `part`, and these other columns.
+
+        - `count` is how many such parts the cluster has.
+        - `gpus_lost` is how many GPUs are lost or cut off when one of them fails.
+        - `all_reduce` and `all_to_all` are the collective's time on the remaining GPUs, divided by
+          its healthy time. They are null if the collective cannot run.
+        - `step` is the training time for each token, divided by the healthy time. It is there only
+          with a model and a plan.
+
+    Raises:
+        InputError: If only one of `model` and `plan` is given, or `policy` finds no spare.
+
+    Example:
+        On a fat tree, a leaf switch takes all the GPUs under it along.
+
+        >>> cluster = rs.fat_tree("dgx-h100", gpus=64, radix=32).ideal()
+        >>> table = rs.blast_radius(cluster)
+        >>> table.filter(part="leaf switch").select("count", "gpus_lost").row(0)
+        (4, 16)
+        >>> round(table.filter(part="NIC")["all_to_all"][0], 2)
+        1.14
     """
-    policy = one_of("policy", policy, POLICIES)
+    policy = one_of("policy", policy, get_args(SparePolicy))
     if (model is None) != (plan is None):
         raise InputError("A step needs both a model and a plan. Give both, or neither.")
     connected = connected_gpus(check_cluster(cluster))
-    healthy = {op: surviving_time(cluster, op, size) for op in _OPS}
+    healthy_times = {op: _time_on_connected_gpus(cluster, op, size) for op in _OPS}
     step = train_step(cluster, model, plan) if model is not None and plan is not None else None
-    near = int(step.gpus.flat[0]) if step else int(connected[0])
+    # The failed parts are chosen near a GPU that is in use, so that they matter.
+    near_gpu = int(step.gpus.flat[0]) if step else int(connected[0])
     rows = []
-    for name, count, fault in _faults(cluster, near, len(connected)):
-        damaged = cluster.fail(**fault, recover=recover)
-        lost = len(connected) - len(connected_gpus(damaged))
-        row: dict[str, Any] = {"part": name, "count": count, "gpus_lost": lost}
-        for op, usual in healthy.items():
-            time = surviving_time(damaged, op, size)
-            row[op] = time / usual if time and usual else None
+    for part in _parts_to_fail(cluster, near_gpu, len(connected)):
+        damaged = cluster.fail(**part.fault, recover=recover)
+        gpus_lost = len(connected) - len(connected_gpus(damaged))
+        row: dict[str, Any] = {"part": part.name, "count": part.n_in_cluster}
+        row["gpus_lost"] = gpus_lost
+        for op, healthy_time in healthy_times.items():
+            time = _time_on_connected_gpus(damaged, op, size)
+            row[op] = time / healthy_time if time and healthy_time else None
         if step:
-            slowdown = None if lost else step_slowdown(damaged, step)
-            row["step"] = slowdown or _after_replacing(cluster, step, policy, one_gpu=name == "GPU")
+            row["step"] = None if gpus_lost else step_slowdown(damaged, step)
+            if not row["step"]:
+                replacing: SparePolicy = policy if part.name == "GPU" else "spare_domain"
+                row["step"] = replacement_slowdown(cluster, step, replacing)
         rows.append(row)
-    return pl.DataFrame(rows, schema=dict.fromkeys(rows[0], pl.Float64) | _SCHEMA)
+    return pl.DataFrame(rows, schema=dict.fromkeys(rows[0], pl.Float64) | _COLUMN_TYPES)
 
 
-def surviving_time(
-    cluster: Cluster, op: OperationName, size: float | str, **options: Any
-) -> float | None:
-    """A collective's time over the GPUs that are still connected; None if it cannot run."""
+def _time_on_connected_gpus(cluster: Cluster, op: OperationName, size: float | str) -> float | None:
+    """Times a collective on the GPUs that are still connected, or returns None if it cannot run."""
     ranks = connected_gpus(cluster)
+    if len(ranks) < 2:
+        return None
     try:
-        return (
-            collective(cluster, op, size, ranks=ranks, **options).time if len(ranks) > 1 else None
-        )
+        return collective(cluster, op, size, ranks=ranks).time
     except NoRouteError:
         return None
 
 
-def replacement_slowdown(cluster: Cluster, healthy: Step, policy: SparePolicy) -> float:
-    """The time a token takes with one GPU replaced, over the healthy time."""
-    if policy == "spare_domain":
-        return 1.0
-    model, plan = healthy.model, healthy.plan
-    if policy in SPARES_ELSEWHERE and (roomy := with_spare_domains(cluster, plan)) is not cluster:
-        cluster, healthy = roomy, train_step(roomy, model, plan)
-    # The last GPU of a domain, so that the first spare is on another rail.
-    lost = healthy.gpus[healthy.gpus < healthy.gpus.min() + cluster.domain.size].max()
-    after = replace_failed(cluster.fail(gpus=[lost]), model, plan, policy=policy)
-    return healthy.tokens_per_second / after.tokens_per_second
-
-
-def _after_replacing(cluster: Cluster, step: Step, policy: SparePolicy, one_gpu: bool) -> float:
-    """The step's slowdown once the lost GPUs are replaced.
-
-    The loss of more than one GPU is always made up with whole domains.
-    """
-    return replacement_slowdown(cluster, step, policy if one_gpu else "spare_domain")
-
-
-def _faults(cluster: Cluster, near: int, connected: int) -> list[tuple[str, int, dict[str, Any]]]:
+def _parts_to_fail(cluster: Cluster, near_gpu: int, n_connected: int) -> list[_PartToFail]:
     fabric = cluster.fabric
-    faults: list[tuple[str, int, dict[str, Any]]] = [("GPU", cluster.n_gpus, {"gpus": [near]})]
-    faults += [(part.name, part.count, part.example) for part in network_components(cluster, near)]
-    if connected > cluster.domain.size and fabric.tier.any():
-        rails = min(cluster.domain.nics, int(fabric.rails[near]))
-        faults.append(("rail", rails, {"rails": [fabric.wired_rail[near]]}))
-        faults.append(("domain", len(fabric.gpus_by_domain), {"domains": [fabric.domain_of[near]]}))
-    return faults
+    parts = [_PartToFail("GPU", cluster.n_gpus, {"gpus": [near_gpu]})]
+    for component in network_components(cluster, near_gpu):
+        parts.append(_PartToFail(component.name, component.count, component.example_fault))
+    has_switches_between_domains = n_connected > cluster.domain.size and fabric.tier.any()
+    if has_switches_between_domains:
+        n_rails = min(cluster.domain.nics, int(fabric.rails[near_gpu]))
+        n_domains = len(fabric.gpus_by_domain)
+        parts.append(_PartToFail("rail", n_rails, {"rails": [fabric.wired_rail[near_gpu]]}))
+        parts.append(_PartToFail("domain", n_domains, {"domains": [fabric.domain_of[near_gpu]]}))
+    return parts
