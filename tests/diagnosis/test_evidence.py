@@ -32,7 +32,7 @@ def command(tmp_path):
     [
         ("ring_at_line_rate.log", TWO_NICS, "healthy", "NCCL_ALGO set by environment to RING"),
         ("hosts_ran_apart.log", "h800", "unjoined", "rank 0 is on two hosts"),
-        ("pcie4.log", None, "slow", "one gives that number: PCIe"),
+        ("pcie4.log", None, "slow", "one of the simulated causes gives this rate: PCIe"),
         ("gb200_three_racks.log", None, "slow", "separate NVLink domains"),
         ("wrong_values.log", None, "corrupt", "line 14"),
         ("other_gpu.log", "dgx-a100", "mismatched", "50% of the predicted"),

@@ -157,9 +157,9 @@ def test_slow_pairs_point_to_a_switch_that_the_file_shows_no_fault_in(tmp_path):
         busbw = 90e9 if one < 4 <= other else 350e9
         saved(logs / f"{one}{other}", log("all_gather", 16, busbw, hosts=[f"n{one}", f"n{other}"]))
     printed = CliRunner().invoke(app, ["explain", str(logs), "--cluster", str(path)]).output
-    assert "the uplinks of s2, which 8 slow sets of hosts pass and 0 fast ones" in printed
+    assert "the uplinks of s2, on the route of 8 slow and 0 fast sets of hosts" in printed
     [run] = rs.explain(rs.read_cluster(path), logs / "04").runs
-    assert "passes s0, s2, and above those top." in run.verdict
+    assert "passes s0, s2, and higher up top." in run.verdict
 
 
 def test_a_run_between_hosts_that_the_dump_shows_cut_off_is_still_judged(tmp_path):

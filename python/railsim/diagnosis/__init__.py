@@ -1,1 +1,1 @@
-"""Says whether a measured run is healthy, and why not."""
+"""Judges whether measured runs are healthy, and finds what makes a run or a fabric slow."""

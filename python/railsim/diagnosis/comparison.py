@@ -1,6 +1,5 @@
-"""A run's times beside what it should have taken, and what that alone says of it."""
+"""Compares a run's measured times with the prediction, and judges the run by its times alone."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
@@ -9,108 +8,167 @@ import polars as pl
 
 from railsim._base.columns import Floats, Ints, floats
 from railsim.calibration.measurements import MeasuredRun
-from railsim.diagnosis.prediction import Prediction
+from railsim.diagnosis.prediction import CallPrediction
 
-HEALTHY_ACROSS = 0.78
-"""Of the predicted rate. Healthy clusters of one kind differ by about a fifth."""
-HEALTHY_INSIDE = 0.7
-"""The model errs by up to a quarter among few ranks, and a fault inside a domain costs half."""
-NEAR = 1.15
-"""A cause, or an algorithm that is not the fastest, must come within this factor of the rate."""
-_JUDGED_ROWS = 3
-# On two hosts a ring takes nearly twice a tree's time, and NCCL does choose it there.
-_SLOWEST_CHOICE = 2
-# A stall takes twice what it should, and this many times a call's latency on top.
-_STALL, _STALL_LATENCIES = 2, 5
-TABLE = pl.Schema(
-    dict.fromkeys(("size", "time", "predicted_time", "lower_bound"), pl.Float64())
-    | dict.fromkeys(("busbw", "predicted_busbw", "bound_busbw"), pl.Float64())
-    | {"algorithm": pl.String()}
+MATCH_FACTOR = 1.15
+"""A cause, or an algorithm other than the fastest, matches a rate that is within this factor."""
+# A run across domains is healthy from this share of the predicted rate. Healthy clusters of the
+# same kind differ by about a fifth.
+_HEALTHY_SHARE_ACROSS = 0.78
+# The same share for a run inside one domain. The model errs by up to a quarter among few ranks,
+# while a fault inside a domain costs half of the rate.
+_HEALTHY_SHARE_INSIDE = 0.7
+_LARGE_ROWS = 3
+# NCCL may well choose an algorithm that takes this many times as long as the fastest. On two hosts
+# a ring takes nearly twice as long as a tree, and NCCL does choose the ring there.
+_SLOWEST_LIKELY_CHOICE = 2
+# A size stalls if it takes this multiple of its expected time, plus so many calls' latencies.
+_STALL_FACTOR = 2
+_STALL_LATENCIES = 5
+# Latency dominates a call that is predicted to take less than this many times a call of one byte.
+_LATENCY_BOUND_FACTOR = 4
+
+TIMES_SCHEMA = pl.Schema(
+    {
+        "size": pl.Float64(),
+        "time": pl.Float64(),
+        "predicted_time": pl.Float64(),
+        "lower_bound": pl.Float64(),
+        "busbw": pl.Float64(),
+        "predicted_busbw": pl.Float64(),
+        "bound_busbw": pl.Float64(),
+        "algorithm": pl.String(),
+    }
 )
 
-Pace = Literal["healthy", "slow", "stalled", "inconclusive", "impossible"]
+RateStatus = Literal["healthy", "slow", "stalled", "inconclusive", "impossible"]
 
 
-@dataclass(eq=False)
-class Comparison:
-    run: MeasuredRun
-    prediction: Prediction
+class RunComparison:
+    """A measured run beside its prediction.
 
-    def __post_init__(self) -> None:
-        run = self.run
-        self.options, self.bounds = (
-            self.prediction.times(run.sizes),
-            self.prediction.bounds(run.sizes),
-        )
-        self.predicted: Floats = np.min([*self.options.values()], axis=0)
-        largest = np.flatnonzero(run.sizes >= run.sizes[-1] / 16)[-_JUDGED_ROWS:]
-        # The middle one of the largest sizes, so that one stall does not make the run slow.
-        by_speed = largest[np.argsort((self.predicted / run.times)[largest], kind="stable")]
-        self.row, self._largest = int(by_speed[len(largest) // 2]), largest
-        self.size, self.time = float(run.sizes[self.row]), float(run.times[self.row])
+    The run's rate is judged at one row. Of the three largest sizes, that is the one whose share of
+    the predicted rate is in the middle, so that a single stall does not make the run slow.
 
-    def busbw(self, times: Floats | None = None) -> float:
-        """At the size that the run is judged by: as measured, or from other times."""
-        return float(self.run.busbw(self.run.times if times is None else times)[self.row])
+    Attributes:
+        times_by_algorithm: The predicted time of each algorithm at each size.
+        predicted_times: The time of the fastest algorithm at each size.
+        size: The size of the judged row.
+    """
+
+    def __init__(self, run: MeasuredRun, prediction: CallPrediction) -> None:
+        self.run = run
+        self.prediction = prediction
+        self.times_by_algorithm = prediction.times_by_algorithm(run.sizes)
+        self.predicted_times: Floats = np.min(list(self.times_by_algorithm.values()), axis=0)
+        self._lower_bounds = prediction.lower_bounds(run.sizes)
+        self._large_rows = np.flatnonzero(run.sizes >= run.sizes[-1] / 16)[-_LARGE_ROWS:]
+        shares_of_predicted = (self.predicted_times / run.times)[self._large_rows]
+        slowest_first = self._large_rows[np.argsort(shares_of_predicted, kind="stable")]
+        self._row = int(slowest_first[len(slowest_first) // 2])
+        self.size = float(run.sizes[self._row])
+        self._time = float(run.times[self._row])
 
     @property
-    def is_ruled_by_latency(self) -> bool:
-        return bool(self.predicted[self.row] < 4 * self.prediction.latency)
+    def busbw(self) -> float:
+        """The measured busbw at the judged size."""
+        return self._busbw_from(self.run.times)
+
+    @property
+    def predicted_busbw(self) -> float:
+        """The fastest algorithm's busbw at the judged size."""
+        return self._busbw_from(self.predicted_times)
+
+    def busbw_of(self, algorithm: str) -> float:
+        """Returns an algorithm's predicted busbw at the judged size."""
+        return self._busbw_from(self.times_by_algorithm[algorithm])
+
+    @property
+    def is_latency_bound(self) -> bool:
+        """Whether latency, and not bandwidth, dominates the time at the judged size."""
+        predicted = self.predicted_times[self._row]
+        return bool(predicted < _LATENCY_BOUND_FACTOR * self.prediction.latency)
+
+    @property
+    def fastest_algorithm(self) -> str:
+        times = self.times_by_algorithm
+        return min(times, key=lambda algorithm: times[algorithm][self._row])
 
     @cached_property
-    def algorithm(self) -> str | None:
-        """The algorithm whose rate the run reaches, if any does: the fastest, or the nearest."""
-        times = {name: one[self.row] for name, one in self.options.items()}
+    def matching_algorithm(self) -> str | None:
+        """The algorithm whose rate the run reaches, or None if the run is too slow for them all."""
         is_inside = self.run.count_domains(self.prediction.domain) == 1
-        best = self.predicted[self.row]
-        if best / self.time >= (HEALTHY_INSIDE if is_inside else HEALTHY_ACROSS):
-            return self.fastest
+        healthy_share = _HEALTHY_SHARE_INSIDE if is_inside else _HEALTHY_SHARE_ACROSS
+        best_time = self.predicted_times[self._row]
+        if best_time / self._time >= healthy_share:
+            return self.fastest_algorithm
+        time_of = {name: times[self._row] for name, times in self.times_by_algorithm.items()}
         reached = [
-            name
-            for name, time in times.items()
-            if self.time <= time * NEAR and (time <= best * _SLOWEST_CHOICE or self._follows(name))
+            algorithm
+            for algorithm, time in time_of.items()
+            if self._time <= time * MATCH_FACTOR
+            and (time <= best_time * _SLOWEST_LIKELY_CHOICE or self._matches_large_rows(algorithm))
         ]
-        # A ring is what NCCL falls back on, so it goes first where several fit.
-        return min(reached, key=lambda name: (name != "ring", times[name]), default=None)
-
-    def _follows(self, algorithm: str) -> bool:
-        """A far slower algorithm may cross a faulty run's rate, but not match it at every size."""
-        ratios = (self.run.times / self.options[algorithm])[self._largest]
-        return bool(np.all((ratios <= NEAR) & (ratios >= 1 / NEAR)))
-
-    @property
-    def fastest(self) -> str:
-        return min(self.options, key=lambda name: self.options[name][self.row])
+        # NCCL falls back on a ring, so the ring is the best guess where several algorithms match.
+        if "ring" in reached:
+            return "ring"
+        return min(reached, key=time_of.__getitem__, default=None)
 
     @cached_property
-    def pace(self) -> Pace:
-        if self.time < self.bounds[self.row] * 0.98:
+    def status(self) -> RateStatus:
+        if self._time < self._lower_bounds[self._row] * 0.98:
             return "impossible"
-        # Latency differs severalfold between healthy hosts, so it alone proves nothing.
-        if self.is_ruled_by_latency and self.time < 10 * self.predicted[self.row]:
-            return "stalled" if len(self.stalls) and self.algorithm else "inconclusive"
-        if self.algorithm is None:
+        has_stalls = len(self.stalled_rows) > 0
+        # Latency differs severalfold between healthy hosts, so a high latency alone proves nothing.
+        if self.is_latency_bound and self._time < 10 * self.predicted_times[self._row]:
+            return "stalled" if has_stalls and self.matching_algorithm else "inconclusive"
+        if self.matching_algorithm is None:
             return "slow"
-        return "stalled" if len(self.stalls) else "healthy"
+        return "stalled" if has_stalls else "healthy"
 
     @cached_property
-    def stalls(self) -> Ints:
+    def stalled_rows(self) -> Ints:
         """The rows that took far longer than any algorithm would, or than a larger size did."""
-        times, latency = self.run.times, self.prediction.latency
-        least_from_here = np.minimum.accumulate(times[::-1])[::-1]
-        slowest = np.max([*self.options.values()], axis=0)
-        if not self.prediction.cluster.has_overheads:
-            # Bare links know nothing of a call's latency, so the run is held only to itself.
-            slowest, latency = np.inf, times.min()
-        expected = np.clip(least_from_here, self.predicted, slowest)
-        stalled = times > _STALL * expected + _STALL_LATENCIES * latency
-        # The first small size often pays for warming up.
-        stalled[0] &= self.predicted[0] > 4 * latency
-        return np.flatnonzero(stalled)
+        times = self.run.times
+        if self.prediction.cluster.has_overheads:
+            latency = self.prediction.latency
+            slowest_algorithm = np.max(list(self.times_by_algorithm.values()), axis=0)
+        else:
+            # A cluster without overheads cannot predict a call's latency, so the run's rows are
+            # compared only with each other.
+            latency = times.min()
+            slowest_algorithm = np.inf
+        quickest_from_this_size_up = np.minimum.accumulate(times[::-1])[::-1]
+        expected = np.clip(quickest_from_this_size_up, self.predicted_times, slowest_algorithm)
+        is_stalled = times > _STALL_FACTOR * expected + _STALL_LATENCIES * latency
+        # If the first size is small, it often pays for warming up, which is not a stall.
+        is_stalled[0] &= self.predicted_times[0] > _LATENCY_BOUND_FACTOR * latency
+        return np.flatnonzero(is_stalled)
 
     def table(self) -> pl.DataFrame:
-        run, names = self.run, np.array([*self.options])
-        algorithms = names[np.argmin([*self.options.values()], axis=0)]
-        times = [run.times, self.predicted, self.bounds]
-        columns = [run.sizes, *times, *(floats(run.busbw(one)) for one in times), algorithms]
-        return pl.DataFrame(dict(zip(TABLE, columns, strict=True)), schema=TABLE)
+        """Returns the measured, predicted and bounding times and rates, in a row for each size."""
+        run = self.run
+        algorithms = np.array(list(self.times_by_algorithm))
+        fastest_by_row = np.argmin(list(self.times_by_algorithm.values()), axis=0)
+        columns = {
+            "size": run.sizes,
+            "time": run.times,
+            "predicted_time": self.predicted_times,
+            "lower_bound": self._lower_bounds,
+            "busbw": floats(run.busbw(run.times)),
+            "predicted_busbw": floats(run.busbw(self.predicted_times)),
+            "bound_busbw": floats(run.busbw(self._lower_bounds)),
+            "algorithm": algorithms[fastest_by_row],
+        }
+        return pl.DataFrame(columns, schema=TIMES_SCHEMA)
+
+    def _busbw_from(self, times: Floats) -> float:
+        return float(self.run.busbw(times)[self._row])
+
+    def _matches_large_rows(self, algorithm: str) -> bool:
+        """Whether the run matches an algorithm's times at all of the largest sizes.
+
+        A very slow algorithm may match a faulty run at one size by chance, but not at every size.
+        """
+        ratios = (self.run.times / self.times_by_algorithm[algorithm])[self._large_rows]
+        return bool(np.all((ratios <= MATCH_FACTOR) & (ratios >= 1 / MATCH_FACTOR)))

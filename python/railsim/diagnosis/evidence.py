@@ -1,133 +1,166 @@
-"""What a log itself says went wrong, and which causes of a slow run it states or denies."""
+"""Reads from a log whether its run failed, and which causes it confirms or rules out."""
 
 import re
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from railsim._base.divisors import ceil_div
 from railsim.calibration.measurements import MeasuredRun
 from railsim.diagnosis import causes
 from railsim.formats.nccl_tests import Entry
 from railsim.formats.nccl_tests.statements import Counted, Statements
 from railsim.hardware import Domain
 
-_WITHOUT = {
+_CAUSE_IF_TURNED_OFF = {
     "rdma": causes.TCP,
     "gpudirect": causes.NO_GPUDIRECT,
     "nvlink": causes.PCIE,
-    "nvlink between hosts": causes.SPLIT,
+    "nvlink between hosts": causes.SPLIT_DOMAIN,
 }
-_LIMITS = re.compile(r"NCHANNELS|NRINGS|MAX_CTAS|BUFFSIZE|NTHREADS|SPLIT_DATA|PXN_DISABLE|SHM_DIS")
+_LIMITING_SETTING = re.compile(
+    r"NCHANNELS|NRINGS|MAX_CTAS|BUFFSIZE|NTHREADS|SPLIT_DATA|PXN_DISABLE|SHM_DIS"
+)
 
 
-class Failure(NamedTuple):
+class RunFailure(NamedTuple):
+    """Something that makes a run unhealthy, whatever its rate."""
+
     status: Literal["corrupt", "crashed", "unjoined"]
-    text: str
+    verdict: str
 
 
-class Testimony(NamedTuple):
-    """Each is a quote, by the name of a cause."""
+@dataclass
+class LogEvidence:
+    """What a log says about the causes of a slow run."""
 
-    stated: dict[str, str]
-    denied: dict[str, str]
-    nics_a_host: int | None = None
+    confirmed: dict[str, str] = field(default_factory=dict)
+    """For each cause that the log confirms, a quote of the line that does so."""
+    ruled_out: dict[str, str] = field(default_factory=dict)
+    """For each cause that the log rules out, a quote of the line that does so."""
+    nics_per_host: int | None = None
+    """How many NICs a host uses, if the log shows that it uses too few."""
 
 
-def failure_of(entry: Entry) -> Failure | None:
-    """What makes a run unhealthy, whatever its rate."""
-    stated = entry.stated
-    if stated.wrong_values:
-        return Failure(
+def failure_of(entry: Entry) -> RunFailure | None:
+    """Returns the failure that the log reports for a run, if there is any."""
+    statements = entry.stated
+    if statements.wrong_values:
+        return RunFailure(
             "corrupt",
-            f"Corrupt: the run gave wrong values ({stated.wrong_values}). "
-            "Train on none of these GPUs until the faulty part is found.",
+            f"Corrupt: the run gave wrong values ({statements.wrong_values}). "
+            "Do not train on any of these GPUs until the faulty part is found.",
         )
-    if twins := stated.twins():
-        first, second = twins
-        hosts = f"on two hosts, {first.host} and {second.host}"
-        return Failure(
+    if same_rank := statements.twins():
+        first, second = same_rank
+        if first.host == second.host:
+            where = f"in two processes on {first.host}"
+        else:
+            where = f"on two hosts, {first.host} and {second.host}"
+        return RunFailure(
             "unjoined",
-            f"Unjoined: rank {first.rank} is "
-            f"{hosts if first.host != second.host else f'in two processes on {first.host}'} "
-            f"({first.quote}; {second.quote}). MPI never joined them, so each ran apart. Build "
-            "nccl-tests with MPI=1, and start it with that same MPI.",
+            f"Unjoined: rank {first.rank} is {where} ({first.quote}; {second.quote}). MPI never "
+            "joined the processes, so each ran a separate test. Build nccl-tests with MPI=1, and "
+            "launch it with the MPI that it was built with.",
         )
-    warning = f" NCCL's last warning is {stated.warning}." if stated.warning else ""
-    if stated.failure:
-        return Failure("crashed", f"Crashed: the run failed ({stated.failure}).{warning}")
+    warning = f" NCCL's last warning is {statements.warning}." if statements.warning else ""
+    if statements.failure:
+        return RunFailure("crashed", f"Crashed: the run failed ({statements.failure}).{warning}")
     if not entry.rows:
-        return Failure(
+        return RunFailure(
             "crashed",
-            f"Crashed or hung: the run began, and the log ends before its first row.{warning}",
+            f"Crashed or hung: the run began, but the log ends before the first result.{warning}",
         )
     return None
 
 
-def testimony_of(stated: Statements, domain: Domain, run: MeasuredRun) -> Testimony:
-    """What NCCL says that it did outranks what it was told to do."""
-    found = Testimony({_WITHOUT[name]: quote for name, quote in stated.turned_off().items()}, {})
-    _hear_the_network(stated, found)
-    if stated.shared_memory:
-        found.stated[causes.PCIE] = stated.shared_memory
-    if causes.PCIE in found.stated:
-        found.stated[causes.SHARED_PCIE] = found.stated[causes.PCIE]
-    if stated.nodes:
-        is_split = stated.nodes.number > run.count_domains(domain)
-        (found.stated if is_split else found.denied)[causes.SPLIT] = stated.nodes.quote
-    found = _with_the_nics(stated, domain, run, found)
-    for cause in found.denied:
-        found.stated.pop(cause, None)
-    return found
+def evidence_in(statements: Statements, domain: Domain, run: MeasuredRun) -> LogEvidence:
+    """Collects a log's evidence. What NCCL reports that it did overrides what the settings ask."""
+    evidence = LogEvidence()
+    for transport, quote in statements.turned_off().items():
+        evidence.confirmed[_CAUSE_IF_TURNED_OFF[transport]] = quote
+    _add_network_evidence(evidence, statements)
+    if statements.shared_memory:
+        evidence.confirmed[causes.PCIE] = statements.shared_memory
+    if causes.PCIE in evidence.confirmed:
+        evidence.confirmed[causes.SHARED_PCIE] = evidence.confirmed[causes.PCIE]
+    # NCCL counts the hosts of one NVLink domain as a single node.
+    if nodes := statements.nodes:
+        if nodes.number > run.count_domains(domain):
+            evidence.confirmed[causes.SPLIT_DOMAIN] = nodes.quote
+        else:
+            evidence.ruled_out[causes.SPLIT_DOMAIN] = nodes.quote
+    _add_nic_evidence(evidence, statements, domain, run)
+    for cause in evidence.ruled_out:
+        evidence.confirmed.pop(cause, None)
+    return evidence
 
 
-def limits_in(stated: Statements) -> list[str]:
-    """The quotes of settings that can lower a rate, by an amount that is not simulated."""
-    limits = (one.quote for name, one in stated.settings.items() if _LIMITS.search(name))
-    return [*dict.fromkeys(limits)]
+def limiting_settings(statements: Statements) -> list[str]:
+    """Quotes the settings that can lower a rate, but whose effect railsim does not simulate."""
+    quotes = (
+        setting.quote
+        for name, setting in statements.settings.items()
+        if _LIMITING_SETTING.search(name)
+    )
+    return list(dict.fromkeys(quotes))
 
 
-def _hear_the_network(stated: Statements, found: Testimony) -> None:
-    if sockets := stated.networks.get("socket"):
-        # Sockets use one interface and host memory, so that needs no saying.
-        found.stated[causes.TCP] = sockets
-        found.stated.pop(causes.NO_GPUDIRECT, None)
+def _add_network_evidence(evidence: LogEvidence, statements: Statements) -> None:
+    """Adds what the log says about TCP and GPUDirect."""
+    if socket_quote := statements.networks.get("socket"):
+        evidence.confirmed[causes.TCP] = socket_quote
+        # Sockets always go through host memory, so the lack of GPUDirect is not a further cause.
+        evidence.confirmed.pop(causes.NO_GPUDIRECT, None)
         return
-    for name, quote in stated.networks.items():
-        found.stated.pop(causes.TCP, None)
-        if name.startswith("ib"):
-            found.denied[causes.TCP] = quote
-    # Some healthy hosts stage what they send, and use GPUDirect only to receive.
-    if staged := [quote for host, quote in stated.staged.items() if host not in stated.direct]:
-        found.stated[causes.NO_GPUDIRECT] = staged[0]
-    elif stated.direct:
-        found.denied[causes.NO_GPUDIRECT] = next(iter(stated.direct.values()))
-    elif stated.no_gpudirect:
-        found.stated[causes.NO_GPUDIRECT] = stated.no_gpudirect
+    for network, quote in statements.networks.items():
+        evidence.confirmed.pop(causes.TCP, None)
+        if network.startswith("ib"):
+            evidence.ruled_out[causes.TCP] = quote
+    # Some healthy hosts stage what they send in host memory, and use GPUDirect only to receive. So
+    # a host lacks GPUDirect only if none of its channels uses it.
+    never_direct = [
+        quote for host, quote in statements.staged.items() if host not in statements.direct
+    ]
+    if never_direct:
+        evidence.confirmed[causes.NO_GPUDIRECT] = never_direct[0]
+    elif statements.direct:
+        evidence.ruled_out[causes.NO_GPUDIRECT] = next(iter(statements.direct.values()))
+    elif statements.no_gpudirect:
+        evidence.confirmed[causes.NO_GPUDIRECT] = statements.no_gpudirect
 
 
-def _with_the_nics(
-    stated: Statements, domain: Domain, run: MeasuredRun, found: Testimony
-) -> Testimony:
-    lists = sorted(stated.nics.values()) or _nics_asked_for(stated)
-    if not lists or causes.TCP in found.stated:
-        return found
-    fewest, most, hosts = lists[0], lists[-1], run.count_hosts(domain)
-    needed = min(domain.nics * domain.host_size // domain.size, -(-run.ranks // hosts))
+def _add_nic_evidence(
+    evidence: LogEvidence, statements: Statements, domain: Domain, run: MeasuredRun
+) -> None:
+    """Adds what follows from the number of NICs that each host lists."""
+    nic_counts = sorted(statements.nics.values()) or _nic_count_in_settings(statements)
+    # Sockets use a single interface, so with TCP the number of NICs is not a further cause.
+    if not nic_counts or causes.TCP in evidence.confirmed:
+        return
+    fewest = nic_counts[0]
+    most = nic_counts[-1]
+    n_hosts = run.count_hosts(domain)
+    installed = domain.nics * domain.host_size // domain.size
+    expected = min(installed, ceil_div(run.ranks, n_hosts))
     if fewest.number > 1:
-        found.denied[causes.ONE_NIC] = fewest.quote
-    if fewest.number >= needed:
-        if len(stated.nics) >= hosts and fewest.number == most.number:
-            found.denied[causes.NIC_DOWN] = fewest.quote
-        return found
-    if fewest.number == needed - 1 > 1:
-        found.stated[causes.NIC_DOWN] = fewest.quote
-        return found
-    found.stated[causes.ONE_NIC if fewest.number == 1 else causes.FEW_NICS] = fewest.quote
-    return found._replace(nics_a_host=fewest.number)
+        evidence.ruled_out[causes.ONE_NIC] = fewest.quote
+    if fewest.number >= expected:
+        every_host_lists_its_nics = len(statements.nics) >= n_hosts
+        if every_host_lists_its_nics and fewest.number == most.number:
+            evidence.ruled_out[causes.NIC_DOWN] = fewest.quote
+    elif fewest.number > 1 and fewest.number == expected - 1:
+        evidence.confirmed[causes.NIC_DOWN] = fewest.quote
+    else:
+        evidence.confirmed[causes.ONE_NIC if fewest.number == 1 else causes.FEW_NICS] = fewest.quote
+        evidence.nics_per_host = fewest.number
 
 
-def _nics_asked_for(stated: Statements) -> list[Counted]:
-    """NCCL_IB_HCA gives a count only if it lists whole names, and not prefixes or exceptions."""
-    setting = stated.settings.get("NCCL_IB_HCA")
-    names = setting.value.lstrip("=").split(",") if setting else []
-    if setting and all(re.fullmatch(r"\w+_\d+(:\d+)?", name) for name in names):
+def _nic_count_in_settings(statements: Statements) -> list[Counted]:
+    """Counts the NICs in NCCL_IB_HCA. The list is empty if that has prefixes or exclusions."""
+    setting = statements.settings.get("NCCL_IB_HCA")
+    if not setting:
+        return []
+    names = setting.value.lstrip("=").split(",")
+    if all(re.fullmatch(r"\w+_\d+(:\d+)?", name) for name in names):
         return [Counted(len(names), setting.quote)]
     return []

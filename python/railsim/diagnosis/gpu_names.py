@@ -1,4 +1,4 @@
-"""The hardware that a run is judged on, from the GPU that its log names and the user's word."""
+"""Chooses the hardware to judge a run on, from the GPU that its log names and the user's input."""
 
 import re
 from collections.abc import Mapping
@@ -13,8 +13,8 @@ from railsim.formats.nccl_tests.statements import Device
 from railsim.hardware import Domain
 from railsim.hardware.catalogue import domain_names
 
-# The first pattern that a name holds gives its entries, the likeliest first.
-_ENTRIES = {
+# The first pattern that occurs in a GPU's name gives its catalogue entries, the likeliest first.
+_ENTRIES_BY_PATTERN = {
     r"A(100|800)X?\b.*PCIE": ("a100-pcie", "a100-pcie-bridged"),
     r"H(100|200|800)\b.*(PCIE|NVL)": ("h100-pcie", "h100-pcie-bridged"),
     r"A100\b.*40GB": ("dgx-a100-40gb",),
@@ -35,79 +35,109 @@ _ENTRIES = {
     r"MI325X": ("mi325x",),
     r"MI355X": ("mi355x",),
     r"MI455X": ("mi455x-helios",),
+    # Like the L20, these GPUs have PCIe 4 x16 and no other link, so their collectives are the same.
+    r"L4|L40S?|A10G?|RTX 4090( ?D)?|RTX 6000 ADA": ("l20-pcie",),
 }
-# These too have PCIe 4 x16 and no other link, which is all that a collective sees of them.
-_LIKE_THE_L20 = r"L4|L40S?|A10G?|RTX 4090( ?D)?|RTX 6000 ADA"
-_SAME_BUT_FOR_MEMORY = {"a100-40gb": "a100", "h200": "h100"}
+# Each of these GPUs differs from the other only in its memory.
+_GPU_WITH_SAME_LINKS = {"a100-40gb": "a100", "h200": "h100"}
 
 
-class Reading(NamedTuple):
-    """The hardware that a run may have been on, the likeliest first, and what to say of that."""
+@lru_cache
+def domain_names_for_gpu(gpu_name: str) -> tuple[str, ...]:
+    """Returns the catalogue entries that a GPU may be in, the likeliest first.
+
+    Example:
+        >>> domain_names_for_gpu("NVIDIA A100 80GB PCIe")
+        ('a100-pcie', 'a100-pcie-bridged')
+        >>> domain_names_for_gpu("Tesla V100-SXM2")
+        ()
+    """
+    words = gpu_name.upper().replace("_", " ")
+    for pattern, entries in _ENTRIES_BY_PATTERN.items():
+        if re.search(rf"\b({pattern})\b", words):
+            return entries
+    return ()
+
+
+class HardwareMatch(NamedTuple):
+    """The hardware that a run may have been on."""
 
     options: tuple[Domain | Cluster, ...]
+    """The likeliest comes first."""
     mismatch: str = ""
-    gpu: str = ""
-    """The log's name for it, unless that only confirms what the user said."""
+    """Says how the log contradicts the user's hardware, if it does."""
+    logged_gpu: str = ""
+    """The log's name for the GPU, if a note should say which domain stands for that GPU."""
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """What the user says that the runs were on. `changes` are to the fields of a domain."""
+    """The hardware that the user says the runs were on."""
 
-    given: Domain | Cluster | None
+    domain_or_cluster: Domain | Cluster | None
+    """None if the user leaves it to the logs."""
     changes: Mapping[str, object] = field(default_factory=dict)
+    """New values for fields of the domain, whether the user or the log names that domain."""
 
-    def beside(self, devices: list[Device]) -> Reading:
-        """The GPUs that a log lists outrank what the user says."""
-        device = next((one for one in devices if one.gpu), None)
-        names = _entries_for(device.gpu) if device else ()
-        listed = tuple(self._changed(name) for name in names)
-        if self.given is None:
-            if not device or not listed:
-                raise _unnamed(device)
-            return Reading(listed, gpu=device.gpu)
-        given = self.given if isinstance(self.given, Cluster) else self._changed(self.given)
-        domain = domain_of(given)
-        if not device or _links_of(domain) in map(_links_of, listed):
-            return Reading((given,))
-        if listed and _is_as_catalogued(given):
-            found = f"the log lists {device.gpu} ({device.quote}), which {domain.name} lacks."
-            return Reading((given,) if isinstance(given, Cluster) else listed, mismatch=found)
-        return Reading((given,), gpu=device.gpu)
+    def beside(self, devices: list[Device]) -> HardwareMatch:
+        """Reconciles this hardware with the GPUs that a log lists.
 
-    def _changed(self, base: str | Domain) -> Domain:
-        return hardware.domain(base, **self.changes)
+        If the two disagree, the log's GPU replaces the user's domain. A cluster is always kept.
+        """
+        device = next((device for device in devices if device.gpu), None)
+        entries = domain_names_for_gpu(device.gpu) if device else ()
+        from_log = tuple(self._with_changes(entry) for entry in entries)
+        from_user = self.domain_or_cluster
+        if from_user is None:
+            if not device or not from_log:
+                raise _unknown_hardware_error(device)
+            return HardwareMatch(from_log, logged_gpu=device.gpu)
+        if not isinstance(from_user, Cluster):
+            from_user = self._with_changes(from_user)
+        domain = domain_of(from_user)
+        if not device or _gpu_family(domain) in map(_gpu_family, from_log):
+            return HardwareMatch((from_user,))
+        if from_log and _has_catalogue_links(from_user):
+            mismatch = (
+                f"the log lists {device.gpu} ({device.quote}), but {domain.name} has another GPU."
+            )
+            options = (from_user,) if isinstance(from_user, Cluster) else from_log
+            return HardwareMatch(options, mismatch=mismatch)
+        return HardwareMatch((from_user,), logged_gpu=device.gpu)
 
-
-def domain_of(where: Domain | Cluster) -> Domain:
-    return where.domain if isinstance(where, Cluster) else where
-
-
-@lru_cache
-def _entries_for(gpu: str) -> tuple[str, ...]:
-    patterns = _ENTRIES | {_LIKE_THE_L20: ("l20-pcie",)}
-    words = gpu.upper().replace("_", " ")
-    return next((names for one, names in patterns.items() if re.search(rf"\b({one})\b", words)), ())
+    def _with_changes(self, domain: str | Domain) -> Domain:
+        return hardware.domain(domain, **self.changes)
 
 
-def _links_of(domain: Domain) -> str:
-    return _SAME_BUT_FOR_MEMORY.get(domain.gpu.name, domain.gpu.name)
+def domain_of(domain_or_cluster: Domain | Cluster) -> Domain:
+    if isinstance(domain_or_cluster, Cluster):
+        return domain_or_cluster.domain
+    return domain_or_cluster
 
 
-def _is_as_catalogued(given: Domain | Cluster) -> bool:
-    """If not, the user has described links of their own, and the GPU's name does not matter."""
-    domain = domain_of(given)
-    if (isinstance(given, Cluster) and given.as_written) or domain.name not in domain_names():
+def _gpu_family(domain: Domain) -> str:
+    """Returns one name for all the GPUs that differ only in their memory."""
+    return _GPU_WITH_SAME_LINKS.get(domain.gpu.name, domain.gpu.name)
+
+
+def _has_catalogue_links(domain_or_cluster: Domain | Cluster) -> bool:
+    """Whether the links inside a domain are as in the catalogue.
+
+    If the user has described other links, the GPU's name in the log does not matter.
+    """
+    if isinstance(domain_or_cluster, Cluster) and domain_or_cluster.as_written:
+        return False
+    domain = domain_of(domain_or_cluster)
+    if domain.name not in domain_names():
         return False
     return domain.hb_bandwidth == hardware.domain(domain.name).hb_bandwidth
 
 
-def _unnamed(device: Device | None) -> InputError:
-    problem = (
-        f"The catalogue has no {device.gpu} ({device.quote}). Name the nearest entry"
-        if device
-        else "The measurements name no GPU. Say what they ran on"
-    )
+def _unknown_hardware_error(device: Device | None) -> InputError:
+    if device:
+        problem = f"The catalogue has no {device.gpu} ({device.quote}). Name the nearest entry"
+    else:
+        problem = "The measurements name no GPU. Name the hardware that they ran on"
     return InputError(
         f"{problem}, as in rs.explain('dgx-h100', ...) (--domain dgx-h100 or --cluster FILE on "
         f"the command line). The entries are {', '.join(domain_names())}."

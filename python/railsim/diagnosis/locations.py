@@ -6,93 +6,136 @@ from typing import NamedTuple
 
 import polars as pl
 
-from railsim.diagnosis.fleet import Team, outcomes_of
+from railsim.diagnosis.fleet import HostSet, host_set_outcomes
 from railsim.diagnosis.placement import HostMap
 from railsim.diagnosis.verdict import Diagnosis
+from railsim.fabric.survey.findings import Finding
 from railsim.formats.clusters.host_lists import natural_order, some_names
 
-LOCATIONS = pl.Schema(
-    {"where": pl.String(), "switches": pl.List(pl.String()), "slow": pl.Int64()}
-    | {"fast": pl.Int64(), "findings": pl.String()}
+_LOCATIONS_SCHEMA = pl.Schema(
+    {
+        "where": pl.String(),
+        "switches": pl.List(pl.String()),
+        "slow": pl.Int64(),
+        "fast": pl.Int64(),
+        "findings": pl.String(),
+    }
 )
-# Of the teams that pass a part, at least this share must be slow for it to be blamed.
-_MOSTLY = 0.8
-_WORDS = {"host": "the links of {}", "leaf": "{}", "uplinks": "the uplinks of {}", "top": "{}"}
+# A part is blamed only if at least this share of the sets of hosts that use it are slow.
+_SLOW_SHARE = 0.8
+_TEMPLATE_BY_KIND = {
+    "host": "the links of {}",
+    "leaf": "{}",
+    "uplinks": "the uplinks of {}",
+    "upper switch": "{}",
+}
 _NAMES_SHOWN = 8
 
 
-class _Waypoint(NamedTuple):
+class _RoutePart(NamedTuple):
+    """A part of the fabric that traffic passes."""
+
     kind: str
+    """A key of `_TEMPLATE_BY_KIND`."""
     name: str
+    """The name of the host or the switch."""
 
 
-class Location(NamedTuple):
-    """Parts that the same teams pass, so that the runs cannot tell them apart."""
+class FaultLocation(NamedTuple):
+    """Parts that are blamed together. The same sets of hosts use them, so no run separates them."""
 
     where: str
+    """The parts, in words."""
     switches: list[str]
-    slow: frozenset[Team]
-    fast: int
+    slow_sets: frozenset[HostSet]
+    n_fast_sets: int
     findings: str | None
-    """What the operator's file shows on the route of all those slow teams."""
+    """The findings at those parts that lie on the route of every slow set."""
 
 
-def locate(runs: Sequence[Diagnosis], hosts: HostMap) -> list[Location]:
-    """Takes the part that explains most slow teams, and then does so again for those left."""
-    outcomes = outcomes_of(runs)
-    passing: dict[_Waypoint, set[Team]] = defaultdict(set)
-    for team in (*outcomes.slow, *outcomes.fast):
-        for part in _parts(hosts, hosts.team(team)):
-            passing[part].add(team)
-    slow, alike = frozenset(outcomes.slow), defaultdict(list)
-    for part, teams in passing.items():
-        if len(teams & slow) >= _MOSTLY * len(teams):
-            alike[frozenset(teams)].append(part)
-    found, unexplained = [], set(slow)
-    while alike:
-        best = max(alike, key=lambda teams: (len(teams & unexplained), -len(teams - slow)))
+def locate_faults(runs: Sequence[Diagnosis], host_map: HostMap) -> list[FaultLocation]:
+    """Blames the part that explains the most slow sets of hosts, and repeats for the other sets."""
+    outcomes = host_set_outcomes(runs)
+    slow = frozenset(outcomes.slow)
+    users_of_part: dict[_RoutePart, set[HostSet]] = defaultdict(set)
+    for hosts in (*outcomes.slow, *outcomes.fast):
+        for part in _parts_on_route(host_map, host_map.find_hosts(hosts)):
+            users_of_part[part].add(hosts)
+    # These are the parts that could be blamed, grouped by the sets of hosts that use them.
+    parts_by_users = defaultdict(list)
+    for part, users in users_of_part.items():
+        if len(users & slow) >= _SLOW_SHARE * len(users):
+            parts_by_users[frozenset(users)].append(part)
+
+    locations = []
+    unexplained = set(slow)
+    while parts_by_users:
+        best = max(parts_by_users, key=lambda users: (len(users & unexplained), -len(users - slow)))
         if not best & unexplained:
             break
-        found.append(_location(hosts, alike.pop(best), best & slow, len(best - slow)))
+        parts = parts_by_users.pop(best)
+        locations.append(_location_of(host_map, parts, best & slow, len(best - slow)))
         unexplained -= best
-    return found
+    return locations
 
 
-def locations_table(locations: Sequence[Location]) -> pl.DataFrame:
-    rows = [(one.where, one.switches, len(one.slow), one.fast, one.findings) for one in locations]
-    return pl.DataFrame(rows, schema=LOCATIONS, orient="row")
-
-
-def _parts(hosts: HostMap, team: Team) -> Iterator[_Waypoint]:
-    route = hosts.route(team)
-    names = {"host": team, "leaf": route.leaves, "uplinks": route.climbing}
-    names["top"] = route.tops - route.leaves
-    for kind, own in names.items():
-        yield from (_Waypoint(kind, name) for name in sorted(own, key=natural_order))
-
-
-def _location(hosts: HostMap, parts: list[_Waypoint], slow: frozenset[Team], fast: int) -> Location:
-    """A finding on one of the parts singles that part out."""
-    met = [set(hosts.findings_on(hosts.team(team))) for team in slow]
-    named = {part.name for part in parts}
-    shown = [
-        one
-        for one in hosts.inventory.findings
-        if all(one in own for own in met)
-        and named & {one.switch, one.peer, *hosts.inventory.hosts_of(one)}
+def locations_table(locations: Sequence[FaultLocation]) -> pl.DataFrame:
+    rows = [
+        (place.where, place.switches, len(place.slow_sets), place.n_fast_sets, place.findings)
+        for place in locations
     ]
-    if (
-        ends := {end for one in shown for end in (one.switch, *hosts.inventory.hosts_of(one))}
-        & named
-    ):
-        parts = [part for part in parts if part.name in ends]
-    by_kind = {kind: [part.name for part in parts if part.kind == kind] for kind in _WORDS}
-    where = "; or ".join(
-        _WORDS[kind].format(some_names(names, _NAMES_SHOWN))
-        for kind, names in by_kind.items()
-        if names
-    )
+    return pl.DataFrame(rows, schema=_LOCATIONS_SCHEMA, orient="row")
+
+
+def _parts_on_route(host_map: HostMap, hosts: HostSet) -> Iterator[_RoutePart]:
+    route = host_map.route_among(hosts)
+    names_by_kind = {
+        "host": hosts,
+        "leaf": route.leaves,
+        "uplinks": route.via_uplinks_of,
+        "upper switch": route.turning_points - route.leaves,
+    }
+    for kind, names in names_by_kind.items():
+        yield from (_RoutePart(kind, name) for name in sorted(names, key=natural_order))
+
+
+def _location_of(
+    host_map: HostMap, parts: list[_RoutePart], slow_sets: frozenset[HostSet], n_fast_sets: int
+) -> FaultLocation:
+    """Describes parts that are blamed together. If some have findings, only those are named."""
+    findings = _findings_at(host_map, parts, slow_sets)
+    with_findings = {
+        name
+        for finding in findings
+        for name in (finding.switch, *host_map.inventory.hosts_of(finding))
+    }
+    parts = [part for part in parts if part.name in with_findings] or parts
+    phrases = []
+    for kind, template in _TEMPLATE_BY_KIND.items():
+        if names := [part.name for part in parts if part.kind == kind]:
+            phrases.append(template.format(some_names(names, _NAMES_SHOWN)))
     switches = [part.name for part in parts if part.kind != "host"]
-    switches += [end for one in shown for end in (one.switch, one.peer) if end]
-    details = "; ".join(one.detail for one in shown) or None
-    return Location(where, list(dict.fromkeys(switches)), slow, fast, details)
+    switches += [end for finding in findings for end in (finding.switch, finding.peer) if end]
+    return FaultLocation(
+        where="; or ".join(phrases),
+        switches=list(dict.fromkeys(switches)),
+        slow_sets=slow_sets,
+        n_fast_sets=n_fast_sets,
+        findings="; ".join(finding.detail for finding in findings) or None,
+    )
+
+
+def _findings_at(
+    host_map: HostMap, parts: list[_RoutePart], slow_sets: frozenset[HostSet]
+) -> list[Finding]:
+    """Lists the findings that touch any of the parts and lie on the route of every slow set."""
+    on_each_route = [
+        set(host_map.findings_among(host_map.find_hosts(hosts))) for hosts in slow_sets
+    ]
+    part_names = {part.name for part in parts}
+    return [
+        finding
+        for finding in host_map.inventory.findings
+        if all(finding in on_route for on_route in on_each_route)
+        and part_names & {finding.switch, finding.peer, *host_map.inventory.hosts_of(finding)}
+    ]

@@ -1,6 +1,6 @@
-"""The findings of an operator's fabric as causes of a slow run."""
+"""Turns the findings of an operator's fabric into causes of a slow run."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from railsim.diagnosis.causes import Cause
 from railsim.diagnosis.placement import HostMap, PlacedRun
@@ -9,10 +9,10 @@ from railsim.fabric.survey.repair import repaired
 from railsim.formats.clusters.host_lists import natural_order, some_names
 
 _CHECKS = {
-    "wrong rail": "Move the cable.",
+    "wrong rail": "Move the cable to a leaf of the NIC's rail.",
     "slow link": "Reseat or replace the cable, and check the ports' speeds in iblinkinfo.",
     "narrow link": "Clean or replace the cable, and check whether the port is split.",
-    "missing NIC": "Every port should be Active in ibstat.",
+    "missing NIC": "Check that every port is Active in ibstat.",
     "missing leaf": "Check the leaf's power and its uplinks.",
     "missing uplink": "Look for ports that are Down in iblinkinfo.",
 }
@@ -20,48 +20,56 @@ _SWITCHES_SHOWN = 8
 
 
 class WiringCauses:
-    """Makes each finding's cause once, so that a prediction can keep its rates."""
+    """Makes the cause for each finding only once, so that predictions can cache its rates."""
 
-    def __init__(self, hosts: HostMap) -> None:
-        self.hosts = hosts
+    def __init__(self, host_map: HostMap) -> None:
+        self.host_map = host_map
         self._causes: dict[tuple[Finding, ...], Cause] = {}
 
-    def of(self, run: PlacedRun) -> list[Cause]:
-        """One for each finding on the run's route, and one for all of them together."""
-        findings = self.hosts.findings_on(run.team)
-        sets: list[tuple[Finding, ...]] = [(one,) for one in findings]
+    def causes_for(self, run: PlacedRun) -> list[Cause]:
+        """Returns a cause for each finding on the run's route, and one for them all together."""
+        findings = self.host_map.findings_among(run.host_names)
+        groups: list[tuple[Finding, ...]] = [(finding,) for finding in findings]
         if len(findings) > 1:
-            sets.append(tuple(findings))
-        for own in sets:
-            if own not in self._causes:
-                self._causes[own] = self._cause(own)
-        return [self._causes[own] for own in sets]
+            groups.append(tuple(findings))
+        for group in groups:
+            if group not in self._causes:
+                self._causes[group] = self._cause_from(group)
+        return [self._causes[group] for group in groups]
 
-    def _cause(self, findings: tuple[Finding, ...]) -> Cause:
-        """NCCL may or may not steer around a fault, so a cause has both forms."""
-        wired, name = self.hosts.wired, findings[0].detail
-        if len(findings) == 1:
-            wired = repaired(
-                wired, [one for one in self.hosts.inventory.findings if one not in findings]
-            )
-        else:
-            places = list(dict.fromkeys(str(one.switch or one.nic) for one in findings))
-            name = f"{len(findings)} findings act together, at {some_names(places)}"
-        check = " ".join(dict.fromkeys(_CHECKS[one.kind] for one in findings))
-        return Cause(name, check, (wired, wired.fail(recover=False)), routing=None)
-
-    def key(self, run: PlacedRun) -> Hashable:
-        """Runs with one key meet the same findings in the same way."""
-        findings, inventory = self.hosts.findings_on(run.team), self.hosts.inventory
-        involved = [tuple(host in inventory.hosts_of(one) for host in run.team) for one in findings]
-        return self.hosts.shape(run), tuple(findings), tuple(involved)
-
-    def route_in_words(self, run: PlacedRun) -> str:
-        route = self.hosts.route(run.team)
-        leaves, above = (
-            some_names(sorted(names, key=natural_order), _SWITCHES_SHOWN)
-            for names in (route.leaves, route.tops - route.leaves)
+    def prediction_key(self, run: PlacedRun) -> Hashable:
+        """Returns a key that is equal for runs that meet the same findings in the same way."""
+        findings = self.host_map.findings_among(run.host_names)
+        hosts_affected = tuple(
+            tuple(host in self.host_map.inventory.hosts_of(finding) for host in run.host_names)
+            for finding in findings
         )
-        if not leaves:
+        return self.host_map.position_key(run), tuple(findings), hosts_affected
+
+    def describe_route(self, run: PlacedRun) -> str:
+        """Names the switches that the run's traffic passes, or returns "" if it passes none."""
+        route = self.host_map.route_among(run.host_names)
+        if not route.leaves:
             return ""
-        return f"Its traffic passes {leaves}" + (f", and above those {above}." if above else ".")
+        sentence = f"The run's traffic passes {_switch_names(route.leaves)}"
+        if above := route.turning_points - route.leaves:
+            sentence += f", and higher up {_switch_names(above)}"
+        return f"{sentence}."
+
+    def _cause_from(self, findings: tuple[Finding, ...]) -> Cause:
+        """Simulates a single finding as the only fault, and several on the fabric as wired."""
+        cluster = self.host_map.as_wired
+        if len(findings) == 1:
+            name = findings[0].detail
+            others = [other for other in self.host_map.inventory.findings if other not in findings]
+            cluster = repaired(cluster, others)
+        else:
+            places = list(dict.fromkeys(str(finding.switch or finding.nic) for finding in findings))
+            name = f"{len(findings)} findings act together, at {some_names(places)}"
+        check = " ".join(dict.fromkeys(_CHECKS[finding.kind] for finding in findings))
+        # The software may or may not steer traffic around the fault, so the cause has both forms.
+        return Cause(name, check, (cluster, cluster.fail(recover=False)), routing=None)
+
+
+def _switch_names(switches: Iterable[str]) -> str:
+    return some_names(sorted(switches, key=natural_order), _SWITCHES_SHOWN)

@@ -1,4 +1,4 @@
-"""The diagnosis of one run, and its words."""
+"""Diagnoses one run, and writes the sentences of its verdict."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,14 +8,25 @@ import numpy as np
 import polars as pl
 
 from railsim._base.units import format_bandwidth, format_size, format_time
-from railsim.diagnosis.channels import CHANNELS, LARGEST_PART, channels_of, least_times
-from railsim.diagnosis.comparison import NEAR, TABLE, Comparison, Pace
-from railsim.diagnosis.evidence import limits_in
-from railsim.diagnosis.settings import allowed_by
-from railsim.diagnosis.suspects import CAUSES, Case, Suspect, fitting, table_of
+from railsim.diagnosis.cause_matching import (
+    CAUSES_SCHEMA,
+    CauseEstimate,
+    ObservedRun,
+    causes_table,
+    fitting_causes,
+)
+from railsim.diagnosis.channels import (
+    MAX_BYTES_PER_CHANNEL,
+    SEND_CHANNELS,
+    channel_times,
+    channels_used,
+)
+from railsim.diagnosis.comparison import MATCH_FACTOR, TIMES_SCHEMA, RateStatus, RunComparison
+from railsim.diagnosis.evidence import limiting_settings
+from railsim.diagnosis.nccl_settings import allowed_algorithms
 
-Status = Pace | Literal["corrupt", "crashed", "unjoined", "mismatched", "unreadable"]
-_IN_WORDS = {
+RunStatus = RateStatus | Literal["corrupt", "crashed", "unjoined", "mismatched", "unreadable"]
+_ALGORITHMS_IN_WORDS = {
     "ring": "a ring",
     "tree": "a tree",
     "pat": "PAT",
@@ -26,154 +37,214 @@ _STALLS_SHOWN = 3
 
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
-    """One run. `size`, `busbw` and `predicted_busbw` are those of the row it was judged by.
+    """The diagnosis of one run.
 
-    They are None if it has no rows that could be judged.
+    Attributes:
+        title: The run's operation, ranks and hardware.
+        status: One word for the outcome. `rs.explain` lists the statuses.
+        verdict: The outcome and its reasons, in a few sentences.
+        size: The size in bytes at which the rate was judged, or None if no row could be judged.
+        busbw: The measured bus bandwidth at that size, in bytes per second, or None.
+        predicted_busbw: The predicted bus bandwidth at that size, or None.
+        table: This run's rows of `Explanation.table`.
+        causes: This run's rows of `Explanation.causes`. It is empty unless the run is slow.
+        op: The operation, if it is known.
+        ranks: The number of ranks, if it is known.
+        hosts: The hosts that the log names.
+        file: The log's path within its folder, or None unless a folder was explained.
+        is_latency_bound: Whether latency, and not bandwidth, dominates the time at `size`.
     """
 
     title: str
-    status: Status
+    status: RunStatus
     verdict: str
     size: float | None = None
     busbw: float | None = None
     predicted_busbw: float | None = None
-    table: pl.DataFrame = field(default_factory=TABLE.to_frame)
-    causes: pl.DataFrame = field(default_factory=CAUSES.to_frame)
-    """Nearest first. Empty unless the run is slow."""
+    table: pl.DataFrame = field(default_factory=TIMES_SCHEMA.to_frame)
+    causes: pl.DataFrame = field(default_factory=CAUSES_SCHEMA.to_frame)
     op: str | None = None
     ranks: int | None = None
     hosts: tuple[str, ...] = ()
-    """Those that its log names."""
     file: str | None = None
-    is_ruled_by_latency: bool = False
-
-    def overruled(self, status: Status, finding: str) -> "Diagnosis":
-        """With a finding that outranks its rate."""
-        rate = self.verdict.replace("Healthy: ", "Its ", 1)
-        return replace(self, status=status, verdict=f"{finding} {rate}")
+    is_latency_bound: bool = False
 
 
-def diagnose(case: Case, others: Sequence[Case]) -> Diagnosis:
-    """`others` are the runs of the same file."""
-    seen, stated = case.comparison, case.stated_suspects()
-    run, domain, pace = seen.run, seen.prediction.domain, seen.pace
-    # A fault that the log states outranks a guess at the algorithm.
-    is_guessed = pace == "healthy" and seen.algorithm != seen.fastest
-    if is_guessed and any(one.miss <= NEAR for one in stated):
-        pace = "slow"
-    suspects = case.suspects(others) if pace == "slow" else []
-    words = [_finding(seen, pace), _forced(case), _few_channels(seen)]
-    if pace == "slow":
-        words += _blame(suspects, seen)
-        words += [f"This may limit it too ({quote})." for quote in limits_in(case.stated)]
-        words += [] if any(one.is_in_fabric for one in suspects) else [case.route]
+def diagnose(observed: ObservedRun, runs_in_file: Sequence[ObservedRun]) -> Diagnosis:
+    """Judges a run by its rate. The other runs of its file can rule causes out."""
+    comparison = observed.comparison
+    run = comparison.run
+    domain = comparison.prediction.domain
+    confirmed = observed.confirmed_causes()
+    status = comparison.status
+    # If the run passes only on a guess that NCCL chose a slower algorithm, a confirmed fault that
+    # gives the same rate is the better explanation.
+    passes_on_a_guess = (
+        status == "healthy" and comparison.matching_algorithm != comparison.fastest_algorithm
+    )
+    if passes_on_a_guess and any(cause.matches_rate for cause in confirmed):
+        status = "slow"
+    estimates = observed.all_causes(runs_in_file) if status == "slow" else []
+
+    sentences = [
+        _describe_rate(comparison, status),
+        _describe_settings(observed),
+        _describe_channel_limit(comparison),
+    ]
+    if status == "slow":
+        sentences += _describe_causes(estimates, comparison)
+        for quote in limiting_settings(observed.statements):
+            sentences.append(f"A setting may also limit the rate ({quote}).")
+        if not any(estimate.is_miswiring for estimate in estimates):
+            sentences.append(observed.route_sentence)
     else:
-        words += [_also_shown(one) for one in stated]
+        sentences += map(_mention_cause, confirmed)
     return Diagnosis(
         title=f"{run.op} on {run.ranks:,} ranks, {run.count_domains(domain):,} × {domain.name}",
-        status=pace,
-        verdict=" ".join(filter(None, words)),
-        size=seen.size,
-        busbw=seen.busbw(),
-        predicted_busbw=seen.busbw(seen.predicted),
-        table=seen.table(),
-        causes=table_of(suspects, seen.busbw()),
+        status=status,
+        verdict=" ".join(filter(None, sentences)),
+        size=comparison.size,
+        busbw=comparison.busbw,
+        predicted_busbw=comparison.predicted_busbw,
+        table=comparison.table(),
+        causes=causes_table(estimates, comparison.busbw),
         op=run.op,
         ranks=run.ranks,
-        is_ruled_by_latency=seen.is_ruled_by_latency,
+        is_latency_bound=comparison.is_latency_bound,
     )
 
 
-def _finding(seen: Comparison, pace: Pace) -> str:
-    busbw, best = seen.busbw(), seen.busbw(seen.predicted)
-    measured = f"busbw is {format_bandwidth(busbw)} at {format_size(seen.size)}"
-    figures = f"{measured}, {busbw / best:.0%} of the predicted {format_bandwidth(best)}."
-    if pace in ("healthy", "stalled") and seen.algorithm not in (None, seen.fastest):
-        own = seen.busbw(seen.options[str(seen.algorithm)])
-        figures = (
-            f"{measured}, {busbw / own:.0%} of the {format_bandwidth(own)} that "
-            f"{_in_words(str(seen.algorithm))} gives. NCCL may have chosen that, though "
-            f"{_in_words(seen.fastest)} would give {format_bandwidth(best)}."
+def with_status(diagnosis: Diagnosis, status: RunStatus, reason: str) -> Diagnosis:
+    """Gives a run a status that matters more than its rate. The verdict starts with the reason."""
+    on_the_rate = diagnosis.verdict.replace("Healthy: ", "The run's ", 1)
+    return replace(diagnosis, status=status, verdict=f"{reason} {on_the_rate}")
+
+
+def _describe_rate(comparison: RunComparison, status: RateStatus) -> str:
+    """Writes the start of a verdict, which has the status and the measured and predicted rates."""
+    busbw = comparison.busbw
+    predicted = comparison.predicted_busbw
+    algorithm = comparison.matching_algorithm
+    rates = f"busbw is {format_bandwidth(busbw)} at {format_size(comparison.size)}, "
+    if status in ("healthy", "stalled") and algorithm and algorithm != comparison.fastest_algorithm:
+        of_algorithm = comparison.busbw_of(algorithm)
+        rates += (
+            f"{busbw / of_algorithm:.0%} of the {format_bandwidth(of_algorithm)} that "
+            f"{_in_words(algorithm)} gives. NCCL may have chosen that algorithm, although "
+            f"{_in_words(comparison.fastest_algorithm)} would give {format_bandwidth(predicted)}."
         )
-    if pace == "stalled":
-        return f"Stalled: {_stalls(seen)} Otherwise {figures}"
-    return {
-        "healthy": f"Healthy: {figures}",
-        "slow": f"Slow: {figures}",
-        "inconclusive": f"Inconclusive: {figures} Latency rules at such sizes. Run with -e 8G.",
-        "impossible": f"Faster than this hardware allows: {figures} Check the domain, its "
-        "NICs and the number of ranks, and whether the network's switches reduce (SHARP).",
-    }[pace]
+    else:
+        rates += f"{busbw / predicted:.0%} of the predicted {format_bandwidth(predicted)}."
+    match status:
+        case "healthy":
+            return f"Healthy: {rates}"
+        case "slow":
+            return f"Slow: {rates}"
+        case "stalled":
+            return f"Stalled: {_describe_stalls(comparison)} Apart from that, {rates}"
+        case "inconclusive":
+            return (
+                f"Inconclusive: {rates} At sizes this small, latency hides the bandwidth. Run the "
+                "test again with larger sizes, as in -e 8G."
+            )
+        case "impossible":
+            return (
+                f"Faster than this hardware allows: {rates} Check the domain, its NICs and the "
+                "number of ranks, and whether the network's switches reduce (SHARP)."
+            )
 
 
-def _stalls(seen: Comparison) -> str:
-    run, rows = seen.run, seen.stalls
-    worst = sorted(sorted(rows, key=lambda n: seen.predicted[n] / run.times[n])[:_STALLS_SHOWN])
-    each = "; ".join(
-        f"{format_size(run.sizes[row])} took {format_time(run.times[row])}, where "
-        f"{format_time(seen.predicted[row])} is predicted"
-        for row in worst
+def _describe_stalls(comparison: RunComparison) -> str:
+    run = comparison.run
+    predicted = comparison.predicted_times
+    worst_first = sorted(comparison.stalled_rows, key=lambda row: predicted[row] / run.times[row])
+    stalls = "; ".join(
+        f"{format_size(run.sizes[row])} took {format_time(run.times[row])} instead of the "
+        f"predicted {format_time(predicted[row])}"
+        for row in sorted(worst_first[:_STALLS_SHOWN])
     )
-    more = f", and {len(rows) - len(worst)} more sizes stall" * (len(rows) > len(worst))
+    if not_shown := len(worst_first[_STALLS_SHOWN:]):
+        stalls += f", and {not_shown} more {'size' if not_shown == 1 else 'sizes'} stalled"
     return (
-        f"{each}{more}. Run it again: a stall that stays points to NCCL's tuning, and one that "
-        "moves to retransmissions or to other jobs."
+        f"{stalls}. Run the test again. If the same sizes stall, suspect NCCL's tuning. If other "
+        "sizes stall, suspect retransmissions or other jobs."
     )
 
 
-def _few_channels(seen: Comparison) -> str:
-    """Says why the rate dips where NCCL gives a pair few channels, if the run has such a size."""
-    run, cluster = seen.run, seen.prediction.cluster
-    is_limited = np.isclose(least_times(cluster, run, run.sizes), seen.predicted, atol=0)
+def _describe_channel_limit(comparison: RunComparison) -> str:
+    """Explains the dip in the rate at sizes for which NCCL gives a send few channels, if any."""
+    run = comparison.run
+    on_channels = channel_times(comparison.prediction.cluster, run, run.sizes)
+    is_limited = np.isclose(on_channels, comparison.predicted_times, atol=0)
     if not is_limited.any():
         return ""
-    channels = channels_of(run.ranks, run.sizes)
-    fewest = channels[is_limited].min()
+    fewest_channels = channels_used(run.ranks, run.sizes)[is_limited].min()
     return (
-        f"A lower rate is normal up to {format_size(run.sizes[is_limited].max())}: NCCL starts a "
-        f"pair on {fewest:.0f} of its {CHANNELS} channels, and adds more only when each would "
-        f"carry over {format_size(LARGEST_PART)}."
+        f"A lower rate is normal up to {format_size(run.sizes[is_limited].max())}. NCCL starts "
+        f"each pair of ranks on {fewest_channels:.0f} of its {SEND_CHANNELS} channels, and adds "
+        f"more only when each channel would carry over {format_size(MAX_BYTES_PER_CHANNEL)}."
     )
 
 
-def _forced(case: Case) -> str:
-    """What the log's settings leave to NCCL, if they narrow its choice."""
-    seen = case.comparison
-    _, quotes = allowed_by(case.stated, seen.run.op)
-    if not quotes or seen.run.op in ("all_to_all", "send_recv"):
+def _describe_settings(observed: ObservedRun) -> str:
+    """Says which algorithm the prediction is for, if the log's settings restrict NCCL's choice."""
+    comparison = observed.comparison
+    _, quotes = allowed_algorithms(observed.statements, comparison.run.op)
+    if not quotes or comparison.run.op in ("all_to_all", "send_recv"):
         return ""
-    free, algorithm = seen.prediction.unforced(seen.size)
-    cost = f" Without them, {_in_words(algorithm)} would give {format_bandwidth(free)}."
-    return (
-        f"The prediction is for {_in_words(seen.fastest)}, under the log's settings "
-        f"({'; '.join(quotes)}).{cost * (free > seen.busbw(seen.predicted) * NEAR)}"
+    text = (
+        f"The prediction is for {_in_words(comparison.fastest_algorithm)}, under the log's "
+        f"settings ({'; '.join(quotes)})."
     )
+    best_busbw, best_algorithm = comparison.prediction.best_without_settings(comparison.size)
+    if best_busbw > comparison.predicted_busbw * MATCH_FACTOR:
+        text += (
+            f" Without those settings, {_in_words(best_algorithm)} would give "
+            f"{format_bandwidth(best_busbw)}."
+        )
+    return text
 
 
-def _blame(suspects: list[Suspect], seen: Comparison) -> list[str]:
-    fit = fitting(suspects, seen.busbw())
-    stated, names = [one for one in fit if one.stated], [one.name for one in fit if not one.stated]
-    words = [f"{one.source} states a cause: {one.statement}." for one in stated]
-    if stated and all(one.least > seen.busbw() * NEAR for one in stated):
-        words.append("That alone would not make it so slow.")
-    elif stated:
-        return words
-    if len(names) > 1:
-        words.append(f"This run cannot tell these causes apart: {'; '.join(names)}.")
-    elif names:
-        words.append(f"Of the causes simulated, one gives that number: {names[0]}.")
-    elif any(one.denied and one.miss <= NEAR for one in suspects):
-        words.append("The rest of the log rules out every simulated cause that gives that number.")
-        if seen.run.op == "send_recv":
-            words.append("NCCL gives a pair few channels: try NCCL_NCHANNELS_PER_NET_PEER.")
+def _describe_causes(estimates: list[CauseEstimate], comparison: RunComparison) -> list[str]:
+    """Names the causes that explain a slow run, or says that no cause does."""
+    fitting = fitting_causes(estimates, comparison.busbw)
+    confirmed = [cause for cause in fitting if cause.is_confirmed]
+    sentences = list(map(_describe_confirmed_cause, confirmed))
+    if any(cause.is_severe_enough_for(comparison.busbw) for cause in confirmed):
+        return sentences
+    if confirmed:
+        sentences.append("That alone would not make the run this slow.")
+    inferred = [cause.name for cause in fitting if not cause.is_confirmed]
+    if len(inferred) > 1:
+        sentences.append(f"This run cannot tell these causes apart: {'; '.join(inferred)}.")
+    elif inferred:
+        sentences.append(f"Only one of the simulated causes gives this rate: {inferred[0]}.")
+    elif any(cause.objection and cause.matches_rate for cause in estimates):
+        sentences.append(
+            "The rest of the log rules out every simulated cause that gives this rate."
+        )
+        if comparison.run.op == "send_recv":
+            sentences.append(
+                "NCCL gives each pair of ranks only a few channels, so try raising "
+                "NCCL_NCHANNELS_PER_NET_PEER."
+            )
     else:
-        words.append("No single cause that was simulated gives that number.")
-    return words
+        sentences.append("None of the simulated causes gives this rate by itself.")
+    return sentences
 
 
-def _also_shown(cause: Suspect) -> str:
-    return f"{cause.source} also shows{' that' if cause.is_in_fabric else ''} {cause.statement}."
+def _describe_confirmed_cause(cause: CauseEstimate) -> str:
+    if cause.is_miswiring:
+        return f"The fabric's file states a cause: {cause.name}."
+    return f"The log states a cause: {cause.name} ({cause.quote})."
+
+
+def _mention_cause(cause: CauseEstimate) -> str:
+    """Mentions a confirmed fault in a run that was not judged slow."""
+    if cause.is_miswiring:
+        return f"The fabric's file also shows that {cause.name}."
+    return f"The log also shows {cause.name} ({cause.quote})."
 
 
 def _in_words(algorithm: str) -> str:
-    return _IN_WORDS.get(algorithm, f"the {algorithm} algorithm")
+    return _ALGORITHMS_IN_WORDS.get(algorithm, f"the {algorithm} algorithm")
