@@ -127,7 +127,7 @@ def test_a_dearer_network_leaves_a_budget_fewer_gpus():
         ({"gpus": 8, "model": "gpt-1t"}, "No design is feasible.*memory"),
         ({"gpus": 64, "radixes": [64, 63]}, "radix=63 is odd"),
         ({"gpus": 64, "model": []}, "no model"),
-        ({"gpus": 64, "model": None}, "What will it run"),
+        ({"gpus": 64, "model": None}, "has no workload"),
         ({"gpus": 72, "networks": "zcube"}, "square"),
         ({"gpus": 64, "networks": "ring"}, "Use rail-only, .*dragonfly"),
         ({"gpus": 64, "precision": "fp6"}, "Use bf16, fp8, fp4"),

@@ -19,7 +19,7 @@ def racks():
     return rs.advise("deepseek-v3", gpus=9216, **options)
 
 
-def first_sentence(designs):
+def first_line(designs):
     return designs["why"][0].splitlines()[0]
 
 
@@ -51,26 +51,30 @@ def test_between_two_gpus_the_whole_time_is_in_doubt():
     assert same["width"].max() < 0.01 < 0.1 < other["width"].min()
 
 
-def test_a_flip_is_in_the_first_sentence_with_the_design_that_is_never_far_behind():
+def test_a_flip_is_in_the_first_line_with_the_design_that_is_never_far_behind():
     options = ONE | {"networks": "fat-tree", "radixes": 16, "oversubscriptions": [1, 7]}
     options |= {"gpus": 256, "pods": [None]}
     designs = rs.advise("llama3-8b", global_batch=4096, **options)
     safe = designs.filter(oversubscription=1)["design"][0]
     assert designs["oversubscription"][0] == 7
-    assert re.search(r"flips with .*qwen3-235b-a22b to train", first_sentence(designs))
-    stated = re.search(rf"{re.escape(safe)} is never more than ([\d.]+)%", first_sentence(designs))
+    assert re.search(r"wins with .*qwen3-235b-a22b as the model to train", first_line(designs))
+    stated = re.search(
+        rf"{re.escape(safe)}, which is never more than ([\d.]+)%", first_line(designs)
+    )
     worst = designs.scenarios.filter(design=safe)["behind"].max()
     assert float(stated[1]) / 100 == pytest.approx(worst, abs=1e-3)
     direct = rs.advise("qwen3-235b-a22b", global_batch=4096, **options)
-    scenario = designs.scenarios.filter(scenario="qwen3-235b-a22b to train").sort("behind")
+    scenario = designs.scenarios.filter(scenario="qwen3-235b-a22b as the model to train").sort(
+        "behind"
+    )
     assert dict(scenario["design", "behind"].rows()) == pytest.approx(
         dict(direct["design", "behind"].rows())
     )
 
 
-def test_where_nothing_flips_the_answer_the_first_sentence_says_that():
+def test_where_nothing_flips_the_answer_the_first_line_says_that():
     designs = rs.advise("llama3-8b", gpus=256, **ONE | {"domains": "gb200-nvl72"})
-    assert "none of the" in first_sentence(designs)
+    assert "holds under all" in first_line(designs)
     assert designs.scenarios.filter(design=designs["design"][0])["behind"].max() == 0
 
 
@@ -78,7 +82,7 @@ def test_the_price_that_is_said_to_flip_the_choice_does():
     options = ONE | {"gpus": 256, "global_batch": 256, "nic_bandwidths": ["100Gb/s", "400Gb/s"]}
     why = rs.advise("llama3-8b", **options)["why"][0]
     side, factor, rival = re.search(
-        r"h100 GPUs: (below|above) ([\d.]+) times the price, (.+?) wins", why
+        r"h100 GPUs \w+ (below|above) ([\d.]+) times the price used here, (.+?) wins", why
     ).groups()
     past = float(factor) * (1.02 if side == "above" else 0.98)
     assert rs.advise("llama3-8b", gpu_dollars=35_000 * past, **options)["design"][0] == rival
@@ -104,7 +108,7 @@ def test_the_report_serves_both_readers_offline(racks, tmp_path):
     text = assert_works_offline(path).text
     for_the_buyer, for_the_team = text.split("For the network team")
     for expected in (
-        first_sentence(racks),
+        first_line(racks),
         f"${racks['dollars'][0] / 1e6:.2f}M",
         "MW",
         "Electricity",

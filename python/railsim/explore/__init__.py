@@ -1,1 +1,1 @@
-"""Questions that take many runs: sweeps, comparisons and advice."""
+"""Answers questions that take many runs, with sweeps, comparisons and the advisor."""

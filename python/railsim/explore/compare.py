@@ -1,4 +1,4 @@
-"""Clusters side by side."""
+"""Sets clusters side by side, with their prices and their times."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +10,7 @@ import polars as pl
 from railsim._base.checks import is_list, shown
 from railsim._base.choices import OperationName, RoutingName, TechnologyName
 from railsim._base.errors import InputError, NoRouteError, TooLargeError
-from railsim._base.notes import notes_in_one_cell
+from railsim._base.notes import ProblemNote, notes_in_one_cell
 from railsim._base.threads import on_all_cores
 from railsim._base.units import format_time
 from railsim.fabric import Cluster, check_cluster
@@ -20,9 +20,19 @@ from railsim.training import Model, Plan
 from railsim.training.search.ranking import best_step
 from railsim.workloads import Result, Settings, collective
 
-_OPS = ("all_reduce", "all_to_all")
-_TYPES: dict[str, Any] = dict.fromkeys([*_OPS, "step_time", "mfu", "goodput"], pl.Float64)
-_TYPES |= dict.fromkeys(["technology", "plan", "notes"], pl.String) | {"headroom": pl.Int64}
+_OPS: tuple[OperationName, ...] = ("all_reduce", "all_to_all")
+# Polars cannot infer the type of a column that is null in every row.
+_NULLABLE_COLUMNS: dict[str, Any] = {
+    "technology": pl.String,
+    "headroom": pl.Int64,
+    "all_reduce": pl.Float64,
+    "all_to_all": pl.Float64,
+    "plan": pl.String,
+    "step_time": pl.Float64,
+    "mfu": pl.Float64,
+    "goodput": pl.Float64,
+    "notes": pl.String,
+}
 
 
 def compare(
@@ -38,73 +48,128 @@ def compare(
     seed: int = 0,
     tolerance: float | None = None,
 ) -> pl.DataFrame:
-    """One row for each cluster: its network's parts, dollars and watts, and its collectives' times.
+    """Compares clusters by the price and the power of their networks, and by their times.
 
-    With a model, also the best plan on each, its step time and MFU, and its goodput as `advise`
-    has it. A figure is null where its traffic has no route or is too large to play, and `notes`
-    says which.
+    Where the posting of messages sets the time of an all-to-all, every network may use the
+    `two_phase` algorithm if that is faster. Otherwise rail-only would win only because it is forced
+    to use that algorithm.
 
-    `technology` and `queue_pairs` replace those of all the clusters. A network that is no Clos and
-    does not hash is routed off its shortest paths too, unless you name a `routing`. The other
-    options are `collective`'s.
+    Args:
+        clusters: The clusters to compare.
+        model: A `Model` or its name. With a model, railsim also finds the best plan for training it
+            on each cluster.
+        global_batch: The number of sequences in one training step.
+        size: The size of the collectives, in bytes or as text such as "1GiB".
+        prices: The price list, as in `rs.cost`. "paper" has the Rail-only paper's prices and is the
+            default, and "shop" has retail prices. A TOML file or a dict gives your own.
+        technology: "infiniband", "roce" or "ultra_ethernet", to replace the technology of every
+            cluster. By default each cluster keeps its own.
+        queue_pairs: The number of queue pairs between two NICs, to replace that of every cluster.
+        routing: "spray" spreads each flow over all shortest paths, "ecmp" hashes each queue pair
+            onto one of them, and "nonminimal" also takes longer paths. By default each cluster's
+            technology decides, except that a network that is not a Clos gets "nonminimal" unless
+            its technology hashes.
+        seed: The seed of the hash under "ecmp".
+        tolerance: The relative error allowed in each time, in return for speed, as in
+            `rs.collective`.
+
+    Returns:
+        A table with a row for each cluster, and the columns below. A figure is null if its traffic
+        has no route or is too large to play, and `notes` then says why.
+
+        - `name`, `gpus` and `technology` describe the cluster.
+        - `switches`, `transceivers`, `dollars` and `watts` are for its network, as in `rs.cost`.
+        - `headroom` is how many more GPUs fit before the network needs another tier of switches.
+        - `all_reduce` and `all_to_all` are the times of those collectives on all GPUs, in seconds.
+        - With a model, `plan` is the best plan, `step_time` is its step in seconds, and `mfu` is
+          its model FLOPs utilization.
+        - With a model, `goodput` is the share of the time that failures and checkpoints leave for
+          training, by Daly's closed form.
+        - `notes` has what the figures rest on, each note once and the most important first.
+
+    Example:
+        >>> clusters = [build("dgx-h100", gpus=256) for build in (rs.rail_only, rs.rail_optimized)]
+        >>> table = rs.compare(clusters)
+        >>> table.select("name", "switches").rows()
+        [('rail-only', 4), ('rail-optimized', 12)]
+        >>> [round(seconds * 1e3) for seconds in table["all_to_all"]]
+        [23, 23]
     """
-    given = [clusters] if isinstance(clusters, Cluster) else clusters
-    listed = [check_cluster(one, "clusters") for one in given] if is_list(given) else []
-    if not listed:
+    entries = [clusters] if isinstance(clusters, Cluster) else clusters
+    checked = [check_cluster(entry, "clusters") for entry in entries] if is_list(entries) else []
+    if not checked:
         raise InputError(f"{shown('clusters', clusters)} lists no cluster. Give one or more.")
-    priced, asked = load_prices(prices), Settings.checked(routing, seed, tolerance=tolerance)
+    price_list = load_prices(prices)
+    user_settings = Settings.checked(routing, seed, tolerance=tolerance)
 
     def row_of(cluster: Cluster) -> dict[str, Any]:
-        bill, settings = cost(cluster, prices=priced), asked.fair_to(cluster)
-        row: dict[str, Any] = {"name": cluster.name, "gpus": cluster.n_gpus}
-        row["technology"] = cluster.technology
-        row |= {"switches": bill.n_switches, "transceivers": bill.n_transceivers}
-        row |= {"dollars": bill.dollars, "watts": bill.watts, "headroom": bill.headroom}
+        bill = cost(cluster, prices=price_list)
+        row: dict[str, Any] = {
+            "name": cluster.name,
+            "gpus": cluster.n_gpus,
+            "technology": cluster.technology,
+            "switches": bill.n_switches,
+            "transceivers": bill.n_transceivers,
+            "dollars": bill.dollars,
+            "watts": bill.watts,
+            "headroom": bill.headroom,
+        }
         notes = [*cluster.notes, *bill.notes]
-        if settings != asked:
-            notes.append(f"{cluster.name} is no Clos, so it is timed with routing='nonminimal'.")
+        settings = user_settings.fair_to(cluster)
+        if settings != user_settings:
+            notes.append(f"{cluster.name} is not a Clos, so it is timed with routing='nonminimal'.")
         for op in _OPS:
-            with _or_null(row, notes, op):
-                result = _played(cluster, op, size, **vars(settings))
+            with _null_if_unplayable(row, notes, op):
+                result = _fair_collective(cluster, op, size, settings)
                 row[op] = result.time
                 notes += result.notes
         if model is not None:
-            with _or_null(row, notes, "plan", "step_time", "mfu", "goodput"):
+            with _null_if_unplayable(row, notes, "plan", "step_time", "mfu", "goodput"):
                 step = best_step(cluster, model, global_batch=global_batch, settings=settings)
                 row |= {"plan": plan_label(step.plan), "step_time": step.time, "mfu": step.mfu}
                 notes += step.notes
                 row["goodput"] = expected_goodput(cluster, step.plan.n_gpus)
-        return row | {"notes": notes_in_one_cell(tuple(dict.fromkeys(notes)))}
+        return row | {"notes": notes_in_one_cell(notes)}
 
-    alike = [one.with_technology(technology, queue_pairs=queue_pairs) for one in listed]
-    rows = on_all_cores(row_of, alike, "clusters")
-    return pl.DataFrame(
-        rows, schema_overrides={name: _TYPES[name] for name in rows[0] if name in _TYPES}
-    )
+    compared = [cluster.with_technology(technology, queue_pairs=queue_pairs) for cluster in checked]
+    rows = on_all_cores(row_of, compared, "clusters")
+    types = {column: dtype for column, dtype in _NULLABLE_COLUMNS.items() if column in rows[0]}
+    return pl.DataFrame(rows, schema_overrides=types)
 
 
-def _played(cluster: Cluster, op: OperationName, size: float | str, **options: Any) -> Result:
-    """Two phases post fewer messages. A network must not win only because it forces them."""
-    result = collective(cluster, op, size, **options)
+def plan_label(plan: Plan) -> str:
+    """Writes a plan's degrees of parallelism in short, as in "tp8 pp4 dp16"."""
+    degrees = {name: getattr(plan, name) for name in ("tp", "pp", "dp", "cp", "ep")}
+    return " ".join(f"{name}{degree}" for name, degree in degrees.items() if degree > 1) or "1 GPU"
+
+
+def _fair_collective(
+    cluster: Cluster, op: OperationName, size: float | str, settings: Settings
+) -> Result:
+    """Times a collective, and tries `two_phase` too if posting messages is the bottleneck.
+
+    Two phases post fewer messages, and a network must not win only because it forces their use.
+    """
+    result = collective(cluster, op, size, **vars(settings))
     if result.bottleneck == "messages" and result.algorithm == "direct":
         with suppress(InputError):
-            phased = collective(cluster, op, size, algorithm="two_phase", **options)
-            if phased.time < result.time:
-                note = f"NCCL's own {op} takes {format_time(result.time)}, set by its messages. "
-                return replace(phased, remarks=(f"{note}This is two_phase, by a framework.",))
+            two_phase = collective(cluster, op, size, algorithm="two_phase", **vars(settings))
+            if two_phase.time < result.time:
+                note = (
+                    f"The {op} is timed with the two_phase algorithm, which a framework must "
+                    f"provide. NCCL's own {op} would take {format_time(result.time)}, because it "
+                    "posts so many messages."
+                )
+                return replace(two_phase, remarks=(note,))
     return result
 
 
 @contextmanager
-def _or_null(row: dict[str, Any], notes: list[str], *columns: str) -> Iterator[None]:
-    """A question that has no route, or is too large, leaves its columns null and says why."""
+def _null_if_unplayable(row: dict[str, Any], notes: list[str], *columns: str) -> Iterator[None]:
+    """Leaves columns null, with a note, if the block's traffic has no route or is too large."""
     row |= dict.fromkeys(columns)
     try:
         yield
     except (NoRouteError, TooLargeError) as error:
-        notes.append(f"No {next(name for name in columns if row[name] is None)}: {error}")
-
-
-def plan_label(plan: Plan) -> str:
-    degrees = {name: getattr(plan, name) for name in ("tp", "pp", "dp", "cp", "ep")}
-    return " ".join(f"{name}{degree}" for name, degree in degrees.items() if degree > 1) or "1 GPU"
+        first_missing = next(column for column in columns if row[column] is None)
+        notes.append(ProblemNote(f"No {first_missing} is given. {error}"))

@@ -13,6 +13,7 @@ _MAX_IN_FLIGHT = 10_000
 
 
 def check_executor(executor: Any) -> Any:
+    """Checks for None, or for an object that calls can be submitted to."""
     if executor is not None and (isinstance(executor, type) or not hasattr(executor, "submit")):
         raise InputError(
             f"{shown('executor', executor)} cannot take work. "
@@ -22,17 +23,21 @@ def check_executor(executor: Any) -> Any:
 
 
 def as_finished(executor: Any, calls: Mapping[int, Callable[[], Any]]) -> Iterator[tuple[int, Any]]:
-    """Each call's key and its future, as it ends. Leaving early cancels what has not started."""
+    """Runs the calls, and yields the key and the future of each as it finishes.
+
+    If the caller stops iterating, the calls that have not started are cancelled.
+    """
     if hasattr(executor, "get_executor"):
-        # Dask would otherwise take two calls with equal arguments for one.
+        # Without `pure=False`, Dask would run two calls with equal arguments only once.
         executor = executor.get_executor(pure=False)
-    waiting, running = deque(calls), dict[Any, int]()
+    waiting = deque(calls)
+    running: dict[Any, int] = {}
     finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
     try:
         while waiting or running:
             if waiting and len(running) < _MAX_IN_FLIGHT and finished.empty():
                 key = waiting.popleft()
-                future = submitted(executor, calls[key])
+                future = submit_call(executor, calls[key])
                 running[future] = key
                 future.add_done_callback(finished.put)
             else:
@@ -43,11 +48,11 @@ def as_finished(executor: Any, calls: Mapping[int, Callable[[], Any]]) -> Iterat
             future.cancel()
 
 
-def submitted(executor: Any, call: Callable[[], Any]) -> Any:
-    """The call's future. That of a broken executor holds the error."""
+def submit_call(executor: Any, call: Callable[[], Any]) -> Any:
+    """Submits a call and returns its future. A broken executor gives a failed future."""
     import loky
 
-    # The standard library's pickle cannot carry lambdas or a notebook's functions, and loky's can.
+    # The standard library's pickle cannot send lambdas or a notebook's functions, but loky's can.
     portable = loky.wrap_non_picklable_objects(call, keep_wrapper=False)
     try:
         return executor.submit(portable)
@@ -56,4 +61,6 @@ def submitted(executor: Any, call: Callable[[], Any]) -> Any:
         failed.set_exception(error)
         return failed
     except RuntimeError as error:
-        raise RailsimError(f"The executor takes no work: {error}. Use a running one.") from error
+        raise RailsimError(
+            f"The executor refuses work: {error}. Use one that is running."
+        ) from error

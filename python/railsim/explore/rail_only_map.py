@@ -1,8 +1,8 @@
-"""Where dropping the spine saves money, and what it costs in time."""
+"""Maps the cluster sizes at which dropping the spine saves money, and what that costs in time."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -21,12 +21,20 @@ from railsim.tenancy.kinds import usual_model, usual_plan
 from railsim.training import train_step
 from railsim.workloads import collective
 
-_FEWEST_GPUS, _MOST_GPUS, _MOST_SIZES = 512, 65_536, 1000
-_PRICED_A_DOUBLING = 6
-_BYTES_A_PAIR = 2**20
-_Options = dict[str, Any]
-"""Those of the builders."""
 TIMES = ("dense_step", "moe_step", "all_to_all", "all_to_all_nic_down")
+"""The columns that hold rail-only's extra time."""
+_FEWEST_GPUS = 512
+_MOST_GPUS = 65_536
+_MAX_SIZES = 1000
+_PRICED_SIZES_PER_DOUBLING = 6
+_BYTES_PER_PAIR = 2**20
+
+
+class _NetworkPair(NamedTuple):
+    """The same GPUs on a rail-only network and on a rail-optimized network."""
+
+    without_spine: Cluster
+    with_spine: Cluster
 
 
 @Progress("Trying sizes")
@@ -38,73 +46,117 @@ def rail_only_map(
     technology: TechnologyName = "infiniband",
     queue_pairs: int | None = None,
 ) -> pl.DataFrame:
-    """Rail-only against rail-optimized with the software that ships, in a row for each size.
-
-    `saved_paper` and `saved_shop` are the shares of the network's cost that rail-only saves at
-    the two price lists. The other shares are the extra time that it takes: for a step of Llama 3
-    70B and of Qwen3-235B, and for an all-to-all of 1 MiB a pair, healthy and with one NIC dead.
+    """Compares rail-only with rail-optimized at many sizes, with the software that ships today.
 
     Args:
-        gpus: the sizes to try. By default each doubling from 512 to 65,536, and both sides of
-            each size at which a network needs another tier of switches. Each pod that opens moves
-            the saving too, so the default also prices sizes in between, with nulls for times.
-        radix, technology, queue_pairs: as in `rail_only`.
+        domain: The servers, as a `Domain` or its name in the catalogue.
+        gpus: The sizes to try, each in whole domains. By default railsim times each doubling from
+            512 to 65,536 GPUs, and both sides of each size at which a network needs another tier of
+            switches. The saving also moves with each new pod, so the default prices six sizes in
+            each doubling as well, and leaves their times null.
+        radix: The number of ports of a switch.
+        technology: "infiniband", "roce" or "ultra_ethernet", as in `rs.rail_only`.
+        queue_pairs: The number of queue pairs between two NICs. By default the technology decides.
+
+    Returns:
+        A table with a row for each size, and the columns below. Savings and extra times are shares
+        of rail-optimized's figure, so 0.1 means 10%.
+
+        - `domain` and `gpus` describe the cluster.
+        - `tiers` and `tiers_with_spine` are the tiers of switches in rail-only and in
+          rail-optimized.
+        - `saved_paper` and `saved_shop` are what rail-only saves of the network's cost, at the
+          Rail-only paper's prices and at retail prices.
+        - `dense_step` and `moe_step` are rail-only's extra time for a training step of Llama 3 70B
+          and of Qwen3-235B, on the plans that `rs.tenants` gives such jobs. A step uses a power of
+          two of the domains, and a power of two of the GPUs in each.
+        - `all_to_all` is rail-only's extra time for an all-to-all of 1 MiB between each pair of
+          GPUs, and `all_to_all_nic_down` is the same with one NIC dead on both networks.
+
+    Example:
+        At 128 GPUs each rail fits on one switch, so rail-only needs no second tier.
+
+        >>> [row] = rs.rail_only_map("dgx-h100", gpus=[128]).to_dicts()
+        >>> row["tiers"], row["tiers_with_spine"], round(row["saved_paper"], 2)
+        (1, 2, 0.62)
     """
-    unit = hardware.domain(domain)
-    options = {"radix": radix, "technology": technology, "queue_pairs": queue_pairs}
+    servers = hardware.domain(domain)
+    options: dict[str, Any] = {"radix": radix, "technology": technology, "queue_pairs": queue_pairs}
+
+    def build_pair(n_gpus: int) -> _NetworkPair:
+        return _NetworkPair(
+            without_spine=rail_only(servers, gpus=n_gpus, **options),
+            with_spine=rail_optimized(servers, gpus=n_gpus, **options),
+        )
+
     if gpus is None:
-        timed = _timed_sizes(unit, options)
-        return _table(unit, options, sorted(timed | _even_steps(unit, _PRICED_A_DOUBLING)), timed)
-    if not (sizes := bounded_list("gpus", gpus, _MOST_SIZES) if is_list(gpus) else []):
-        raise InputError(f"{shown('gpus', gpus)} lists no size. Give some, such as [1024, 4096].")
-    if min(sizes := [whole_domains("gpus", size, unit) for size in sizes]) == unit.size:
-        raise InputError(f"gpus={unit.size} is one domain, which needs no network. Use more.")
-    return _table(unit, options, sizes, timed=set(sizes))
-
-
-def _pair(domain: Domain, gpus: int, options: _Options) -> list[Cluster]:
-    return [build(domain, gpus=gpus, **options) for build in (rail_only, rail_optimized)]
-
-
-def _even_steps(domain: Domain, a_doubling: int) -> set[int]:
-    """Sizes in whole domains, evenly spaced on a logarithmic scale."""
-    count = a_doubling * int(math.log2(_MOST_GPUS / _FEWEST_GPUS)) + 1
-    sizes = (round(_FEWEST_GPUS * 2 ** (step / a_doubling)) for step in range(count))
-    return {max(gpus // domain.size, 2) * domain.size for gpus in sizes}
-
-
-def _timed_sizes(domain: Domain, options: _Options) -> set[int]:
-    doublings = _even_steps(domain, 1)
-    designs = (one.design for gpus in doublings for one in _pair(domain, gpus, options))
-    fullest = {one.gpus + one.headroom for one in designs if one}
-    at_steps = {gpus + more for gpus in fullest for more in (0, domain.size)}
-    return doublings | {gpus for gpus in at_steps if min(doublings) <= gpus < max(doublings)}
-
-
-def _table(domain: Domain, options: _Options, sizes: list[int], timed: set[int]) -> pl.DataFrame:
-    rows = on_all_cores(lambda gpus: _row(domain, gpus, options, gpus in timed), sizes, "sizes")
+        timed_sizes = _default_timed_sizes(servers, build_pair)
+        sizes = sorted(timed_sizes | _log_spaced_sizes(servers, _PRICED_SIZES_PER_DOUBLING))
+    else:
+        sizes = _check_sizes(gpus, servers)
+        timed_sizes = set(sizes)
+    rows = on_all_cores(
+        lambda size: _row(servers, size, build_pair(size), size in timed_sizes), sizes, "sizes"
+    )
     return pl.DataFrame(rows)
 
 
-def _row(domain: Domain, gpus: int, options: _Options, is_timed: bool) -> dict[str, Any]:
-    only, full = pair = _pair(domain, gpus, options)
-    tiers = [int(cluster.fabric.tier.max()) for cluster in pair]
-    row: dict[str, Any] = {"domain": domain.name, "gpus": gpus}
-    row |= {"tiers": tiers[0], "tiers_with_spine": tiers[1]}
-    cheap, dear = (cost(cluster).totals for cluster in pair)
-    row |= {f"saved_{prices}": 1 - cheap[prices] / dear[prices] for prices in cheap}
-    if not is_timed:
-        return row
-    extra = (slow / fast - 1 for slow, fast in zip(_times(only), _times(full), strict=True))
-    return row | dict(zip(TIMES, extra, strict=True))
+def _check_sizes(gpus: Iterable[int], domain: Domain) -> list[int]:
+    entries = bounded_list("gpus", gpus, _MAX_SIZES) if is_list(gpus) else []
+    if not entries:
+        raise InputError(f"{shown('gpus', gpus)} lists no size. Give some, such as [1024, 4096].")
+    sizes = [whole_domains("gpus", entry, domain) for entry in entries]
+    if min(sizes) == domain.size:
+        raise InputError(f"gpus={domain.size} is one domain, which needs no network. Use more.")
+    return sizes
 
 
-def _times(cluster: Cluster) -> list[float]:
-    """Each of `TIMES`. A step takes a power of two of the domains, and of the GPUs in each."""
-    size, times = cluster.domain.size, []
-    gpus = floor_power_of_two(cluster.n_gpus // size) * floor_power_of_two(size)
-    for model in (usual_model(kind, _MOST_GPUS) for kind in ("dense", "moe")):
-        times.append(train_step(cluster, model, usual_plan(model, gpus, size)).time)
-    for state in (cluster, cluster.fail(nics=[0])):
-        times.append(collective(state, "all_to_all", _BYTES_A_PAIR * cluster.n_gpus).time)
-    return times
+def _log_spaced_sizes(domain: Domain, per_doubling: int) -> set[int]:
+    """Returns sizes in whole domains that are evenly spaced on a logarithmic scale."""
+    count = per_doubling * int(math.log2(_MOST_GPUS / _FEWEST_GPUS)) + 1
+    sizes = (round(_FEWEST_GPUS * 2 ** (step / per_doubling)) for step in range(count))
+    return {max(gpus // domain.size, 2) * domain.size for gpus in sizes}
+
+
+def _default_timed_sizes(domain: Domain, build_pair: Callable[[int], _NetworkPair]) -> set[int]:
+    """Returns each doubling, and the sizes just before and just after each new tier of switches."""
+    doublings = _log_spaced_sizes(domain, per_doubling=1)
+    designs = (cluster.design for gpus in doublings for cluster in build_pair(gpus))
+    before_new_tier = {design.gpus + design.headroom for design in designs if design}
+    after_new_tier = {gpus + domain.size for gpus in before_new_tier}
+    return doublings | {
+        gpus for gpus in before_new_tier | after_new_tier if min(doublings) <= gpus < max(doublings)
+    }
+
+
+def _row(domain: Domain, gpus: int, pair: _NetworkPair, is_timed: bool) -> dict[str, Any]:
+    row: dict[str, Any] = {
+        "domain": domain.name,
+        "gpus": gpus,
+        "tiers": int(pair.without_spine.fabric.tier.max()),
+        "tiers_with_spine": int(pair.with_spine.fabric.tier.max()),
+    }
+    dollars = cost(pair.without_spine).totals
+    dollars_with_spine = cost(pair.with_spine).totals
+    for price_list in dollars:
+        row[f"saved_{price_list}"] = 1 - dollars[price_list] / dollars_with_spine[price_list]
+    if is_timed:
+        times = _times(pair.without_spine)
+        times_with_spine = _times(pair.with_spine)
+        row |= {column: times[column] / times_with_spine[column] - 1 for column in TIMES}
+    return row
+
+
+def _times(cluster: Cluster) -> dict[str, float]:
+    """Returns the cluster's time for each of `TIMES`."""
+    domain_size = cluster.domain.size
+    job_gpus = floor_power_of_two(cluster.n_gpus // domain_size) * floor_power_of_two(domain_size)
+    dense = usual_model("dense", _MOST_GPUS)
+    moe = usual_model("moe", _MOST_GPUS)
+    size = _BYTES_PER_PAIR * cluster.n_gpus
+    return {
+        "dense_step": train_step(cluster, dense, usual_plan(dense, job_gpus, domain_size)).time,
+        "moe_step": train_step(cluster, moe, usual_plan(moe, job_gpus, domain_size)).time,
+        "all_to_all": collective(cluster, "all_to_all", size).time,
+        "all_to_all_nic_down": collective(cluster.fail(nics=[0]), "all_to_all", size).time,
+    }

@@ -1,4 +1,4 @@
-"""A folder of finished points, one Parquet file each, so that a sweep can resume."""
+"""Keeps each finished point of a sweep as a Parquet file, so that the sweep can resume."""
 
 import io
 import warnings
@@ -16,17 +16,17 @@ from railsim.explore.sweep_keys import digest, key_of
 FORMAT_VERSION = "1"
 _FORMAT_KEY = "railsim_sweep_version"
 
-Points = Sequence[Mapping[str, Any]]
+GridPoints = Sequence[Mapping[str, Any]]
 
 
-def cache_for(folder: FilePath, function: object, points: Points) -> "SweepCache | None":
-    """None, with a warning, for a function that cannot be told from others of its name."""
+def open_cache(folder: FilePath, function: object, points: GridPoints) -> "SweepCache | None":
+    """Opens a sweep's cache. If the function cannot be given a key, it warns and gives None."""
     try:
         key = key_of([VERSION, function])
     except InputError as error:
         warnings.warn(
             f"This sweep is not cached, because of something that fn reads. {error}. "
-            "Make it inside fn, and pass what it is made from in the grid.",
+            "Create that object inside fn, and pass the values that it is made from in the grid.",
             stacklevel=3,
         )
         return None
@@ -34,13 +34,15 @@ def cache_for(folder: FilePath, function: object, points: Points) -> "SweepCache
 
 
 class SweepCache:
-    """A point's file is named by the keys of the function and of its arguments' values.
+    """The saved points of one sweep, by their index in the grid.
 
-    The function's key includes railsim's version, since a later one may correct a result.
+    A point's file is named after the key of the function and the key of the point's arguments. The
+    function's key includes railsim's version, because a later version may correct a result.
     """
 
-    def __init__(self, folder: FilePath, function_key: str, points: Points) -> None:
-        self._folder, self._function_key = as_path(folder), function_key
+    def __init__(self, folder: FilePath, function_key: str, points: GridPoints) -> None:
+        self._folder = as_path(folder)
+        self._function_key = function_key
         # All keys are made before any point runs, since a point may change its arguments.
         self._point_keys = _keys_of(points)
         try:
@@ -50,25 +52,28 @@ class SweepCache:
                 f"cache={str(folder)!r} cannot be a folder: {error.strerror}. Name a folder."
             ) from None
 
-    def read(self, place: int) -> pl.DataFrame | None:
-        return _stored(self._path(place))
+    def read(self, index: int) -> pl.DataFrame | None:
+        """Returns a point's saved result, or None if its file is missing or damaged."""
+        return _read_result(self._path(index))
 
-    def write(self, place: int, result: pl.DataFrame) -> None:
+    def write(self, index: int, result: pl.DataFrame) -> None:
         content = io.BytesIO()
         result.write_parquet(content, metadata={_FORMAT_KEY: FORMAT_VERSION})
-        write_atomically(self._path(place), content.getvalue())
+        write_atomically(self._path(index), content.getvalue())
 
-    def _path(self, place: int) -> Path:
-        return self._folder / f"{self._function_key[:16]}-{self._point_keys[place]}.parquet"
+    def _path(self, index: int) -> Path:
+        return self._folder / f"{self._function_key[:16]}-{self._point_keys[index]}.parquet"
 
 
-def _keys_of(points: Points) -> list[str]:
-    values = {id(value): value for point in points for value in point.values()}
+def _keys_of(points: GridPoints) -> list[str]:
+    """Returns the key of each point. A value that many points share is hashed only once."""
+    values_by_id = {id(value): value for point in points for value in point.values()}
     try:
-        keys = {place: key_of(value) for place, value in values.items()}
+        keys = {value_id: key_of(value) for value_id, value in values_by_id.items()}
     except InputError as error:
         raise InputError(
-            f"{error}, so it cannot name a point in the cache. Use numbers and strings."
+            f"{error}, so it cannot identify a point in the cache. Use numbers and strings in the "
+            "grid."
         ) from None
     return [
         digest(repr(sorted((name, keys[id(value)]) for name, value in point.items())))
@@ -76,7 +81,7 @@ def _keys_of(points: Points) -> list[str]:
     ]
 
 
-def _stored(path: Path) -> pl.DataFrame | None:
+def _read_result(path: Path) -> pl.DataFrame | None:
     try:
         raw = path.read_bytes()
         version = pl.read_parquet_metadata(io.BytesIO(raw)).get(_FORMAT_KEY)

@@ -1,8 +1,11 @@
-"""Names for functions and values that are the same in any process, and differ where results may.
+"""Makes the cache keys of functions and values.
 
-A function is known by its code and by all that it can read: what it closes over, its defaults, its
-object, and the globals that it names. Those are followed through the user's own functions, classes
-and modules, and no further into installed packages.
+A key is the same in every process, and differs wherever a result could differ. A function's key
+covers its code and all that it can read: the variables that it closes over, its defaults, its
+object if it is a method, and the globals that it names. These are followed through the user's own
+functions, classes and modules, but not into installed packages.
+
+Users' caches depend on the exact text that is hashed here, so that text must not change.
 """
 
 import copyreg
@@ -26,95 +29,111 @@ import polars as pl
 
 from railsim._base.errors import InputError
 
-# Longer arrays, such as a cluster's links, are hashed instead.
-_MAX_SPELLED = 1000
+# A longer array, such as a cluster's links, is hashed from its bytes instead of being written out.
+_MAX_WRITTEN_OUT = 1000
 _SCALARS = (type(None), bool, int, float, str, bytes)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_")
-_ATTRIBUTES = ("LOAD_METHOD", "LOAD_ATTR")
-_ADDING = ("append", "add", "extend")
-_PACKAGES = {"railsim", *sys.stdlib_module_names}
+_VARIABLE_LOADS = (
+    "LOAD_GLOBAL",
+    "LOAD_NAME",
+    "LOAD_DEREF",
+    "LOAD_CLASSDEREF",
+    "LOAD_FROM_DICT_OR_",
+)
+_ATTRIBUTE_LOADS = ("LOAD_METHOD", "LOAD_ATTR")
+_ADDING_METHODS = ("append", "add", "extend")
+_ALWAYS_INSTALLED = {"railsim", *sys.stdlib_module_names}
 
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _spelled_data(value: Any, spell: Callable[[Any], str]) -> str | None:
-    """One text for equal data, which neither repr nor pickle promises. None if it is no data."""
-    if isinstance(value, np.ndarray) and value.size > _MAX_SPELLED and not value.dtype.hasobject:
+def _data_as_text(value: Any, key_of_item: Callable[[Any], str]) -> str | None:
+    """Writes plain data as text, or returns None for any other value.
+
+    Equal data gives equal text, which neither `repr` nor pickle promises.
+    """
+    if (
+        isinstance(value, np.ndarray)
+        and value.size > _MAX_WRITTEN_OUT
+        and not value.dtype.hasobject
+    ):
         return f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
     if isinstance(value, np.ndarray | np.generic | pl.Series):
-        return spell(value.to_list() if isinstance(value, pl.Series) else value.tolist())
+        return key_of_item(value.to_list() if isinstance(value, pl.Series) else value.tolist())
     if isinstance(value, _SCALARS):
         return repr(value)
     if isinstance(value, set | frozenset):
-        return f"{{{','.join(sorted(map(spell, value)))}}}"
+        return f"{{{','.join(sorted(map(key_of_item, value)))}}}"
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(spell, value))}]"
+        return f"[{','.join(map(key_of_item, value))}]"
     if isinstance(value, pl.DataFrame):
-        return spell(value.to_dict())
+        return key_of_item(value.to_dict())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        held = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return type(value).__name__ + spell(held)
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return type(value).__name__ + key_of_item(fields)
     return None
 
 
 def key_of(value: object) -> str:
-    """Raises `InputError` if the value holds something that cannot be told from others."""
+    """Returns a value's key. It raises `InputError` if any part of the value cannot be hashed."""
     try:
-        return _Keys().of(value)
+        return _KeyMaker().key(value)
     except RecursionError:
-        raise InputError("A value that is nested so deeply cannot be told from another") from None
+        raise InputError("A value is nested too deeply to be hashed") from None
 
 
-class _Keys:
-    """The keys of all that one value holds."""
+class _KeyMaker:
+    """Makes the keys of one value and of all the objects that it holds."""
 
     def __init__(self) -> None:
-        # An object is kept beside its key, so that no other can take its id.
-        self._known: dict[int, tuple[object, str]] = {}
+        self._keys_by_id: dict[int, str] = {}
+        # Every object that has a key is kept alive, so that no other object can get the same id.
+        self._kept_alive: list[object] = []
         self._depth = 0
 
-    def of(self, value: Any) -> str:
+    def key(self, value: Any) -> str:
         if type(value) in _SCALARS:
             return repr(value)
-        if id(value) not in self._known:
-            # What refers back to the value, as a recursive function does, finds this stand-in.
-            self._known[id(value)] = value, f"level {self._depth}"
+        if id(value) not in self._keys_by_id:
+            self._kept_alive.append(value)
+            # Anything that refers back to the value, as a recursive function does, gets this
+            # placeholder as the value's key.
+            self._keys_by_id[id(value)] = f"level {self._depth}"
             self._depth += 1
-            self._known[id(value)] = value, digest(self._spelled(value))
+            self._keys_by_id[id(value)] = digest(self._as_text(value))
             self._depth -= 1
-        return self._known[id(value)][1]
+        return self._keys_by_id[id(value)]
 
-    def _spelled(self, value: Any) -> str:
+    def _as_text(self, value: Any) -> str:
         if (parts := _parts_of_code(value)) is not None:
-            return self.of(parts)
-        if not _is_own(type(value)):
+            return self.key(parts)
+        if not _is_users_class(type(value)):
             if isinstance(value, Mapping):
-                return "mapping" + self.of(list(value.items()))
-            if (text := _spelled_data(value, self.of)) is not None:
+                return "mapping" + self.key(list(value.items()))
+            if (text := _data_as_text(value, self.key)) is not None:
                 return text
-        return self.of(_state(value))
+        return self.key(_pickled_state(value))
 
 
-def captured(function: FunctionType) -> dict[str, Any]:
-    """The variables that a function closes over and reads."""
+def _closure_variables(function: FunctionType) -> dict[str, Any]:
+    """Returns the variables that a function closes over and reads."""
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         # A variable that has no value yet has an empty cell.
         with suppress(ValueError):
             values[name] = cell.cell_contents
-    return _read_by(function.__code__, values)
+    return _variables_read_by(function.__code__, values)
 
 
 def _parts_of_code(value: Any) -> list[Any] | None:
-    """What decides how a function, a class or a module behaves. None for anything else."""
+    """Lists what decides how a function, a class or a module behaves. Other values give None."""
     match value:
         case FunctionType():
             return _parts_of_function(value)
         case CodeType():
-            # Without line numbers, so that a new comment or a moved cell changes nothing.
+            # Line numbers are left out, so that a new comment or a moved cell changes nothing.
             names = [value.co_names, value.co_varnames, value.co_freevars]
             return [value.co_code, value.co_exceptiontable, value.co_consts, *names]
         case MethodType():
@@ -125,35 +144,41 @@ def _parts_of_code(value: Any) -> list[Any] | None:
             return [value.fget]
         case ModuleType():
             return [value.__name__]
-        case type() if _is_own(value):
-            members = [one for one in vars(value).items() if _is_behaviour(*one)]
+        case type() if _is_users_class(value):
+            members = [
+                (name, member)
+                for name, member in vars(value).items()
+                if _is_behaviour(name, member)
+            ]
             return [value.__qualname__, value.__bases__, members]
         case type():
             return [value.__module__.partition(".")[0], value.__qualname__]
     if callable(value) or isinstance(value, classmethod):
-        # As with `functools.cache`, which pickle would know by its name alone.
+        # Pickle would know a wrapper such as `functools.cache` by its name alone, and would miss an
+        # edit to the function inside.
         wrapped = getattr(value, "__wrapped__", None)
-        if callable(wrapped) and not _is_own(type(value)):
+        if callable(wrapped) and not _is_users_class(type(value)):
             return [type(value), wrapped]
     return None
 
 
 def _parts_of_function(function: FunctionType) -> list[Any]:
-    code, scope = function.__code__, function.__globals__
+    code = function.__code__
+    scope = function.__globals__
     if scope.get("__name__", "").startswith("railsim.") and "<" not in code.co_qualname:
-        # The cache's key holds railsim's version, and that stands for railsim's code.
-        return [code.co_qualname, captured(function)]
-    values = captured(function)
+        # A name is enough for railsim's functions, because the cache's key has railsim's version.
+        return [code.co_qualname, _closure_variables(function)]
+    values = _closure_variables(function)
     if not _is_installed(scope):
-        values |= _read_by(code, scope)
-    attributes = sorted({name for one in _nested(code) for name in one.co_names})
-    members = list(_members(list(values.values()), attributes))
+        values |= _variables_read_by(code, scope)
+    attributes = sorted({name for block in _nested_code(code) for name in block.co_names})
+    members = list(_module_members(list(values.values()), attributes))
     defaults = [function.__defaults__, function.__kwdefaults__]
     return [function.__qualname__, code, values, members, defaults, vars(function)]
 
 
-def _members(values: list[Any], names: list[str]) -> Iterator[tuple[str, Any]]:
-    """What code with these names may take from the user's modules, as in `study.prices.PORT`."""
+def _module_members(values: list[Any], names: list[str]) -> Iterator[tuple[str, Any]]:
+    """Yields the members of the user's modules that have these names, as `study.prices.PORT`."""
     seen = set()
     while values:
         module = values.pop()
@@ -168,25 +193,38 @@ def _members(values: list[Any], names: list[str]) -> Iterator[tuple[str, Any]]:
             yield from found.items()
 
 
-def _read_by(code: CodeType, variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that the code reads. A list that it only adds to is a log, as is a bare counter."""
+def _variables_read_by(code: CodeType, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Picks the variables whose values the code reads.
+
+    A list or a set that the code only adds to is left out, and so is a counter that it only
+    increments. Such variables record the calls, and cannot change a result.
+    """
     reads: Counter[str] = Counter()
-    for one in _nested(code):
-        steps = [step for step in dis.get_instructions(one) if step.opname != "EXTENDED_ARG"]
-        for step, following in pairwise(steps):
-            if step.opname.startswith(_LOADS) and step.argval in variables:
-                adds = following.opname in _ATTRIBUTES and following.argval in _ADDING
-                reads[step.argval] += not (adds and type(variables[step.argval]) in (list, set))
-            elif step.argrepr == "+=" and following.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+    for block in _nested_code(code):
+        instructions = [
+            instruction
+            for instruction in dis.get_instructions(block)
+            if instruction.opname != "EXTENDED_ARG"
+        ]
+        for current, following in pairwise(instructions):
+            if current.opname.startswith(_VARIABLE_LOADS) and current.argval in variables:
+                is_collection = type(variables[current.argval]) in (list, set)
+                is_added_to = (
+                    following.opname in _ATTRIBUTE_LOADS and following.argval in _ADDING_METHODS
+                )
+                # Even a load that is not a read enters the name, which fixes the names' order.
+                reads[current.argval] += 0 if is_collection and is_added_to else 1
+            elif current.argrepr == "+=" and following.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+                # The load that began this `+=` was counted as a read, so take that back.
                 reads[following.argval] -= 1
     return {name: variables[name] for name, count in reads.items() if count > 0}
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from _nested_code(constant)
 
 
 def _is_behaviour(name: str, member: object) -> bool:
@@ -196,27 +234,31 @@ def _is_behaviour(name: str, member: object) -> bool:
     return not isinstance(member, MemberDescriptorType)
 
 
-def _is_own(kind: type) -> bool:
-    """Whether a class is the user's, who may edit it."""
+def _is_users_class(kind: type) -> bool:
+    """Whether the user wrote this class, and so may edit it."""
     module = sys.modules.get(kind.__module__)
     return not _is_installed(vars(module) if module else {"__name__": kind.__module__})
 
 
 def _is_installed(scope: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of Python's, railsim's or another package's module."""
-    package, file = str(scope.get("__name__")).partition(".")[0], scope.get("__file__") or ""
-    return package in _PACKAGES or "-packages" in file
+    """Whether these globals belong to the standard library, railsim or an installed package."""
+    package, _, _ = str(scope.get("__name__")).partition(".")
+    file = scope.get("__file__") or ""
+    return package in _ALWAYS_INSTALLED or "-packages" in file
 
 
-def _state(value: Any) -> list[Any]:
-    """An object as pickle takes it apart. Locks and open files hold nothing that it could."""
+def _pickled_state(value: Any) -> list[Any]:
+    """Takes an object apart as pickle does.
+
+    Pickle refuses locks and open files, so those are known by their type and their name.
+    """
     if isinstance(value, (*_LOCKS, io.IOBase)) and not isinstance(value, io.StringIO | io.BytesIO):
         return [type(value), getattr(value, "name", None)]
     try:
         reducer = copyreg.dispatch_table.get(type(value))
         parts = reducer(value) if reducer else value.__reduce_ex__(4)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError):
-        raise InputError(f"A {type(value).__name__} cannot be told from another") from None
+        raise InputError(f"A {type(value).__name__} has no value that can be hashed") from None
     if isinstance(parts, str):
         return [getattr(value, "__module__", None), parts]
-    return [type(value), *(list(one) if isinstance(one, Iterator) else one for one in parts)]
+    return [type(value), *(list(part) if isinstance(part, Iterator) else part for part in parts)]

@@ -1,219 +1,302 @@
-"""The advisor's findings, and the sentences that state them."""
+"""Holds all that the advisor found, and writes the sentences of its verdict."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from railsim._base.units import format_dollars, format_gigabits
-from railsim.explore.advise.activities.serving import Serving
-from railsim.explore.advise.activities.training import Training
-from railsim.explore.advise.appraisal import Appraisal
-from railsim.explore.advise.break_even import price_flips
-from railsim.explore.advise.brief import Conditions, Limits
+from railsim.explore.advise.break_even import describe_break_even_prices
+from railsim.explore.advise.candidates import CandidateDesign
+from railsim.explore.advise.evaluation import Appraisal
+from railsim.explore.advise.inputs import NetworkOptions, SizeLimits
 from railsim.explore.advise.margins import (
     COVERAGE,
     Margin,
     error_of_a_difference,
     error_of_a_time,
-    margin,
+    margin_between,
 )
-from railsim.explore.advise.proposals import Proposal
 from railsim.explore.advise.pruning import Ranking
-from railsim.explore.advise.scenarios import LOOSE_BATCH, Scenario, rival_of, with_full_spine
+from railsim.explore.advise.scenarios import (
+    ADJUSTED_BATCH,
+    Scenario,
+    best_with_full_spine,
+    main_rival,
+)
+from railsim.explore.advise.workload.serving import ServingPart
+from railsim.explore.advise.workload.training import TrainingPart
 from railsim.hardware import domain, domain_names
 
-_WORTH_TELLING = 0.01
+# A scenario's other winner is reported if its lead is beyond the error, or is larger than this.
+_NOTABLE_LEAD = 0.01
 
 
 @dataclass(frozen=True, eq=False)
 class Advice:
+    """The ranking and the scenarios. In the verdict's sentences, "it" is the first design."""
+
     ranking: Ranking
-    finalists: list[Proposal]
+    finalists: list[CandidateDesign]
     scenarios: list[Scenario]
-    tier_advice: str | None
-    conditions: Conditions
-    limits: Limits
+    """The first scenario changes nothing."""
+    tier_saving: str | None
+    """A sentence on how a few GPUs fewer would save a tier of switches, if they would."""
+    options: NetworkOptions
+    limits: SizeLimits
 
     @property
     def first(self) -> Appraisal:
-        return self.ranking.appraisals[0]
+        """The design that does the most for a dollar."""
+        return self.ranking.evaluations[0]
 
     @property
     def recommendation(self) -> str:
-        """One sentence. It names any scenario in which another design wins."""
-        first = self.first
-        named = f"{first}, with {first.proposal.gpus:,} GPUs,"
-        if len(self.scenarios[0].appraisals) == 1:
-            return f"{named} is the only design that runs the whole workload."
-        claim = f"{named} {first.brief.mix.verb} for a dollar"
-        flips = [one for one in self.scenarios if _is_a_flip(one.behind(first.proposal))]
-        if not flips:
-            return f"{claim}, and none of the {len(self.scenarios) - 1} changes tried flips that."
-        flips.sort(key=lambda one: -one.behind(first.proposal).likely)
-        changes = _listed([f"with {one.change}" for one in flips], "or")
-        safest, worst = _safest(self.finalists, self.scenarios)
-        if safest == first.proposal:
-            return f"{claim}; the answer flips {changes}, but it is the safest design, {worst}."
-        return f"{claim}, but the answer flips {changes}; {safest} is {worst}."
+        """Names the first design. If another wins in some scenario, it names the safest too."""
+        design = self.first.design
+        subject = f"{design}, with {design.gpus:,} GPUs,"
+        if len(self._feasible) == 1:
+            return f"{subject} is the only design that runs the whole workload."
+        mix = self.first.brief.mix
+        claim = f"{subject} {mix.winning_claim} for a dollar."
+        lost = [scenario for scenario in self.scenarios if _is_notable(scenario.behind(design))]
+        if not lost:
+            n_changes = len(self.scenarios) - 1
+            return f"{claim} That answer holds under all {n_changes} changes that were tried."
+        lost.sort(key=lambda scenario: -scenario.behind(design).likely)
+        changes = _join_with_or([f"with {scenario.change}" for scenario in lost])
+        safest, worst_case = _safest_design(self.finalists, self.scenarios)
+        if safest == design:
+            safety = f"Even so, the first design is the safest choice, and is {worst_case}."
+        else:
+            safety = f"The safest choice is {safest}, which is {worst_case}."
+        return f"{claim} Another design wins {changes}. {safety}"
 
     @property
     def margin(self) -> str | None:
-        """One sentence: the lead over a rival, and over a network that does not block."""
-        first, *others = ranked = self.scenarios[0].appraisals
+        """States the first design's lead over its main rival, and over the best full spine."""
+        first, *others = self._feasible
         if not others:
             return None
-        rival = rival_of(ranked)
-        if (lead := margin(first, rival)).is_clear:
-            clauses = [f"It leads {rival} by {lead}, beyond the model's error"]
+        rival = main_rival(self._feasible)
+        lead = margin_between(first, rival)
+        if lead.is_clear:
+            sentences = [f"It leads {rival} by {lead}, which is beyond the model's error."]
         else:
-            clauses = [f"It ties with {rival}, as a lead of {lead} is within the model's error"]
-        if (cautious := with_full_spine(ranked)) and cautious not in (first, rival):
-            clauses.append(f"it leads the best full spine by {margin(first, cautious)}")
+            sentences = [
+                f"It ties with {rival}, as its lead of {lead} is within the model's error."
+            ]
+        full_spine = best_with_full_spine(self._feasible)
+        if full_spine and full_spine not in (first, rival):
+            lead = margin_between(first, full_spine)
+            sentences.append(f"It leads the best design with a full spine by {lead}.")
         variants = others[: others.index(rival)]
-        if ties := sum(not margin(first, one).is_clear for one in variants):
-            clauses.append(f"{ties} of its own variants {'is' if ties == 1 else 'are'} as good")
-        return f"{'; '.join(clauses)}."
+        if n_ties := sum(not margin_between(first, variant).is_clear for variant in variants):
+            sentences.append(
+                f"It also ties with {n_ties} {'variant' if n_ties == 1 else 'variants'} of the "
+                "same network on the same servers."
+            )
+        return " ".join(sentences)
 
     @property
     def cautions(self) -> list[str]:
-        """What the buyer could do better, and what may not work as it is sold."""
-        of_the_size = [*self._on_idle_gpus(), *filter(None, [self.tier_advice])]
-        of_the_servers = [*self._on_other_servers(), *self._on_the_safest_network()]
-        return [*of_the_servers, *of_the_size, *self._on_what_ships()]
+        """Says what the buyer could do better, and what may not work as it is sold."""
+        cautions = [
+            self._caution_on_other_servers(),
+            self._caution_on_safest_network(),
+            self._caution_on_idle_gpus(),
+            self.tier_saving,
+            *self._cautions_on_availability(),
+        ]
+        return [caution for caution in cautions if caution]
 
     @property
     def layouts(self) -> list[str]:
-        """How the first design runs each model."""
-        lines = []
-        for activity, timing in self.first.performance.timings.items():
-            if isinstance(activity, Training | Serving):
-                how = f"in {timing.layout.precision.upper()} as {timing.label}"
-                if isinstance(activity, Training):
-                    how += f", with a batch of {timing.layout.global_batch:,}"
-                verb = "trains" if isinstance(activity, Training) else "serves"
-                lines.append(f"It {verb} {activity.model.name} {how}.")
-        return lines
+        """Says how the first design trains or serves each model."""
+        sentences = []
+        for part, timing in self.first.performance.timings.items():
+            if isinstance(part, TrainingPart | ServingPart):
+                how = f"{part.model.name} in {timing.config.precision.upper()} as {timing.label}"
+                if isinstance(part, TrainingPart):
+                    batch = timing.config.global_batch
+                    sentences.append(f"It trains {how}, with a batch of {batch:,}.")
+                else:
+                    sentences.append(f"It serves {how}.")
+        return sentences
 
     @property
     def changes(self) -> dict[str, str]:
-        """For each scenario's change, how the first design fares."""
-        return {one.change: self._under(one) for one in self.scenarios[1:]}
+        """Says how the first design fares after each change, in words that can follow "it"."""
+        return {scenario.change: self._outcome_in(scenario) for scenario in self.scenarios[1:]}
 
     @property
     def price_flips(self) -> list[str]:
-        ranked = self.scenarios[0].appraisals
-        return [*price_flips(ranked)] if len(ranked) > 1 else []
+        """Says at which prices another design would win."""
+        return list(describe_break_even_prices(self._feasible)) if len(self._feasible) > 1 else []
 
     @property
     def method(self) -> list[str]:
-        """What was searched, and what the ranges mean."""
-        timed, pruned, refusals = self.ranking
-        lines = [
-            f"Of {len(timed) + len(pruned) + len(refusals):,} designs, {len(timed):,} were timed, "
-            f"{len(pruned):,} could not win even on their best time, and {len(refusals):,} cannot "
-            "be built or cannot run the workload.",
-            f"A range allows for {error_of_a_difference():.0%} of the difference between two "
-            f"networks' times, and {error_of_a_time(self.first):.0%} of the whole time between two "
-            f"kinds of GPU. That covers {COVERAGE:.0%} of the errors against published runs.",
+        """Says what was searched, and what the ranges mean."""
+        n_timed = len(self.ranking.evaluations)
+        n_pruned = len(self.ranking.ceilings)
+        n_refused = len(self.ranking.refusals)
+        paragraphs = [
+            f"Of {n_timed + n_pruned + n_refused:,} designs, {n_timed:,} were timed, {n_pruned:,} "
+            f"would lose even at the best time that they could reach, and {n_refused:,} cannot be "
+            "built, exceed a limit or cannot run the workload.",
+            f"The ranges allow for an error of {error_of_a_difference():.0%} in the difference "
+            f"between two networks' times, and of {error_of_a_time(self.first):.0%} in the whole "
+            f"time where the GPUs differ. That covers {COVERAGE:.0%} of the model's errors against "
+            "published runs.",
         ]
-        if "jobs" not in self.first.brief.mix.shares:
-            lines.append("This is for one job on an empty fabric. For a shared cluster, give jobs.")
-        if any(one.method == "analytic" for one in self._trained):
-            lines.append("At this size steps are timed in closed form, where no two calls contend.")
-        return lines
+        mix = self.first.brief.mix
+        if "jobs" not in mix.shares:
+            paragraphs.append(
+                "This advice is for one job that has the network to itself. For a shared cluster, "
+                "give the advisor a table of jobs."
+            )
+        if any(
+            isinstance(part, TrainingPart) and part.method == "analytic" for part in mix.amounts
+        ):
+            paragraphs.append(
+                "At this size, training steps are timed by the closed form, in which collectives "
+                "never compete for a link."
+            )
+        return paragraphs
 
-    def why(self, appraisal: Appraisal) -> str:
-        if appraisal is self.first:
-            lines = [self.recommendation, self.margin, *self.cautions, *self.layouts]
-            lines += [f"With {change}, it {fares}." for change, fares in self.changes.items()]
-            lines += [*self.price_flips, *self.method, " ".join(appraisal.notes)]
-            return "\n".join(filter(None, lines))
-        if not appraisal.runs_everything:
-            return f"It can never place {appraisal.performance.never_placed:,} of the jobs."
-        dollars = appraisal.lifetime_dollars / self.first.lifetime_dollars - 1
-        time = appraisal.performance.seconds / self.first.performance.seconds - 1
+    def why(self, evaluation: Appraisal) -> str:
+        """Writes a design's `why`, which is the verdict or a comparison with the first design."""
+        if evaluation is self.first:
+            return self._verdict()
+        if not evaluation.runs_everything:
+            return f"It can never place {evaluation.performance.never_placed:,} of the jobs."
+        extra_dollars = evaluation.lifetime_dollars / self.first.lifetime_dollars - 1
+        extra_time = evaluation.performance.seconds / self.first.performance.seconds - 1
         return (
-            f"Against the first, it costs {_more_or_less(dollars)} with its electricity and takes "
-            f"{_more_or_less(time)} time."
+            f"Compared with the first design, it costs {_more_or_less(extra_dollars)}, electricity "
+            f"included, and takes {_more_or_less(extra_time)} time."
         )
 
     @property
-    def _trained(self) -> list[Training]:
-        return [one for one in self.first.brief.mix.amounts if isinstance(one, Training)]
+    def _feasible(self) -> list[Appraisal]:
+        """The timed designs that run the whole workload, the best first."""
+        return self.scenarios[0].evaluations
 
-    def _under(self, scenario: Scenario) -> str:
-        best, own = scenario.appraisals[0], scenario.of(self.first.proposal)
-        if own is None:
-            return f"cannot run the workload, and {best} can"
-        if own is not best:
-            return f"trails {best} by {margin(best, own)}"
-        if len(scenario.appraisals) == 1:
-            return "alone runs the workload"
-        rival = rival_of(scenario.appraisals)
-        return f"leads {rival} by {margin(own, rival)}"
+    def _verdict(self) -> str:
+        outcomes = self.changes
+        lines = [
+            self.recommendation,
+            self.margin,
+            *self.cautions,
+            *self.layouts,
+            *(f"With {change}, it {outcome}." for change, outcome in outcomes.items()),
+            *self.price_flips,
+            *self.method,
+            " ".join(self.first.notes),
+        ]
+        return "\n".join(filter(None, lines))
 
-    def _on_idle_gpus(self) -> Iterator[str]:
-        first, gpus = self.first, self.first.proposal.gpus
-        if not (idle := first.performance.idle_gpus):
-            return
-        worth = format_dollars(first.gpu_dollars * idle / gpus)
-        sentence = f"{idle:,} of its {gpus:,} GPUs stand idle, and they cost {worth}."
-        loose = (one.of(first.proposal) for one in self.scenarios if one.change == LOOSE_BATCH)
-        if (better := next(loose, None)) and better.performance.idle_gpus < idle:
-            batch = better.performance.choices["global_batch"]
-            sentence += f" A batch of {batch:,} would leave {better.performance.idle_gpus:,} idle."
-        yield sentence
+    def _outcome_in(self, scenario: Scenario) -> str:
+        best = scenario.evaluations[0]
+        first_design = scenario.evaluation_of(self.first.design)
+        if first_design is None:
+            return f"cannot run the workload, but {best} can"
+        if first_design is not best:
+            return f"trails {best} by {margin_between(best, first_design)}"
+        if len(scenario.evaluations) == 1:
+            return "is the only finalist that runs the workload"
+        rival = main_rival(scenario.evaluations)
+        return f"leads {rival} by {margin_between(first_design, rival)}"
 
-    def _on_other_servers(self) -> Iterator[str]:
-        first, *others = ranked = self.scenarios[0].appraisals
-        best = next((one for one in others if one.proposal.domain != first.proposal.domain), None)
-        if best and best is not rival_of(ranked) and not (lead := margin(first, best)).is_clear:
-            yield f"The choice of servers is too close to call: it leads {best} by {lead}."
+    def _caution_on_idle_gpus(self) -> str | None:
+        design = self.first.design
+        idle = self.first.performance.idle_gpus
+        if not idle:
+            return None
+        price = format_dollars(self.first.gpu_dollars * idle / design.gpus)
+        caution = f"{idle:,} of its {design.gpus:,} GPUs stand idle, and they cost {price}."
+        for scenario in self.scenarios:
+            adjusted = scenario.evaluation_of(design) if scenario.change == ADJUSTED_BATCH else None
+            if adjusted and (still_idle := adjusted.performance.idle_gpus) < idle:
+                batch = adjusted.performance.choices["global_batch"]
+                caution += f" A batch of {batch:,} would leave {still_idle:,} idle."
+        return caution
 
-    def _on_the_safest_network(self) -> Iterator[str]:
-        """Where the safest design has other servers, the buyer may want to keep these."""
-        servers = self.first.proposal.servers
-        alike = [one for one in self.finalists if one.servers == servers]
-        if len(alike) > 1 and _safest(self.finalists, self.scenarios)[0] not in alike:
-            scenarios = filter(None, (one.among(servers) for one in self.scenarios))
-            safest, worst = _safest(alike, [*scenarios])
-            yield f"Among the networks for the same servers, {safest} is {worst}."
+    def _caution_on_other_servers(self) -> str | None:
+        """Reports a tie with other servers, unless `margin` already names that design."""
+        first, *others = self._feasible
+        other = next(
+            (entry for entry in others if entry.design.domain != first.design.domain), None
+        )
+        if other is None or other is main_rival(self._feasible):
+            return None
+        lead = margin_between(first, other)
+        if lead.is_clear:
+            return None
+        return f"The choice of servers is too close to call: it leads {other} by {lead}."
 
-    def _on_what_ships(self) -> Iterator[str]:
-        proposal, servers = self.first.proposal, self.first.proposal.domain
-        if proposal.network == "rail-only" and proposal.gpus > servers.size:
+    def _caution_on_safest_network(self) -> str | None:
+        """Names the safest network for the first design's servers, if the safest design has others.
+
+        The buyer may have settled on the servers already.
+        """
+        servers = self.first.design.servers
+        same_servers = [design for design in self.finalists if design.servers == servers]
+        safest_of_all, _ = _safest_design(self.finalists, self.scenarios)
+        if len(same_servers) <= 1 or safest_of_all in same_servers:
+            return None
+        restricted = filter(None, (scenario.restricted_to(servers) for scenario in self.scenarios))
+        safest, worst_case = _safest_design(same_servers, list(restricted))
+        return f"If you keep these servers, the safest network is {safest}, which is {worst_case}."
+
+    def _cautions_on_availability(self) -> Iterator[str]:
+        """Warns where the design needs software or hardware beyond what ships."""
+        design = self.first.design
+        servers = design.domain
+        if design.network == "rail-only" and design.gpus > servers.size:
             yield (
-                "Rail-only needs NCCL_CROSS_NIC=0, and NCCL's maintainers do not guarantee that it "
-                "then keeps to the rails."
+                "Rail-only needs NCCL_CROSS_NIC=0, and NCCL's maintainers do not guarantee that "
+                "NCCL keeps to the rails even then."
             )
-        if self.conditions.relay in ("domain", "job"):
-            yield f"This is under relay={self.conditions.relay!r}, and NCCL relays less than that."
-        if proposal.is_flat:
-            yield f"No measurement backs a {proposal.network}, and it needs routing of its own."
-        if servers.name not in domain_names():
-            return
-        if (sold := domain(servers.name).nic_bandwidth) != servers.nic_bandwidth:
+        if self.options.relay in ("domain", "job"):
             yield (
-                f"The {servers.name} is sold with NICs of {format_gigabits(sold)}. Check that it "
-                f"can be had with {format_gigabits(servers.nic_bandwidth, '')}."
+                f"This answer assumes relay={self.options.relay!r}, under which more GPUs forward "
+                "traffic between rails than NCCL would use."
             )
+        if design.is_flat:
+            yield f"No measurement backs a {design.network}, and it needs custom routing."
+        if servers.name in domain_names():
+            as_sold = domain(servers.name).nic_bandwidth
+            if as_sold != servers.nic_bandwidth:
+                yield (
+                    f"The {servers.name} is sold with NICs of {format_gigabits(as_sold)}. Check "
+                    f"that you can buy it with NICs of {format_gigabits(servers.nic_bandwidth)}."
+                )
 
 
-def _safest(finalists: list[Proposal], scenarios: list[Scenario]) -> tuple[Proposal, str]:
-    """The design whose worst scenario is the least bad, and words for how bad that is."""
-    worst = {one: max(scenario.behind(one).likely for scenario in scenarios) for one in finalists}
-    safest = min(worst, key=worst.__getitem__)
-    tenths = math.ceil(1000 * worst[safest] - 1e-6)
-    return safest, f"never more than {tenths / 10}% behind" if tenths else "never behind"
+def _safest_design(
+    finalists: list[CandidateDesign], scenarios: list[Scenario]
+) -> tuple[CandidateDesign, str]:
+    """Returns the design whose worst scenario is the least bad, and words for how bad that is."""
+    worst_margin = {
+        design: max(scenario.behind(design).likely for scenario in scenarios)
+        for design in finalists
+    }
+    safest = min(worst_margin, key=worst_margin.__getitem__)
+    # The margin is rounded up, so that "never more than" is true.
+    tenths_of_a_percent = math.ceil(1000 * worst_margin[safest] - 1e-6)
+    if not tenths_of_a_percent:
+        return safest, "never behind in any scenario"
+    return safest, f"never more than {tenths_of_a_percent / 10}% behind the best in any scenario"
 
 
-def _is_a_flip(behind: Margin) -> bool:
-    """Designs that are all but equal trade places at any change, and that is no news."""
-    return behind.is_clear or behind.likely > _WORTH_TELLING
+def _is_notable(behind: Margin) -> bool:
+    """Designs that are nearly equal trade places at any change, which is not worth reporting."""
+    return behind.is_clear or behind.likely > _NOTABLE_LEAD
 
 
-def _listed(words: list[str], joint: str) -> str:
-    return f"{', '.join(words[:-1])} {joint} {words[-1]}" if len(words) > 1 else words[0]
+def _join_with_or(phrases: list[str]) -> str:
+    *leading, last = phrases
+    return f"{', '.join(leading)} or {last}" if leading else last
 
 
 def _more_or_less(share: float) -> str:

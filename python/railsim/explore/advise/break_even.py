@@ -1,43 +1,69 @@
-"""The prices at which another design would win."""
+"""Finds the prices at which another design would win."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from railsim.explore.advise.appraisal import Appraisal
+from railsim.explore.advise.evaluation import Appraisal
 
-_TIE = 1e-9
+# A relative difference below this is only rounding.
+_NEGLIGIBLE = 1e-9
 
 
-def price_flips(ranked: list[Appraisal]) -> Iterator[str]:
-    gpu = ranked[0].proposal.domain.gpu.name
-    levers: dict[str, Callable[[Appraisal], float]] = {
-        "network parts": lambda one: one.network_dollars,
-        f"{gpu} GPUs": lambda one: one.gpu_dollars if one.proposal.domain.gpu.name == gpu else 0.0,
-        "electricity": lambda one: one.electricity_dollars,
+class _BreakEven(NamedTuple):
+    """The factor on a price at which a rival ties with the first design."""
+
+    factor: float
+    rival: Appraisal
+
+
+def describe_break_even_prices(ranked: list[Appraisal]) -> Iterator[str]:
+    """Says how far each of three prices must move before another design wins."""
+    gpu = ranked[0].design.domain.gpu.name
+
+    def spent_on_that_gpu(evaluation: Appraisal) -> float:
+        return evaluation.gpu_dollars if evaluation.design.domain.gpu.name == gpu else 0.0
+
+    spending_by_item: dict[str, Callable[[Appraisal], float]] = {
+        "network parts": lambda evaluation: evaluation.network_dollars,
+        f"{gpu} GPUs": spent_on_that_gpu,
+        "electricity": lambda evaluation: evaluation.electricity_dollars,
     }
-    for name, spent in levers.items():
-        flips = [
-            f"{'below' if factor < 1 else 'above'} {factor:.3g} times the price, {rival} wins"
-            for factor, rival in _nearest_crossings(ranked, spent)
+    for item, spending in spending_by_item.items():
+        sentences = [
+            f"If the price of {item} {'falls below' if factor < 1 else 'rises above'} "
+            f"{factor:.3g} times the price used here, {rival} wins."
+            for factor, rival in _nearest_break_evens(ranked, spending)
         ]
-        yield f"For {name}: {'; '.join(flips) or 'no price changes the winner'}."
+        yield " ".join(sentences) or f"The winner is the same at any price of {item}."
 
 
-def _nearest_crossings(
-    ranked: list[Appraisal], spent: Callable[[Appraisal], float]
-) -> list[tuple[float, Appraisal]]:
-    """The nearest factors on one price, down and up, at which another design overtakes the first.
+def _nearest_break_evens(
+    ranked: list[Appraisal], spending: Callable[[Appraisal], float]
+) -> list[_BreakEven]:
+    """Finds the nearest factors on one price, below and above 1, at which a rival takes the lead.
 
-    Dollars a token are linear in the factor, so each rival's line crosses the first's once.
+    The cost of a design's work is proportional to its time multiplied by its dollars. If one price
+    is multiplied by a factor f, that becomes
+
+        time × dollars + (f − 1) × time × spending.
+
+    This is a straight line in f, so each rival's line crosses the first design's line at most once.
     """
 
-    def line_of(one: Appraisal) -> tuple[float, float]:
-        return one.performance.seconds * one.lifetime_dollars, one.performance.seconds * spent(one)
+    def level_and_slope(evaluation: Appraisal) -> tuple[float, float]:
+        seconds = evaluation.performance.seconds
+        return seconds * evaluation.lifetime_dollars, seconds * spending(evaluation)
 
-    (level, slope), crossings = line_of(ranked[0]), []
-    for rival in ranked[1:]:
-        rival_level, rival_slope = line_of(rival)
-        if abs(slope - rival_slope) > _TIE * level:
-            crossings.append((1 + (rival_level - level) / (slope - rival_slope), rival))
-    down = max((one for one in crossings if _TIE < one[0] < 1), key=lambda c: c[0], default=None)
-    up = min((one for one in crossings if one[0] >= 1), key=lambda c: c[0], default=None)
-    return [crossing for crossing in (down, up) if crossing]
+    first, *rivals = ranked
+    level, slope = level_and_slope(first)
+    points = []
+    for rival in rivals:
+        rival_level, rival_slope = level_and_slope(rival)
+        if abs(slope - rival_slope) > _NEGLIGIBLE * level:
+            points.append(_BreakEven(1 + (rival_level - level) / (slope - rival_slope), rival))
+    nearest = []
+    if below := [point for point in points if _NEGLIGIBLE < point.factor < 1]:
+        nearest.append(max(below, key=lambda point: point.factor))
+    if above := [point for point in points if point.factor >= 1]:
+        nearest.append(min(above, key=lambda point: point.factor))
+    return nearest

@@ -1,7 +1,8 @@
-"""How far one design trails another, as a range.
+"""Estimates how far one design trails another, with a range for the model's error.
 
-Prices are taken as given. Between designs with the same GPU, most of a step's error is common to
-both, so only the difference between their times is in doubt. Between two GPUs the whole time is.
+Prices are taken as exact. Between designs with the same GPU, most of a step's error is common to
+both, so only the difference between their times is uncertain. Between two kinds of GPU, the whole
+time is uncertain.
 """
 
 from typing import NamedTuple
@@ -9,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from railsim.calibration.differences import error_of_no_difference, errors_of_differences
-from railsim.explore.advise.appraisal import Appraisal
+from railsim.explore.advise.evaluation import Appraisal
 
 COVERAGE = 0.8
 """The share of the measured errors that a range allows for."""
 
 
 class Margin(NamedTuple):
-    """Shares of the leader's output for a dollar."""
+    """How far a design trails the leader, as a share of the leader's output per dollar."""
 
     likely: float
     least: float
@@ -24,6 +25,7 @@ class Margin(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
+        """Whether the leader is ahead over the whole range."""
         return self.least > 0
 
     def __str__(self) -> str:
@@ -32,30 +34,37 @@ class Margin(NamedTuple):
 
 
 CANNOT_RUN = Margin(1.0, 1.0, 1.0)
+"""The margin of a design that cannot run the workload, and so has no output."""
 
 
 def error_of_a_difference() -> float:
+    """Returns the relative error to allow for in the difference between two networks' times."""
     return float(np.quantile(errors_of_differences(), COVERAGE))
 
 
-def error_of_a_time(appraisal: Appraisal) -> float:
-    performance = appraisal.performance
-    errors = {one: float(np.quantile(one.errors(), COVERAGE)) for one in performance.timings}
-    return performance.mean_of(errors)
+def error_of_a_time(evaluation: Appraisal) -> float:
+    """Returns the relative error to allow for in a design's whole time."""
+    performance = evaluation.performance
+    errors = {
+        part: float(np.quantile(part.validation_errors(), COVERAGE)) for part in performance.timings
+    }
+    return performance.mean_over_time(errors)
 
 
-def margin(leader: Appraisal, other: Appraisal) -> Margin:
-    """With jobs, the range also spans the draws."""
+def margin_between(leader: Appraisal, other: Appraisal) -> Margin:
+    """Returns how far `other` trails `leader`. With jobs, the range also spans the draws."""
     if other is leader:
         return Margin(0.0, 0.0, 0.0)
-    one, two = leader.proposal, other.proposal
-    sizes = two.gpus / one.gpus
-    # The logarithm of how much more GPU time the other takes.
-    slower = np.log(other.performance.seconds_by_draw / leader.performance.seconds_by_draw * sizes)
-    if one.domain.gpu == two.domain.gpu:
-        doubt = error_of_a_difference() * np.abs(slower) + error_of_no_difference()
+    # Designs may differ in size, so this compares their GPU time and their dollars per GPU.
+    size_ratio = other.design.gpus / leader.design.gpus
+    time_ratio = other.performance.seconds_by_draw / leader.performance.seconds_by_draw
+    log_time_ratio = np.log(time_ratio * size_ratio)
+    log_price_ratio = np.log(other.lifetime_dollars / leader.lifetime_dollars / size_ratio)
+    if leader.design.domain.gpu == other.design.domain.gpu:
+        error = error_of_a_difference() * np.abs(log_time_ratio) + error_of_no_difference()
     else:
-        doubt = np.log1p(error_of_a_time(leader))
-    dearer = np.log(other.lifetime_dollars / leader.lifetime_dollars / sizes)
-    least, most = -np.expm1(-dearer - [(slower - doubt).min(), (slower + doubt).max()])
+        error = np.log1p(error_of_a_time(leader))
+    log_time_range = [(log_time_ratio - error).min(), (log_time_ratio + error).max()]
+    # The margin is 1 − 1 / (price ratio × time ratio).
+    least, most = -np.expm1(-log_price_ratio - log_time_range)
     return Margin(1 - other.value / leader.value, float(least), float(most))

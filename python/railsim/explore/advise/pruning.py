@@ -1,133 +1,186 @@
-"""Finds the best design, and times only those that could be it.
+"""Finds the best design by branch and bound, and times only the designs that could win.
 
-No network runs a workload faster than one switch that joins all the GPUs. That time and a design's
-price give a ceiling on its value. Designs are timed from the highest ceiling down, until no ceiling
-is left above the best value found.
+No network runs a workload faster than a single switch that joins all the GPUs. That time and a
+design's price give a ceiling on the design's output per dollar. Designs are timed from the highest
+ceiling down, until no ceiling is left above the best output per dollar that has been found.
+
+For example, let the workload take 100 s on one switch, and let three designs cost 10, 11 and 13.
+Their ceilings are 1/1000, 1/1100 and 1/1300. If the first takes 115 s, it reaches 1/1150. The
+second could still beat that and is timed, but the third cannot and is never timed.
 """
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from railsim._base.progress import Progress
-from railsim.explore.advise.appraisal import Appraisal, Quote, lifetime_dollars, value_of
-from railsim.explore.advise.brief import Brief
-from railsim.explore.advise.proposals import Proposal, Servers
-from railsim.explore.advise.study import Refusals, Study
+from railsim.explore.advise.candidates import CandidateDesign, ServerChoice
+from railsim.explore.advise.evaluation import (
+    Appraisal,
+    DesignBill,
+    lifetime_dollars,
+    work_for_a_dollar,
+)
+from railsim.explore.advise.evaluator import DesignEvaluator, DesignRefusals
+from railsim.explore.advise.inputs import ScenarioInputs
 from railsim.hardware.technology import technology_of
 
-TIMED_WHOLE = 24
-"""A search of so few designs times them all."""
-SLACK = 0.005
-"""Flows that meet in another order can end a little sooner, so a bound gives way by this."""
-FLAT_SLACK = 0.01
-"""The tuner has more algorithms for a flat network, and one has beaten the bound by 0.6%."""
-_FIRST_ROUND = 4
+# A search of up to this many designs times them all.
+_MAX_UNPRUNED_DESIGNS = 24
+# Flows that meet in another order can finish a little sooner, so a bound is lowered by this share.
+_SLACK = 0.005
+# The tuner has more algorithms for a flat network, and one of them has beaten the bound by 0.6%.
+_FLAT_SLACK = 0.01
+_FIRST_BATCH_SIZE = 4
 # A larger flat network takes seconds to route, so it is timed only if it could win.
-_QUICK_FLAT_GPUS = 4096
+_MAX_QUICK_FLAT_GPUS = 4096
 
 
 class Ranking(NamedTuple):
-    appraisals: list[Appraisal]
-    """Of the designs that were timed, best first."""
-    ceilings: dict[Proposal, float]
-    """The most value that each of the others could have."""
-    refusals: Refusals
+    """The outcome of the search. Every design is in exactly one of the fields."""
+
+    evaluations: list[Appraisal]
+    """The designs that were timed, the best first."""
+    ceilings: dict[CandidateDesign, float]
+    """The designs that could not win, with the most output per dollar that each could have."""
+    refusals: DesignRefusals
 
 
-def ranked(proposals: list[Proposal], brief: Brief, study: Study, *, prune: bool) -> Ranking:
-    if not prune or len(proposals) <= TIMED_WHOLE:
-        appraisals, refusals = study.appraised(proposals, brief)
-        return Ranking(appraisals, {}, refusals)
-    with Progress("Trying designs", len(proposals), "designs") as progress:
-        return _BranchAndBound(proposals, brief, study).run(progress)
+def rank_designs(
+    designs: list[CandidateDesign],
+    inputs: ScenarioInputs,
+    evaluator: DesignEvaluator,
+    *,
+    prune: bool,
+) -> Ranking:
+    if not prune or len(designs) <= _MAX_UNPRUNED_DESIGNS:
+        evaluations, refusals = evaluator.evaluate(designs, inputs)
+        return Ranking(evaluations, {}, refusals)
+    with Progress("Trying designs", len(designs), "designs") as progress:
+        return _BranchAndBound(designs, inputs, evaluator).run(progress)
 
 
 class _BranchAndBound:
-    def __init__(self, proposals: list[Proposal], brief: Brief, study: Study) -> None:
-        self._proposals, self._brief, self._study = proposals, brief, study
-        self._by_servers: dict[Servers, list[Proposal]] = {}
-        for one in proposals:
-            self._by_servers.setdefault(one.servers, []).append(one)
+    def __init__(
+        self, designs: list[CandidateDesign], inputs: ScenarioInputs, evaluator: DesignEvaluator
+    ) -> None:
+        self._designs = designs
+        self._inputs = inputs
+        self._evaluator = evaluator
+        self._designs_by_servers: dict[ServerChoice, list[CandidateDesign]] = {}
+        for design in designs:
+            self._designs_by_servers.setdefault(design.servers, []).append(design)
 
     def run(self, progress: Progress) -> Ranking:
-        # Each kind of server is timed on its plainest network, so that the table shows them all.
-        tried = {one for one in self._proposals if one.own}
-        tried |= {min(alike, key=_plainness) for alike in self._by_servers.values()}
-        count = _FIRST_ROUND
+        # Each kind of server is timed on its simplest network, so that the table shows them all.
+        tried = {design for design in self._designs if design.user_cluster}
+        tried |= {min(group, key=_simplest_first) for group in self._designs_by_servers.values()}
+        batch_size = _FIRST_BATCH_SIZE
         while True:
-            in_order = [one for one in self._proposals if one in tried]
-            appraisals, refusals = self._study.appraised(in_order, self._brief)
-            best = next((one for one in appraisals if one.runs_everything), None)
+            in_order = [design for design in self._designs if design in tried]
+            evaluations, refusals = self._evaluator.evaluate(in_order, self._inputs)
+            best = next((entry for entry in evaluations if entry.runs_everything), None)
             to_beat = best.value if best else 0.0
-            ceilings, hopeless = self._ceilings(appraisals, tried, to_beat)
-            contenders = [one for one in ceilings if ceilings[one] > to_beat]
-            progress.count(len(self._proposals) - len(contenders))
-            more = [one for one in self._yardsticks(best) if one in ceilings]
-            if not more:
-                more, count = _next_round(contenders, ceilings, count), 2 * count
-            if not more:
-                return Ranking(appraisals, ceilings, refusals | hopeless)
-            tried.update(more)
+            ceilings, infeasible = self._ceilings(evaluations, tried, to_beat)
+            contenders = [design for design, ceiling in ceilings.items() if ceiling > to_beat]
+            progress.count(len(self._designs) - len(contenders))
+            batch = [design for design in self._designs_to_compare(best) if design in ceilings]
+            if not batch:
+                batch = _most_promising(contenders, ceilings, batch_size)
+                batch_size *= 2
+            if not batch:
+                return Ranking(evaluations, ceilings, refusals | infeasible)
+            tried.update(batch)
 
     def _ceilings(
-        self, timed: list[Appraisal], tried: set[Proposal], to_beat: float
-    ) -> tuple[dict[Proposal, float], Refusals]:
-        """For the untried designs. One that would lose even with a free network is not priced."""
-        brief, study = self._brief, self._study
-        untried = [one for one in self._proposals if one not in tried]
-        at_best = {servers: alike[0].at_best for servers, alike in self._by_servers.items()}
-        performances, unfit = study.performances([*at_best.values()], brief)
-        least = {one.servers: performance.seconds for one, performance in performances.items()}
-        # A design that is cabled like a sprayed one is no faster than that.
-        sprayed: dict[Proposal, float] = {}
-        for one in timed:
-            proposal, seconds = one.proposal, one.performance.seconds
-            least[proposal.servers] = min(seconds, least.get(proposal.servers, seconds))
-            if not (_is_hashed(proposal) or brief.faults or study.conditions.settings.routing):
-                sprayed[proposal.wiring] = seconds
+        self, timed: list[Appraisal], tried: set[CandidateDesign], to_beat: float
+    ) -> tuple[dict[CandidateDesign, float], DesignRefusals]:
+        """Returns the ceilings of the untried designs, and those of them that prove infeasible.
 
-        def ceiling(proposal: Proposal, network: Quote) -> float:
-            seconds = sprayed.get(proposal.wiring, least[proposal.servers])
-            seconds *= 1 - (FLAT_SLACK if proposal.is_flat else SLACK)
-            dollars = lifetime_dollars(network.with_servers(proposal, brief), brief)
-            return value_of(seconds, dollars, brief)
+        Pricing a network takes time, so it is skipped if the design would lose with a free network.
+        """
+        inputs = self._inputs
+        evaluator = self._evaluator
+        on_one_switch = [group[0].on_one_switch for group in self._designs_by_servers.values()]
+        performances, cannot_run = evaluator.performances(on_one_switch, inputs)
+        bound_by_servers = {
+            design.servers: performance.seconds for design, performance in performances.items()
+        }
+        # The same cables are no faster under any other technology than under one that sprays.
+        bound_by_cabling: dict[CandidateDesign, float] = {}
+        spraying_is_a_bound = not inputs.faults and not evaluator.options.settings.routing
+        for evaluation in timed:
+            servers = evaluation.design.servers
+            seconds = evaluation.performance.seconds
+            bound_by_servers[servers] = min(seconds, bound_by_servers.get(servers, seconds))
+            if spraying_is_a_bound and not _is_hashed(evaluation.design):
+                bound_by_cabling[evaluation.design.cabling] = seconds
 
-        refusals = {one: unfit[one.at_best] for one in untried if one.servers not in least}
-        ceilings = {one: ceiling(one, Quote()) for one in untried if one not in refusals}
-        quotes, unbuilt = study.quotes([p for p in ceilings if ceilings[p] > to_beat], brief.prices)
-        ceilings |= {one: ceiling(one, quote) for one, quote in quotes.items()}
-        return {one: ceilings[one] for one in ceilings if one not in unbuilt}, refusals | unbuilt
+        def ceiling_of(design: CandidateDesign, network_bill: DesignBill) -> float:
+            seconds = bound_by_cabling.get(design.cabling, bound_by_servers[design.servers])
+            seconds *= 1 - (_FLAT_SLACK if design.is_flat else _SLACK)
+            dollars = lifetime_dollars(network_bill.with_servers(design, inputs), inputs)
+            return work_for_a_dollar(seconds, dollars, inputs)
 
-    def _yardsticks(self, best: Appraisal | None) -> list[Proposal]:
-        """For the best design's servers: the plainest design of each network and technology."""
+        ceilings = {}
+        refusals = {}
+        free_network = DesignBill()
+        for design in self._designs:
+            if design in tried:
+                continue
+            if design.servers in bound_by_servers:
+                ceilings[design] = ceiling_of(design, free_network)
+            else:
+                refusals[design] = cannot_run[design.on_one_switch]
+        worth_pricing = [design for design, ceiling in ceilings.items() if ceiling > to_beat]
+        bills, cannot_be_built = evaluator.network_bills(worth_pricing, inputs.prices)
+        ceilings |= {design: ceiling_of(design, bill) for design, bill in bills.items()}
+        for design in cannot_be_built:
+            del ceilings[design]
+        return ceilings, refusals | cannot_be_built
+
+    def _designs_to_compare(self, best: Appraisal | None) -> list[CandidateDesign]:
+        """Lists the simplest design of each network and of each technology, for the best's servers.
+
+        These are timed even if they cannot win, so that the table shows what each choice costs.
+        """
         if best is None:
             return []
-        alike = sorted(self._by_servers[best.proposal.servers], key=_plainness)
-        quick = [one for one in alike if not one.is_flat or one.gpus <= _QUICK_FLAT_GPUS]
-        return [*_firsts(quick, "network"), *_firsts(quick, "technology")]
+        quick_to_time = [
+            design
+            for design in sorted(self._designs_by_servers[best.design.servers], key=_simplest_first)
+            if not design.is_flat or design.gpus <= _MAX_QUICK_FLAT_GPUS
+        ]
+        return [
+            *_first_of_each(quick_to_time, "network"),
+            *_first_of_each(quick_to_time, "technology"),
+        ]
 
 
-def _next_round(
-    contenders: list[Proposal], ceilings: dict[Proposal, float], count: int
-) -> list[Proposal]:
-    """Designs that are cabled alike wait for the first of them, and flat ones for all others."""
-    quick = [one for one in contenders if not one.is_flat] or contenders
-    by_promise = sorted(quick, key=lambda one: (-ceilings[one], _is_hashed(one)))
-    return _firsts(by_promise, "wiring")[:count]
+def _most_promising(
+    contenders: list[CandidateDesign], ceilings: dict[CandidateDesign, float], count: int
+) -> list[CandidateDesign]:
+    """Picks the next designs to time, by their ceilings.
+
+    Only one design of each cabling is picked, because its time may rule out the others. Flat
+    networks are slow to time, so they wait until no Clos is left.
+    """
+    eligible = [design for design in contenders if not design.is_flat] or contenders
+    highest_first = sorted(eligible, key=lambda design: (-ceilings[design], _is_hashed(design)))
+    return _first_of_each(highest_first, "cabling")[:count]
 
 
-def _firsts(proposals: Iterable[Proposal], field: str) -> list[Proposal]:
-    """The first design with each value of a field."""
-    firsts: dict[object, Proposal] = {}
-    for one in proposals:
-        firsts.setdefault(getattr(one, field), one)
-    return [*firsts.values()]
+def _first_of_each(designs: Iterable[CandidateDesign], attribute: str) -> list[CandidateDesign]:
+    """Keeps the first design that has each value of an attribute."""
+    first_by_value: dict[object, CandidateDesign] = {}
+    for design in designs:
+        first_by_value.setdefault(getattr(design, attribute), design)
+    return list(first_by_value.values())
 
 
-def _plainness(proposal: Proposal) -> tuple[float, ...]:
-    """Lowest for a network that does not block, with the fewest tiers and planes, and sprayed."""
-    return proposal.oversubscription, proposal.tiers, proposal.planes, _is_hashed(proposal)
+def _simplest_first(design: CandidateDesign) -> tuple[float, ...]:
+    """Sorts by oversubscription, then by tiers and planes, and puts spraying before hashing."""
+    return design.oversubscription, design.tiers, design.planes, _is_hashed(design)
 
 
-def _is_hashed(proposal: Proposal) -> bool:
-    return proposal.technology is not None and technology_of(proposal.technology).routing == "ecmp"
+def _is_hashed(design: CandidateDesign) -> bool:
+    return design.technology is not None and technology_of(design.technology).routing == "ecmp"

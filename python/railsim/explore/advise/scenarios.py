@@ -1,179 +1,235 @@
-"""Runs the finalists again under plausible changes of workload, faults and prices."""
+"""Runs the finalists again under plausible changes of the workload, the faults and the prices."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from railsim._base.choices import JobKind, JobPlacement
 from railsim._base.threads import on_all_cores
-from railsim.explore.advise.activities.activity import Activity
-from railsim.explore.advise.activities.sharing import Sharing
-from railsim.explore.advise.activities.training import MAX_SIMULATED_GPUS, Training
-from railsim.explore.advise.appraisal import Appraisal
-from railsim.explore.advise.brief import Brief
-from railsim.explore.advise.margins import CANNOT_RUN, Margin, margin
-from railsim.explore.advise.proposals import Proposal, Servers
-from railsim.explore.advise.study import Study
+from railsim.explore.advise.candidates import CandidateDesign, ServerChoice
+from railsim.explore.advise.evaluation import Appraisal
+from railsim.explore.advise.evaluator import DesignEvaluator
+from railsim.explore.advise.inputs import ScenarioInputs
+from railsim.explore.advise.margins import CANNOT_RUN, Margin, margin_between
+from railsim.explore.advise.workload.jobs import JobsPart
+from railsim.explore.advise.workload.part import WorkloadPart
+from railsim.explore.advise.workload.training import MAX_SIMULATED_GPUS, TrainingPart
 from railsim.pricing.prices import price_list
 from railsim.tenancy.kinds import usual_model
 
-AS_ASKED = "the inputs as given"
-LOOSE_BATCH = "a batch that suits each design's count of GPUs"
-# These sizes of change are assumptions.
-_STANDING_FAULTS, _DEARER_GPU, _DEARER_POWER = 0.01, 1.25, 3
-# Another network for the same servers is a finalist if it trails by less than this.
-_IN_THE_RUNNING = 0.05
-_Swaps = dict[Activity, Activity]
+_NO_CHANGE = "the inputs as given"
+ADJUSTED_BATCH = "a batch that suits each design's number of GPUs"
+# The sizes of these three changes are assumptions.
+_DEAD_SHARE = 0.01
+_GPU_PRICE_FACTOR = 1.25
+_ELECTRICITY_PRICE_FACTOR = 3
+# A design with another network or oversubscription is a finalist if it trails by less than this.
+_NEAR_RIVAL_MARGIN = 0.05
+
+_PartReplacements = dict[WorkloadPart, WorkloadPart]
 
 
-class _Change(NamedTuple):
-    """Other activities in place of some, or another share of faults."""
+class _TimedChange(NamedTuple):
+    """A change after which the designs must be timed again."""
 
-    words: str
-    swaps: _Swaps
+    description: str
+    replacements: _PartReplacements
+    """The new part for each part of the workload that changes."""
     faults: float | None = None
+    """The new share of dead parts, if that changes."""
 
 
 @dataclass(frozen=True, eq=False)
 class Scenario:
+    """How the designs rank after one change to the inputs."""
+
     change: str
-    """Words that can follow "with"."""
-    appraisals: list[Appraisal]
-    """Of the designs that run the whole workload then, best first. There is at least one."""
+    """Describes the change, in words that can follow "with"."""
+    evaluations: list[Appraisal]
+    """The designs that still run the whole workload, the best first. There is at least one."""
 
-    def of(self, proposal: Proposal) -> Appraisal | None:
-        return next((one for one in self.appraisals if one.proposal == proposal), None)
+    def evaluation_of(self, design: CandidateDesign) -> Appraisal | None:
+        return next((entry for entry in self.evaluations if entry.design == design), None)
 
-    def among(self, servers: Servers) -> "Scenario | None":
-        """With only the designs that have these servers, if there are any."""
-        alike = [one for one in self.appraisals if one.proposal.servers == servers]
-        return Scenario(self.change, alike) if alike else None
+    def restricted_to(self, servers: ServerChoice) -> "Scenario | None":
+        """Keeps only the designs that have these servers, or returns None if there are none."""
+        kept = [entry for entry in self.evaluations if entry.design.servers == servers]
+        return Scenario(self.change, kept) if kept else None
 
-    def behind(self, proposal: Proposal) -> Margin:
-        own = self.of(proposal)
-        return margin(self.appraisals[0], own) if own else CANNOT_RUN
+    def behind(self, design: CandidateDesign) -> Margin:
+        """Returns how far a design trails this scenario's winner."""
+        evaluation = self.evaluation_of(design)
+        return margin_between(self.evaluations[0], evaluation) if evaluation else CANNOT_RUN
 
 
-def played_out(ranked: list[Appraisal], study: Study) -> tuple[list[Proposal], list[Scenario]]:
-    """The finalists, and the scenarios. The first scenario changes nothing."""
-    ranked = [one for one in ranked if one.runs_everything]
-    first, scenarios = ranked[0], [Scenario(AS_ASKED, ranked)]
+def run_scenarios(
+    ranked: list[Appraisal], evaluator: DesignEvaluator
+) -> tuple[list[CandidateDesign], list[Scenario]]:
+    """Returns the finalists and the scenarios. The first scenario changes nothing."""
+    ranked = [evaluation for evaluation in ranked if evaluation.runs_everything]
+    winner = ranked[0]
+    baseline = Scenario(_NO_CHANGE, ranked)
     if len(ranked) == 1:
-        return [first.proposal], scenarios
+        return [winner.design], [baseline]
 
-    def played(change: str, brief: Brief | None, proposals: list[Proposal]) -> Scenario | None:
-        again = study.appraised(proposals, brief)[0] if brief else []
-        running = [one for one in again if one.runs_everything]
-        return Scenario(change, running) if running else None
+    def rerank(
+        change: str, inputs: ScenarioInputs, designs: list[CandidateDesign]
+    ) -> Scenario | None:
+        evaluations, _ = evaluator.evaluate(designs, inputs)
+        feasible = [evaluation for evaluation in evaluations if evaluation.runs_everything]
+        return Scenario(change, feasible) if feasible else None
 
     # Other prices need no new times, so every design that was timed takes part.
-    timed = [one.proposal for one in ranked]
-    repriced = [played(change, brief, timed) for change, brief in _other_prices(first)]
-    winners = [one.appraisals[0].proposal for one in repriced if one]
-    finalists = [*dict.fromkeys([*_rivals(ranked), *winners])]
+    all_timed = [evaluation.design for evaluation in ranked]
+    repriced = [rerank(change, inputs, all_timed) for change, inputs in _price_changes(winner)]
+    winners_by_price = [scenario.evaluations[0].design for scenario in repriced if scenario]
+    finalists = list(dict.fromkeys([*_winner_and_rivals(ranked), *winners_by_price]))
 
-    def retimed(change: _Change) -> Scenario | None:
-        return played(change.words, _changed(first, change, study), finalists)
+    def retime(change: _TimedChange) -> Scenario | None:
+        inputs = _inputs_after(change, winner, evaluator)
+        return rerank(change.description, inputs, finalists) if inputs else None
 
-    # No two changes make the same new activity, so they can be played side by side.
-    changes = [*_other_workloads(ranked, finalists), *_other_faults(first)]
-    scenarios += filter(None, [*on_all_cores(retimed, changes, "scenarios"), *repriced])
-    return finalists, scenarios
-
-
-def rival_of(ranked: list[Appraisal]) -> Appraisal:
-    """The best design that is more than a variant of the first, or else the runner-up."""
-
-    def kind_of(one: Appraisal) -> object:
-        return one.proposal.servers, one.proposal.network, one.proposal.oversubscription
-
-    return next((one for one in ranked if kind_of(one) != kind_of(ranked[0])), ranked[1])
+    # No two changes make the same new part, so they can fill the evaluator's cache in parallel.
+    changes = [*_workload_changes(ranked, finalists), *_fault_changes(winner)]
+    retimed = on_all_cores(retime, changes, "scenarios")
+    return finalists, [baseline, *filter(None, [*retimed, *repriced])]
 
 
-def with_full_spine(ranked: list[Appraisal]) -> Appraisal | None:
-    """The best design with the first one's GPU on a network that does not block."""
-    gpu = ranked[0].proposal.domain.gpu
-    alike = (one for one in ranked if one.proposal.domain.gpu == gpu)
-    return next((one for one in alike if one.proposal.has_full_spine), None)
+def main_rival(ranked: list[Appraisal]) -> Appraisal:
+    """Returns the best design that is more than a variant of the winner, or else the runner-up.
 
-
-def _rivals(ranked: list[Appraisal]) -> Iterator[Proposal]:
-    """The first design, and the best that differs from it in each of the main choices."""
-    first = ranked[0].proposal
-    near = [one.proposal for one in ranked if one.value > (1 - _IN_THE_RUNNING) * ranked[0].value]
-    everyone = [one.proposal for one in ranked]
-    yield first
-    for among, choice in [
-        (everyone, "wiring"),
-        (near, "network"),
-        (near, "oversubscription"),
-        (everyone, "servers"),
-    ]:
-        yield next((one for one in among if getattr(one, choice) != getattr(first, choice)), first)
-    yield rival_of(ranked).proposal
-    if cautious := with_full_spine(ranked):
-        yield cautious.proposal
-
-
-def _other_prices(first: Appraisal) -> Iterator[tuple[str, Brief]]:
-    brief, gpu = first.brief, first.proposal.domain.gpu.name
-    paper, shop, ownership = price_list("paper"), price_list("shop"), brief.ownership
-    if brief.prices == paper:
-        yield "the network at shop prices", replace(brief, prices=shop)
-    elif brief.prices == shop:
-        yield "the network at the Rail-only paper's prices", replace(brief, prices=paper)
-    gpus = {**ownership.gpu_dollars, gpu: ownership.gpu_dollars[gpu] * _DEARER_GPU}
-    dearer_gpu = replace(brief, ownership=replace(ownership, gpu_dollars=gpus))
-    yield f"{gpu} GPUs {_DEARER_GPU - 1:.0%} dearer", dearer_gpu
-    power = replace(ownership, dollars_per_kwh=ownership.dollars_per_kwh * _DEARER_POWER)
-    yield f"electricity at {_DEARER_POWER} times the price", replace(brief, ownership=power)
-
-
-def _other_faults(first: Appraisal) -> Iterator[_Change]:
-    # Faults need every collective routed, which the largest clusters leave no time for.
-    if first.proposal.gpus <= MAX_SIMULATED_GPUS:
-        faults = 0.0 if first.brief.faults else _STANDING_FAULTS
-        yield _Change(f"{faults:.0%} of the network's parts dead", {}, faults)
-
-
-def _other_workloads(ranked: list[Appraisal], finalists: list[Proposal]) -> Iterator[_Change]:
-    first = ranked[0]
-    activities = [*first.brief.mix.amounts]
-    trained = [one for one in activities if isinstance(one, Training)]
-    if trained:
-        batch = max(trained[0].global_batch // 4, 1)
-        smaller: _Swaps = {one: replace(one, global_batch=batch) for one in trained}
-        about = "about " if trained[0].has_loose_batch else ""
-        yield _Change(f"a batch of {about}{batch:,}", smaller)
-        idle = (one.performance.idle_gpus for one in ranked if one.proposal in finalists)
-        if any(idle) and not trained[0].has_loose_batch:
-            yield _Change(LOOSE_BATCH, {one: replace(one, has_loose_batch=True) for one in trained})
-    for one in activities:
-        if isinstance(one, Sharing):
-            other = "first_fit" if one.placement == "packed" else "packed"
-            yield _Change(f"the jobs placed {other}", {one: replace(one, placement=other)})
-    if not all(isinstance(one, Sharing) for one in activities):
-        has_experts = any(one.model.experts for one in trained)
-        model = usual_model("dense" if has_experts else "moe", first.proposal.gpus)
-        usual = replace(trained[0], model=model) if trained else Training(model)
-        yield _Change(f"{model.name} to train", dict.fromkeys(trained or activities[:1], usual))
-
-
-def _changed(first: Appraisal, change: _Change, study: Study) -> Brief | None:
-    """The new activities take the first design's servers as long as the old ones took that design.
-
-    None if those servers could not run them on any network, as when a model is too large.
+    A variant has the same servers, the same network and the same oversubscription.
     """
-    brief, before, at_best = first.brief, first.performance, first.proposal.at_best
+
+    def main_choices(evaluation: Appraisal) -> object:
+        design = evaluation.design
+        return design.servers, design.network, design.oversubscription
+
+    of_winner = main_choices(ranked[0])
+    return next((entry for entry in ranked if main_choices(entry) != of_winner), ranked[1])
+
+
+def best_with_full_spine(ranked: list[Appraisal]) -> Appraisal | None:
+    """Returns the best design that has the winner's GPU on a network that does not block."""
+    gpu = ranked[0].design.domain.gpu
+    with_same_gpu = (entry for entry in ranked if entry.design.domain.gpu == gpu)
+    return next((entry for entry in with_same_gpu if entry.design.has_full_spine), None)
+
+
+def _winner_and_rivals(ranked: list[Appraisal]) -> Iterator[CandidateDesign]:
+    """Yields the winner, and the best design that differs from it in each of the main choices."""
+    winner = ranked[0].design
+    all_designs = [evaluation.design for evaluation in ranked]
+    threshold = (1 - _NEAR_RIVAL_MARGIN) * ranked[0].value
+    near_designs = [evaluation.design for evaluation in ranked if evaluation.value > threshold]
+
+    def best_with_other(choice: str, designs: list[CandidateDesign]) -> CandidateDesign:
+        of_winner = getattr(winner, choice)
+        return next((design for design in designs if getattr(design, choice) != of_winner), winner)
+
+    yield winner
+    yield best_with_other("cabling", all_designs)
+    yield best_with_other("network", near_designs)
+    yield best_with_other("oversubscription", near_designs)
+    yield best_with_other("servers", all_designs)
+    yield main_rival(ranked).design
+    if full_spine := best_with_full_spine(ranked):
+        yield full_spine.design
+
+
+def _price_changes(winner: Appraisal) -> Iterator[tuple[str, ScenarioInputs]]:
+    """Yields a description of each change of price, and the inputs after that change."""
+    inputs = winner.brief
+    paper = price_list("paper")
+    shop = price_list("shop")
+    if inputs.prices == paper:
+        yield "the network at shop prices", replace(inputs, prices=shop)
+    elif inputs.prices == shop:
+        yield "the network at the Rail-only paper's prices", replace(inputs, prices=paper)
+
+    ownership = inputs.ownership
+    gpu = winner.design.domain.gpu.name
+    gpu_dollars = {**ownership.gpu_dollars, gpu: ownership.gpu_dollars[gpu] * _GPU_PRICE_FACTOR}
+    yield (
+        f"{gpu} GPUs that cost {_GPU_PRICE_FACTOR - 1:.0%} more",
+        replace(inputs, ownership=replace(ownership, gpu_dollars=gpu_dollars)),
+    )
+    dollars_per_kwh = ownership.dollars_per_kwh * _ELECTRICITY_PRICE_FACTOR
+    yield (
+        f"electricity at {_ELECTRICITY_PRICE_FACTOR} times the price",
+        replace(inputs, ownership=replace(ownership, dollars_per_kwh=dollars_per_kwh)),
+    )
+
+
+def _fault_changes(winner: Appraisal) -> Iterator[_TimedChange]:
+    """Adds faults if the user asked for none, and removes them otherwise."""
+    # With faults every collective must be routed, which takes too long on the largest clusters.
+    if winner.design.gpus <= MAX_SIMULATED_GPUS:
+        faults = 0.0 if winner.brief.faults else _DEAD_SHARE
+        yield _TimedChange(f"{faults:.0%} of the network's parts dead", {}, faults)
+
+
+def _workload_changes(
+    ranked: list[Appraisal], finalists: list[CandidateDesign]
+) -> Iterator[_TimedChange]:
+    """Yields other batches, another placement of the jobs, and the other kind of model."""
+    winner = ranked[0]
+    parts = list(winner.brief.mix.amounts)
+    trained = [part for part in parts if isinstance(part, TrainingPart)]
+    if trained:
+        # All the models that are trained have the same batch.
+        batch = max(trained[0].global_batch // 4, 1)
+        may_adjust_batch = trained[0].may_adjust_batch
+        yield _TimedChange(
+            f"a batch of {'about ' if may_adjust_batch else ''}{batch:,}",
+            {part: replace(part, global_batch=batch) for part in trained},
+        )
+        has_idle_gpus = any(
+            entry.performance.idle_gpus for entry in ranked if entry.design in finalists
+        )
+        if has_idle_gpus and not may_adjust_batch:
+            yield _TimedChange(
+                ADJUSTED_BATCH, {part: replace(part, may_adjust_batch=True) for part in trained}
+            )
+    for part in parts:
+        if isinstance(part, JobsPart):
+            placement: JobPlacement = "first_fit" if part.placement == "packed" else "packed"
+            yield _TimedChange(
+                f"{placement} placement of the jobs", {part: replace(part, placement=placement)}
+            )
+    if not all(isinstance(part, JobsPart) for part in parts):
+        kind: JobKind = "dense" if any(part.model.experts for part in trained) else "moe"
+        model = usual_model(kind, winner.design.gpus)
+        new_part = replace(trained[0], model=model) if trained else TrainingPart(model)
+        # The new model replaces all the trained models, or the served model if none is trained.
+        replaced = trained or parts[:1]
+        yield _TimedChange(f"{model.name} as the model to train", dict.fromkeys(replaced, new_part))
+
+
+def _inputs_after(
+    change: _TimedChange, winner: Appraisal, evaluator: DesignEvaluator
+) -> ScenarioInputs | None:
+    """Applies a change, or returns None if no network lets the winner's servers run the new parts.
+
+    Each new part gets so much work that it takes the winner's servers, on one switch, as long as
+    the old part took the winner. That keeps the parts' shares of the time.
+    """
+    inputs = winner.brief
     if change.faults is not None:
-        return replace(brief, faults=change.faults)
-    unit = replace(brief.mix, amounts=dict.fromkeys(change.swaps.values(), 1.0))
-    timed, _ = study.performances([at_best], replace(brief, mix=unit, faults=0.0))
-    if not timed:
+        return replace(inputs, faults=change.faults)
+    reference = winner.design.on_one_switch
+    one_unit_each = replace(inputs.mix, amounts=dict.fromkeys(change.replacements.values(), 1.0))
+    performances, _ = evaluator.performances(
+        [reference], replace(inputs, mix=one_unit_each, faults=0.0)
+    )
+    if not performances:
         return None
-    amounts: dict[Activity, float] = {}
-    for old, amount in brief.mix.amounts.items():
-        if (new := change.swaps.get(old, old)) is not old:
-            seconds = timed[at_best].timings[new].seconds.mean()
-            amount *= float(before.timings[old].seconds.mean() / seconds)
-        amounts[new] = amounts.get(new, 0.0) + amount
-    return replace(brief, mix=replace(brief.mix, amounts=amounts))
+    amounts: dict[WorkloadPart, float] = {}
+    for old_part, amount in inputs.mix.amounts.items():
+        new_part = change.replacements.get(old_part, old_part)
+        if new_part is not old_part:
+            old_seconds = winner.performance.timings[old_part].seconds.mean()
+            new_seconds = performances[reference].timings[new_part].seconds.mean()
+            amount *= float(old_seconds / new_seconds)
+        amounts[new_part] = amounts.get(new_part, 0.0) + amount
+    return replace(inputs, mix=replace(inputs.mix, amounts=amounts))

@@ -1,83 +1,92 @@
-"""The settings that a design needs in order to run as it was timed."""
+"""Lists the software settings that a design needs in order to run as it was timed."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from railsim.explore.advise.appraisal import Appraisal
+from railsim.explore.advise.evaluation import Appraisal
 from railsim.fabric import Cluster
 from railsim.fabric.reach import rails_meet
 from railsim.workloads import Settings
 
 
-class Setting(NamedTuple):
+class SoftwareSetting(NamedTuple):
     setting: str
     reason: str
 
 
-def settings_for(appraisal: Appraisal, cluster: Cluster, asked: Settings) -> list[Setting]:
-    settings = [*_for_rails(appraisal, cluster), *_for_routing(cluster, asked.fair_to(cluster))]
-    if appraisal.proposal.planes > 1 or appraisal.proposal.network == "zcube":
-        reason = "NCCL then uses the ports of a NIC as one. This is its default."
-        settings.append(Setting("NCCL_IB_MERGE_NICS=1", reason))
-    if appraisal.proposal.tiers > 1:
-        reason = "The times are for jobs that are packed under the fewest switches, in rank order."
-        settings.append(Setting("A scheduler that knows the topology", reason))
-    return settings
+def required_settings(
+    evaluation: Appraisal, cluster: Cluster, user_settings: Settings
+) -> list[SoftwareSetting]:
+    design = evaluation.design
+    required = [
+        *_rail_settings(evaluation, cluster),
+        *_routing_settings(cluster, user_settings.fair_to(cluster)),
+    ]
+    if design.planes > 1 or design.network == "zcube":
+        reason = "NCCL then uses all the ports of a NIC as one. This is the default."
+        required.append(SoftwareSetting("NCCL_IB_MERGE_NICS=1", reason))
+    if design.tiers > 1:
+        reason = "The times assume that jobs are packed under the fewest switches, in rank order."
+        required.append(SoftwareSetting("A scheduler that knows the topology", reason))
+    return required
 
 
-def _for_rails(appraisal: Appraisal, cluster: Cluster) -> Iterator[Setting]:
-    are_apart = not rails_meet(cluster, np.arange(cluster.n_gpus))
-    if are_apart:
-        yield Setting(
+def _rail_settings(evaluation: Appraisal, cluster: Cluster) -> Iterator[SoftwareSetting]:
+    rails_are_separate = not rails_meet(cluster, np.arange(cluster.n_gpus))
+    if rails_are_separate:
+        yield SoftwareSetting(
             "NCCL_CROSS_NIC=0",
             "No cable joins the rails, and by default NCCL may send across them. Its maintainers "
             "do not guarantee that it keeps to the rails even with this setting, and do not test "
             "that systematically (NVIDIA/nccl issue 836). A job that crosses rails fails.",
         )
-        yield Setting(
+        yield SoftwareSetting(
             "The same GPUs of each host for every job",
-            "Two ranks on different rails can talk only through a third on one of their hosts.",
+            "Two ranks on different rails can talk only through a third rank on either host.",
         )
-    if are_apart or cluster.fabric.pxn.any():
-        yield Setting(
+    if rails_are_separate or cluster.fabric.pxn.any():
+        yield SoftwareSetting(
             "NCCL_PXN_DISABLE=0",
             "Ranks then pass traffic to the receiver's rail inside the host. This is the default.",
         )
-    kinds = {activity.kind for activity in appraisal.performance.timings}
-    if are_apart and kinds != {"training"}:
-        yield Setting(
+    may_serve = any(part.kind != "training" for part in evaluation.performance.timings)
+    if rails_are_separate and may_serve:
+        yield SoftwareSetting(
             "DeepEP V2 in hybrid mode, and MC_ENABLE_DEST_DEVICE_AFFINITY",
-            "Serving's experts and Mooncake's KV caches keep to the rails only with these.",
+            "In serving, the experts' traffic and Mooncake's KV transfers keep to the rails only "
+            "with these settings.",
         )
 
 
-def _for_routing(cluster: Cluster, settings: Settings) -> Iterator[Setting]:
+def _routing_settings(cluster: Cluster, settings: Settings) -> Iterator[SoftwareSetting]:
     packets = cluster.fabric.packets
     if settings.is_hashed_on(cluster):
-        pairs = cluster.fabric.queue_pairs_of(None)
-        yield Setting(
-            f"ECMP, with {pairs} queue pairs between two NICs",
-            "Each is hashed onto one path. NCCL_IB_QPS_PER_CONNECTION adds more of them.",
+        queue_pairs = cluster.fabric.queue_pairs_of(None)
+        yield SoftwareSetting(
+            f"ECMP, with {queue_pairs} queue pairs between two NICs",
+            "Each queue pair is hashed onto one path. NCCL_IB_QPS_PER_CONNECTION adds more.",
         )
         if packets and packets.pause_buffer:
-            yield Setting("PFC on the class of RDMA traffic", "The network is timed as lossless.")
+            yield SoftwareSetting(
+                "PFC on the class of RDMA traffic", "The times assume a lossless network."
+            )
     elif settings.takes_detours:
-        yield Setting(
+        yield SoftwareSetting(
             "Routes that leave the shortest paths",
-            "The times are for routes that are planned for each collective, which stock switch "
+            "The times assume that routes are planned for each collective, which stock switch "
             "software does not do. Shortest paths alone can be several times slower.",
         )
     elif packets and not packets.adapts_locally:
-        yield Setting(
+        yield SoftwareSetting(
             "NICs and switches that spray packets",
-            "The NICs must speak Ultra Ethernet or its like, and are priced as any other. With "
-            "plain RoCE NICs, the same cables perform as the designs with roce do.",
+            "The NICs must support Ultra Ethernet or a similar transport, but are priced like any "
+            "other NIC. With plain RoCE NICs, the same cables perform like the roce designs.",
         )
     elif packets:
-        yield Setting(
+        yield SoftwareSetting(
             "Adaptive routing",
-            "The times are for traffic that is spread over all shortest paths. Turn it on in the "
-            "subnet manager.",
+            "The times assume that traffic is spread over all shortest paths. Turn adaptive "
+            "routing on in the subnet manager.",
         )

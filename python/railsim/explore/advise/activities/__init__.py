@@ -1,1 +1,0 @@
-"""What a cluster is bought for: training, serving and a mix of jobs."""
