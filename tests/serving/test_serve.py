@@ -194,6 +194,11 @@ def test_a_load_past_its_capacity_is_a_result_that_says_so(software, prefill):
     assert "cannot keep up" in above.notes[0] and "keep up" not in " ".join(below.notes)
 
 
+def test_the_capacity_and_the_verdict_are_plain_python_values():
+    served = rs.serve(SERVERS, "llama3-70b", rs.Deployment(tp=8), FEW)
+    assert (type(served.capacity), type(served.keeps_up)) == (float, bool)
+
+
 def test_only_an_engine_that_reserves_too_little_preempts():
     requests = rs.request_mix(count=1000, input_tokens=100, output_tokens=4000)
     counts = [

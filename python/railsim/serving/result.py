@@ -84,7 +84,7 @@ class Served(Summarized):
     @property
     def capacity(self) -> float:
         """An estimate of the most such requests a second that it could finish, at any latency."""
-        return min(self._limits.values())
+        return float(min(self._limits.values()))
 
     @property
     def keeps_up(self) -> bool:
