@@ -6,11 +6,11 @@ import railsim as rs
 from railsim.collectives.request import Request
 from railsim.fabric.topologies.graphs import Edge
 from railsim.papers.synthesis_graphs import graph, topology, torus
-from railsim.synthesis import demand
-from railsim.synthesis.greedy import Attempt, GreedyParams, planned
-from railsim.synthesis.search import Search
+from railsim.synthesis.demand import cut_into_chunks
+from railsim.synthesis.greedy import Attempt, GreedyParams, run_planner
+from railsim.synthesis.search import ScheduleSearch
 from railsim.synthesis.teccl import highs, milp
-from railsim.synthesis.teccl.modelling import Builder
+from railsim.synthesis.teccl.modelling import ModelBuilder
 
 
 def fewest_seconds(links, gpus):
@@ -65,15 +65,17 @@ def test_the_milp_equals_exhaustive_search(seed):
 def test_the_milp_finds_the_optimum_from_a_poor_start():
     ring = torus(5, bandwidth=1, latency=0)
     request = Request.checked(ring, "all_gather", 5, None, 0)
-    network, chunks = Search(request, 10, 1, 0).networks[0], demand.cut(request, 1)
+    network, chunks = ScheduleSearch(request, 10, 1, 0).networks[0], cut_into_chunks(request, 1)
     clockwise = np.flatnonzero((network.dst - network.src) % 5 == 1)
     half = network._replace(**{n: getattr(network, n)[clockwise] for n in ("src", "dst", "link")})
-    poor = planned(Attempt(half, chunks, GreedyParams(), 10))
+    poor = run_planner(Attempt(half, chunks, GreedyParams(), 10))
     poor.arcs.values[:] = clockwise[poor.arcs.values]
-    grid, hop = milp.grid_around(network, chunks, poor, 10)
+    grid, hop = milp.grid_for_plan(network, chunks, poor, 10)
     routes, is_proven = milp.solve(grid, poor, hop, 30)
     assert (poor.time, is_proven) == (pytest.approx(4), True)
-    assert planned(Attempt(network, chunks, GreedyParams(), 10, routes)).time == pytest.approx(2)
+    assert run_planner(Attempt(network, chunks, GreedyParams(), 10, routes)).time == pytest.approx(
+        2
+    )
 
 
 def test_the_lp_reaches_the_cut_between_two_chassis():
@@ -96,12 +98,13 @@ def test_a_model_too_large_is_refused_and_names_a_method_that_fits(method):
 def test_a_solver_that_runs_out_of_time_hands_over_to_greedy_and_says_so(monkeypatch):
     monkeypatch.setattr(highs, "solve", lambda *_: None)
     result = rs.synthesize(torus(4), "all_gather", "1GB", method="astar", chunks=1)
-    assert (result.method, result.notes[-1][:21]) == ("greedy", "astar ran out of time")
+    assert (result.method, result.notes[0][:21]) == ("greedy", "astar ran out of time")
 
 
 def test_a_large_model_is_solved_in_a_process_of_its_own(monkeypatch):
-    monkeypatch.setattr(highs, "_MAX_ENTRIES_IN_PROCESS", 0)
-    model = Builder()
-    model.add(model.rows([4.0]), model.variables([3.0, 2.0, 2.0], most=1, whole=True), [3, 2, 2])
+    monkeypatch.setattr(highs, "_MAX_NONZEROS_IN_PROCESS", 0)
+    model = ModelBuilder()
+    picked = model.add_variables([3.0, 2.0, 2.0], upper=1, integer=True)
+    model.add_terms(model.add_rows([4.0]), picked, [3, 2, 2])
     assert highs.solve(model.problem(), 60).x.round().tolist() == [0, 1, 1]
     assert highs.solve(model.problem(), 1e-3) is None

@@ -202,6 +202,6 @@ def test_the_bound_follows_a_failed_link():
 
 def test_past_the_limits_auto_takes_a_built_in_algorithm_and_says_so():
     cluster = rs.rail_only("dgx-h100", gpus=4096)
-    assert "the limit is" in rs.synthesize(cluster, "broadcast", "1GB").notes[-1]
+    assert "the limit is" in rs.synthesize(cluster, "broadcast", "1GB").notes[0]
     with pytest.raises(rs.InputError, match="method='auto'"):
         rs.synthesize(cluster, "broadcast", "1GB", method="greedy")

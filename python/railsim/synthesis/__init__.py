@@ -1,4 +1,4 @@
-"""Schedules made for one cluster and one size, send by send."""
+"""Searches for a collective's schedule, send by send, for one cluster and one size."""
 
 from railsim.synthesis.calls import synthesize
 from railsim.synthesis.result import Synthesis

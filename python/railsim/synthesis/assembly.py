@@ -1,4 +1,8 @@
-"""Turns plans into a schedule. A sum is a spread played backward; an all-reduce is both."""
+"""Turns the planners' plans into a schedule.
+
+The planners only spread chunks from their origins. A reduction is such a spread played backward,
+and an all-reduce is a reduction followed by a spread.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,72 +13,96 @@ from railsim._base.columns import Ints, Ragged
 from railsim.collectives.request import Request
 from railsim.schedules import Schedule
 from railsim.schedules.sends import Effect, areas
-from railsim.synthesis.demand import Chunks, directions
+from railsim.synthesis.demand import Chunks, PhaseKind, phases_of
 from railsim.synthesis.graph import SynthesisGraph
-from railsim.synthesis.greedy import Plan
-from railsim.synthesis.synthesized import Paths, Synthesized
+from railsim.synthesis.greedy import SendPlan
+from railsim.synthesis.synthesized import PlannedPaths, SynthesizedStage
 
 
-class _Phase(NamedTuple):
+class _SendWaits(NamedTuple):
+    """Pairs of sends, in which the send `waiting` must wait for the send `awaited`."""
+
+    waiting: Ints
+    awaited: Ints
+
+    def shifted(self, offset: int) -> "_SendWaits":
+        return _SendWaits(self.waiting + offset, self.awaited + offset)
+
+    def by_send(self, n_sends: int) -> Ragged:
+        """Lists for each send the sends that it waits for."""
+        return Ragged.grouped(self.waiting, self.awaited, n_sends)
+
+
+class _PhaseSends(NamedTuple):
+    """The sends of one phase, or of several. The first five columns are by send."""
+
     chunk: Ints
     src: Ints
     dst: Ints
     effect: Ints
     hop: Ints
     links: Ragged
-    after_sent: Ints
-    """Two rows: the send that waits, and the send that it waits for."""
-    after_arrived: Ints
+    """The fabric's links of each hop."""
+    after_sent: _SendWaits
+    after_arrived: _SendWaits
 
 
-def assembled(
-    request: Request, graph: SynthesisGraph, chunks: Chunks, plans: Sequence[Plan], method: str
+def assemble_schedule(
+    request: Request, graph: SynthesisGraph, chunks: Chunks, plans: Sequence[SendPlan], method: str
 ) -> Schedule:
-    """The schedule of these plans, one for each of the operation's `directions`."""
+    """Makes the schedule from one plan for each phase of the operation."""
     phases = [
-        _phase(graph, plan, sums) for plan, sums in zip(plans, directions(request.op), strict=True)
+        _sends_of_plan(graph, plan, kind)
+        for plan, kind in zip(plans, phases_of(request.op), strict=True)
     ]
-    whole = phases[0] if len(phases) == 1 else _in_turn(chunks, *phases)
-    fabric, ranks, count = request.cluster.fabric, len(request.gpus), len(whole.chunk)
-    stage = Synthesized(
-        n_ranks=ranks,
-        src=whole.src,
-        dst=whole.dst,
-        share=areas(chunks.region)[whole.chunk],
-        after_sent=Ragged.grouped(whole.after_sent[0], whole.after_sent[1], count),
-        after_arrived=Ragged.grouped(whole.after_arrived[0], whole.after_arrived[1], count),
+    sends = phases[0] if len(phases) == 1 else _reduce_then_spread(chunks, *phases)
+    fabric = request.cluster.fabric
+    n_ranks = len(request.gpus)
+    stage = SynthesizedStage(
+        n_ranks=n_ranks,
+        src=sends.src,
+        dst=sends.dst,
+        share=areas(chunks.region)[sends.chunk],
+        after_sent=sends.after_sent.by_send(len(sends.chunk)),
+        after_arrived=sends.after_arrived.by_send(len(sends.chunk)),
         per_shard=chunks.per_shard,
-        chunk=whole.chunk,
+        chunk=sends.chunk,
         region=chunks.region,
-        effect=whole.effect,
-        hop=whole.hop,
-        paths=Paths(whole.links, graph.gpus, fabric.src, fabric.dst),
+        effect=sends.effect,
+        hop=sends.hop,
+        paths=PlannedPaths(sends.links, graph.gpus, fabric.src, fabric.dst),
     )
-    return request.operation.schedule(method, ranks, [stage])
+    return request.operation.schedule(method, n_ranks, [stage])
 
 
-def _phase(graph: SynthesisGraph, plan: Plan, sums: bool) -> _Phase:
-    """The sends of one phase.
+def _sends_of_plan(graph: SynthesisGraph, plan: SendPlan, kind: PhaseKind) -> _PhaseSends:
+    """Converts a plan into sends.
 
-    A sum was planned on the reversed network, so its paths run from last arc to first.
+    A reduction was planned on the reversed network. So its sends, the arcs of each hop, and the
+    direction of each wait are all reversed here.
     """
-    network, order = graph.network, slice(None, None, -1 if sums else 1)
-    used, hop = np.unique(plan.hop[order], return_inverse=True)
-    arcs = plan.arcs.take(used)
-    if sums:
-        arcs = Ragged(
-            arcs.values[arcs.offsets[arcs.row_of_value + 1] - 1 - arcs.place_in_row], arcs.offsets
-        )
+    network = graph.network
+    is_reduction = kind is PhaseKind.REDUCE
+    send_order = slice(None, None, -1) if is_reduction else slice(None)
+    used_hops, hop = np.unique(plan.hop[send_order], return_inverse=True)
+    arcs = plan.arcs.take(used_hops)
+    if is_reduction:
+        mirrored = arcs.offsets[arcs.row_of_value + 1] - 1 - arcs.place_in_row
+        arcs = Ragged(arcs.values[mirrored], arcs.offsets)
 
-    def waits(after: Ragged) -> Ints:
-        pairs = np.array([after.row_of_value, after.values])
-        return len(hop) - 1 - pairs[::-1] if sums else pairs
+    def waits(after: Ragged) -> _SendWaits:
+        if is_reduction:
+            last = len(hop) - 1
+            return _SendWaits(waiting=last - after.values, awaited=last - after.row_of_value)
+        return _SendWaits(waiting=after.row_of_value, awaited=after.values)
 
-    return _Phase(
-        chunk=plan.chunk[order],
-        src=network.src[arcs.values[arcs.offsets[:-1]]][hop],
-        dst=network.dst[arcs.values[arcs.offsets[1:] - 1]][hop],
-        effect=np.full(len(hop), Effect.ADD if sums else Effect.COPY, np.int64),
+    first_arc = arcs.values[arcs.offsets[:-1]]
+    last_arc = arcs.values[arcs.offsets[1:] - 1]
+    return _PhaseSends(
+        chunk=plan.chunk[send_order],
+        src=network.src[first_arc][hop],
+        dst=network.dst[last_arc][hop],
+        effect=np.full(len(hop), Effect.ADD if is_reduction else Effect.COPY, np.int64),
         hop=hop,
         links=Ragged(graph.links[network.link[arcs.values]], arcs.offsets),
         after_sent=waits(plan.after_sent),
@@ -82,24 +110,33 @@ def _phase(graph: SynthesisGraph, plan: Plan, sums: bool) -> _Phase:
     )
 
 
-def _in_turn(chunks: Chunks, summing: _Phase, spreading: _Phase) -> _Phase:
+def _reduce_then_spread(chunks: Chunks, reduce: _PhaseSends, spread: _PhaseSends) -> _PhaseSends:
     """Joins an all-reduce's phases. Each chunk spreads as soon as it is summed at its origin."""
-    first = len(summing.chunk)
-    last_adds = np.flatnonzero(summing.dst == chunks.origin[summing.chunk])
-    first_copies = np.flatnonzero(spreading.src == chunks.origin[spreading.chunk])
-    adds = Ragged.grouped(summing.chunk[last_adds], last_adds, len(chunks))
-    awaited = adds.take(spreading.chunk[first_copies])
-    handover = np.array([first + first_copies[awaited.row_of_value], awaited.values])
-    both = (summing.links, spreading.links)
-    return _Phase(
-        chunk=np.hstack([summing.chunk, spreading.chunk]),
-        src=np.hstack([summing.src, spreading.src]),
-        dst=np.hstack([summing.dst, spreading.dst]),
-        effect=np.hstack([summing.effect, spreading.effect]),
-        hop=np.hstack([summing.hop, len(summing.links) + spreading.hop]),
+    offset = len(reduce.chunk)
+    last_adds = np.flatnonzero(reduce.dst == chunks.origin[reduce.chunk])
+    first_copies = np.flatnonzero(spread.src == chunks.origin[spread.chunk])
+    last_adds_by_chunk = Ragged.grouped(reduce.chunk[last_adds], last_adds, len(chunks))
+    awaited = last_adds_by_chunk.take(spread.chunk[first_copies])
+    between_phases = _SendWaits(offset + first_copies[awaited.row_of_value], awaited.values)
+    return _PhaseSends(
+        chunk=np.hstack([reduce.chunk, spread.chunk]),
+        src=np.hstack([reduce.src, spread.src]),
+        dst=np.hstack([reduce.dst, spread.dst]),
+        effect=np.hstack([reduce.effect, spread.effect]),
+        hop=np.hstack([reduce.hop, len(reduce.links) + spread.hop]),
         links=Ragged.from_lengths(
-            np.hstack([h.values for h in both]), np.hstack([h.lengths for h in both])
+            np.hstack([reduce.links.values, spread.links.values]),
+            np.hstack([reduce.links.lengths, spread.links.lengths]),
         ),
-        after_sent=np.hstack([summing.after_sent, first + spreading.after_sent]),
-        after_arrived=np.hstack([summing.after_arrived, handover, first + spreading.after_arrived]),
+        after_sent=_join_waits(reduce.after_sent, spread.after_sent.shifted(offset)),
+        after_arrived=_join_waits(
+            reduce.after_arrived, between_phases, spread.after_arrived.shifted(offset)
+        ),
+    )
+
+
+def _join_waits(*parts: _SendWaits) -> _SendWaits:
+    return _SendWaits(
+        waiting=np.hstack([part.waiting for part in parts]),
+        awaited=np.hstack([part.awaited for part in parts]),
     )

@@ -1,4 +1,9 @@
-"""The planners in Rust, and the settings worth trying."""
+"""Calls the greedy planners in rust/core/src/synthesis, and lists the settings worth trying.
+
+One planner floods: each idle link takes the rarest chunk that its receiver lacks. The other packs
+trees: it reroutes each chunk against prices on the links, for some passes. A hop is a path of arcs
+from one GPU through switches to the next GPU.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,73 +15,94 @@ from railsim._base.extension import core
 from railsim.fabric.network import Network
 from railsim.synthesis.demand import Chunks
 
-_WORK_ON_TREES = 20_000_000
-"""Arcs followed in one attempt, about."""
+# Packing trees may follow about this many arcs in one attempt.
+_MAX_ARC_VISITS = 20_000_000
 _MAX_PASSES = 12
 
 
 class GreedyParams(NamedTuple):
-    """A setting of the planner, as in the core crate. With no passes it floods."""
+    """The settings of one attempt. No single choice is best for all graphs and sizes."""
 
     passes: int = 0
+    """The passes of packing trees. With 0 the planner floods instead."""
     least_share: float = 0.5
+    """A send waits until this share of its hop's rate is free."""
     local_rarity: bool = True
+    """For flooding: whether a chunk's rarity is judged first among the receiver's neighbours."""
     haste: float = 1.0
+    """For packing trees: how much a quick path counts against an even load."""
     pace: float = 0.0
+    """At 1 a shard's chunks go in order, and at 0 the chunk with the longest way to go is first."""
     seed: int = 0
     channels: bool = False
-    """See `Network::in_channels`."""
+    """Whether to split the links around switches into channels of equal bandwidth."""
 
 
-class Routes(NamedTuple):
-    """A solver's sends, each after the one that brings its chunk."""
+class SolverRoutes(NamedTuple):
+    """The sends that a solver chose. Each comes after the send that brings its chunk."""
 
     chunk: Ints
     arcs: Ragged
     not_before: Floats
+    """The earliest time at which each send may start."""
 
 
 class Attempt(NamedTuple):
+    """The input of a planner."""
+
     network: Network
     chunks: Chunks
     params: GreedyParams
     seconds: float
-    given: Routes | None = None
+    """The wall time that the planner may take."""
+    given: SolverRoutes | None = None
+    """A solver's routes. If they are present, the planner only orders their sends."""
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
-    """Sends that spread chunks, each after all that it waits for."""
+class SendPlan:
+    """Sends that spread chunks. Each send is listed after all the sends that it waits for."""
 
     chunk: Ints
     hop: Ints
     arcs: Ragged
-    """Of each hop."""
+    """The arcs of each hop."""
     after_sent: Ragged
     after_arrived: Ragged
     time: float
-    """The planner's estimate. It only ranks plans."""
+    """The planner's estimate of the seconds. It is used only to compare plans."""
 
 
-class CutOffError(Exception):
-    """A planner found no way from one node to another. They are its two arguments."""
+class PlannerRouteError(Exception):
+    """A planner found no path from one node of its network to another."""
+
+    def __init__(self, src: int, dst: int) -> None:
+        super().__init__(src, dst)
+        self.src = src
+        self.dst = dst
 
 
-def planned(attempt: Attempt) -> Plan | None:
-    """None if the seconds ran out."""
-    out = core.greedy_sends(attempt) if attempt.seconds > 0 else {}
-    if "no_route" in out:
-        raise CutOffError(*out["no_route"])
-    if not out:
+def run_planner(attempt: Attempt) -> SendPlan | None:
+    """Returns the attempt's plan, or None if its seconds ran out."""
+    fields = core.greedy_sends(attempt) if attempt.seconds > 0 else {}
+    if "no_route" in fields:
+        raise PlannerRouteError(*fields["no_route"])
+    if not fields:
         return None
-    arcs, sent, arrived = (Ragged(*out[name]) for name in ("arcs", "after_sent", "after_arrived"))
-    return Plan(out["chunk"], out["hop"], arcs, sent, arrived, out["time"])
+    return SendPlan(
+        chunk=fields["chunk"],
+        hop=fields["hop"],
+        arcs=Ragged(*fields["arcs"]),
+        after_sent=Ragged(*fields["after_sent"]),
+        after_arrived=Ragged(*fields["after_arrived"]),
+        time=fields["time"],
+    )
 
 
-def params_for(pairwise: bool) -> list[GreedyParams]:
-    """The likeliest winners first."""
+def params_to_try(*, is_pairwise: bool) -> list[GreedyParams]:
+    """Lists the settings with the likeliest winners first. A pairwise operation cannot flood."""
     trees = GreedyParams(passes=_MAX_PASSES)
-    packed = [
+    packing = [
         trees,
         trees._replace(haste=0.05, pace=1.0),
         trees._replace(least_share=1.0, seed=2, channels=True),
@@ -84,31 +110,41 @@ def params_for(pairwise: bool) -> list[GreedyParams]:
         trees._replace(haste=0.05, least_share=1.0, seed=1),
         trees._replace(haste=5.0, least_share=1.0, seed=3),
     ]
-    flooded = [
+    flooding = [
         GreedyParams(),
         GreedyParams(least_share=1.0, seed=1, channels=True),
         GreedyParams(local_rarity=False, seed=2),
         GreedyParams(local_rarity=False, least_share=1.0, seed=3, channels=True),
         GreedyParams(least_share=1.0, seed=4),
     ]
-    return packed if pairwise else flooded + packed[:4]
+    return packing if is_pairwise else flooding + packing[:4]
 
 
-def affordable(
-    params: GreedyParams, network: Network, chunks: Chunks, pairwise: bool
+def with_affordable_passes(
+    params: GreedyParams, network: Network, chunks: Chunks, is_pairwise: bool
 ) -> GreedyParams | None:
-    """The params with as many passes as stay quick. Pairs need one; a spread can flood instead."""
-    passes = min(
-        params.passes, _WORK_ON_TREES // (len(chunks.wanted.values) * len(network.src) + 1)
-    )
+    """Lowers the passes so that the attempt stays quick.
+
+    If not even two passes are affordable, it returns None, because the operation can flood instead.
+    A pairwise operation cannot flood, so it gets up to two passes regardless.
+    """
+    arc_visits_per_pass = len(chunks.wanted.values) * len(network.src) + 1
+    passes = min(params.passes, _MAX_ARC_VISITS // arc_visits_per_pass)
     if params.passes and passes < 2:
-        return params._replace(passes=min(2, params.passes)) if pairwise else None
+        return params._replace(passes=min(2, params.passes)) if is_pairwise else None
     return params._replace(passes=passes)
 
 
 def all_hops(network: Network, seconds: float) -> Ragged:
-    """The arcs of the hops that flooding chooses from; none if the seconds ran out."""
-    one = np.zeros(1, np.int64)
-    unwanted = Chunks(1, one, Ragged.empty(1), np.zeros((1, 4)), np.ones(1), np.zeros(1))
-    plan = planned(Attempt(network, unwanted, GreedyParams(), seconds))
+    """Returns the arcs of every hop that flooding may use, or no hops if the seconds ran out."""
+    # The planner lists its hops even when it floods a chunk that nobody wants.
+    unwanted_chunk = Chunks(
+        per_shard=1,
+        origin=np.zeros(1, np.int64),
+        wanted=Ragged.empty(1),
+        region=np.zeros((1, 4)),
+        size=np.ones(1),
+        turn=np.zeros(1),
+    )
+    plan = run_planner(Attempt(network, unwanted_chunk, GreedyParams(), seconds))
     return plan.arcs if plan else Ragged.empty(0)

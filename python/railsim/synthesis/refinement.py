@@ -1,95 +1,136 @@
-"""The greedy method: every variant on coarse chunks, then the best ones on ever finer ones."""
+"""The greedy method. It tries all settings on coarse chunks, and the best on ever finer chunks."""
 
 import math
 import time
+from typing import NamedTuple
 
 from railsim.fabric.network import Network
-from railsim.synthesis import demand
-from railsim.synthesis.demand import Chunks
-from railsim.synthesis.greedy import Attempt, GreedyParams, Plan, affordable, params_for, planned
-from railsim.synthesis.search import GRACE, NEGLIGIBLE, Search
+from railsim.synthesis.demand import Chunks, count_deliveries, cut_into_chunks
+from railsim.synthesis.greedy import (
+    Attempt,
+    GreedyParams,
+    SendPlan,
+    params_to_try,
+    run_planner,
+    with_affordable_passes,
+)
+from railsim.synthesis.search import GRACE_SECONDS, NEGLIGIBLE_GAP, ScheduleSearch
 
+# Up to `_FEW_SENDS`, every setting is tried. Above that only the best three go on to finer chunks,
+# and from `_MANY_SENDS` on only the best one.
 _FEW_SENDS = 10_000
 _MANY_SENDS = 60_000
-_MAX_SENDS = 600_000
-_MAX_SENDS_A_RANK = 8_000
-"""Already a few times what an MSCCL program can hold."""
+_MAX_REFINED_SENDS = 600_000
+# This is already a few times what an MSCCL program can hold.
+_MAX_SENDS_PER_RANK = 8_000
+# A large schedule is not refined further if its gap, or its gain from two doublings, is this small.
 _SMALL_GAP = 0.005
-_GAP_FOR_TREES = 0.02
 _SMALL_GAIN = 0.003
-_GROWTH = 2.5
-"""The time that planning takes, from one chunk count to twice as many."""
+_GAP_WORTH_PACKING_TREES = 0.02
+# Planning takes this many times as long when the number of chunks doubles.
+_PLANNING_TIME_GROWTH = 2.5
 
 
-def refine(search: Search) -> None:
-    variants = [params_for(search.pairwise) for _ in search.networks]
-    most = min(_MAX_SENDS, _MAX_SENDS_A_RANK * len(search.request.gpus))
-    sends = demand.count_deliveries(search.request) * len(variants) * (search.fixed_chunks or 1)
-    times, quickest = [math.inf, math.inf], 0.0
+class _GreedyTrial(NamedTuple):
+    params: GreedyParams
+    plan: SendPlan
+
+
+def try_greedy(search: ScheduleSearch) -> None:
+    """Doubles the number of chunks until the gains level off, or time or size sets a limit."""
+    n_phases = len(search.networks)
+    params_by_phase = [params_to_try(is_pairwise=search.is_pairwise) for _ in range(n_phases)]
+    max_sends = min(_MAX_REFINED_SENDS, _MAX_SENDS_PER_RANK * len(search.request.gpus))
+    expected_sends = count_deliveries(search.request) * n_phases * (search.fixed_chunks or 1)
+    best_times = [math.inf, math.inf]
+    seconds_per_trial = 0.0
     for count in search.chunk_counts():
-        if search.seconds_left(sends) < _GROWTH * quickest:
+        if search.seconds_left(expected_sends) < _PLANNING_TIME_GROWTH * seconds_per_trial:
             return
-        chunks, began = demand.cut(search.request, count), time.monotonic()
-        phases = [
-            _ranked(search, network, chunks, mine, sends, len(variants) - place)
-            for place, (network, mine) in enumerate(zip(search.networks, variants, strict=True))
+        chunks = cut_into_chunks(search.request, count)
+        began = time.monotonic()
+        trials_by_phase = [
+            _ranked_trials(
+                search, network, chunks, params_by_phase[phase], expected_sends, n_phases - phase
+            )
+            for phase, network in enumerate(search.networks)
         ]
-        if not all(phases):
+        if not all(trials_by_phase):
             return
-        quickest = (time.monotonic() - began) / max(map(len, phases))
-        sends = sum(len(phase[0][1].chunk) for phase in phases)
+        seconds_per_trial = (time.monotonic() - began) / max(map(len, trials_by_phase))
+        sends = sum(len(trials[0].plan.chunk) for trials in trials_by_phase)
         if search.best and search.seconds_left(sends) < 0:
             return
-        # The planners' estimates are close, so runners-up are played only while that is cheap.
-        entries = list(zip(*phases, strict=False))[: 3 if sends < _FEW_SENDS else 1]
-        played = [search.enter(chunks, [plan for _, plan in one], "greedy") for one in entries]
-        times.append(min(times[-1], *played))
-        sends *= 2
-        if sends > most or (sends > _FEW_SENDS and _has_levelled_off(times, search.bound)):
+        # The planners' estimates are accurate, so runners-up are played only while that is cheap.
+        n_played = 3 if sends < _FEW_SENDS else 1
+        played_times = [
+            search.try_plans(chunks, [trial.plan for trial in trials], "greedy")
+            for trials in list(zip(*trials_by_phase, strict=False))[:n_played]
+        ]
+        best_times.append(min(best_times[-1], *played_times))
+        expected_sends = 2 * sends
+        if expected_sends > max_sends:
             return
-        if sends > _FEW_SENDS:
-            variants = [[one for one, _ in p[: 3 if sends < _MANY_SENDS else 1]] for p in phases]
+        if expected_sends > _FEW_SENDS:
+            if _has_levelled_off(best_times, search.bound):
+                return
+            n_kept = 3 if expected_sends < _MANY_SENDS else 1
+            params_by_phase = [
+                [trial.params for trial in trials[:n_kept]] for trials in trials_by_phase
+            ]
 
 
-def last_resort(search: Search) -> None:
-    """One quick attempt past the deadline."""
+def try_greedy_once(search: ScheduleSearch) -> None:
+    """Makes one quick attempt after the deadline, as a last resort."""
     count = search.fixed_chunks or 1
-    if demand.count_deliveries(search.request) * count > _MAX_SENDS:
+    if count_deliveries(search.request) * count > _MAX_REFINED_SENDS:
         return
-    chunks, params = demand.cut(search.request, count), GreedyParams(passes=int(search.pairwise))
-    plans = [planned(Attempt(network, chunks, params, GRACE)) for network in search.networks]
+    chunks = cut_into_chunks(search.request, count)
+    params = GreedyParams(passes=1 if search.is_pairwise else 0)
+    plans = [
+        run_planner(Attempt(network, chunks, params, GRACE_SECONDS)) for network in search.networks
+    ]
     if all(plans):
-        search.enter(chunks, [plan for plan in plans if plan], "greedy")
+        search.try_plans(chunks, [plan for plan in plans if plan], "greedy")
 
 
-def _ranked(
-    search: Search,
+def _ranked_trials(
+    search: ScheduleSearch,
     network: Network,
     chunks: Chunks,
-    variants: list[GreedyParams],
-    sends: int,
-    phases: int,
-) -> list[tuple[GreedyParams, Plan]]:
-    """The plans of those variants that there is time for, the fastest first."""
-    found: list[tuple[GreedyParams, Plan]] = []
-    until = time.monotonic() + search.seconds_left(sends) / phases
-    soon = (2 * time.monotonic() + until) / 3
-    for params in variants:
-        if not (fitted := affordable(params, network, chunks, search.pairwise)):
+    settings: list[GreedyParams],
+    expected_sends: int,
+    phases_left: int,
+) -> list[_GreedyTrial]:
+    """Plans one phase with as many settings as there is time for, and puts the fastest first."""
+    trials: list[_GreedyTrial] = []
+    deadline = time.monotonic() + search.seconds_left(expected_sends) / phases_left
+    # No new attempt starts after the first third of this phase's time.
+    last_start = (2 * time.monotonic() + deadline) / 3
+    for params in settings:
+        affordable = with_affordable_passes(params, network, chunks, search.is_pairwise)
+        if affordable is None:
             continue
-        # Packing trees for a spread is slow, and pays only where flooding leaves a gap.
-        is_close = any(plan.time < search.bound * (1 + _GAP_FOR_TREES) for _, plan in found)
-        if params.passes and not search.pairwise and is_close:
+        # Packing trees is slow, so an operation that can flood does it only if a gap is left.
+        near_bound = search.bound * (1 + _GAP_WORTH_PACKING_TREES)
+        is_near_bound = any(trial.plan.time < near_bound for trial in trials)
+        if params.passes and not search.is_pairwise and is_near_bound:
             continue
-        seeded = fitted._replace(seed=(fitted.seed + 16 * search.seed) % 2**64)
-        if plan := planned(Attempt(network, chunks, seeded, until - time.monotonic())):
-            found.append((params, plan))
-        if not plan or plan.time <= search.bound * (1 + NEGLIGIBLE) or time.monotonic() > soon:
+        seeded = affordable._replace(seed=(affordable.seed + 16 * search.seed) % 2**64)
+        plan = run_planner(Attempt(network, chunks, seeded, deadline - time.monotonic()))
+        if plan is None:
             break
-    if not found and all(params.passes for params in variants) and not search.pairwise:
-        return _ranked(search, network, chunks, params_for(False)[:2], sends, phases)
-    return sorted(found, key=lambda entry: entry[1].time)
+        trials.append(_GreedyTrial(params, plan))
+        if plan.time <= search.bound * (1 + NEGLIGIBLE_GAP) or time.monotonic() > last_start:
+            break
+    if not trials and all(params.passes for params in settings) and not search.is_pairwise:
+        # Only settings that pack trees were left, and none of them was quick enough.
+        flooding = params_to_try(is_pairwise=False)[:2]
+        return _ranked_trials(search, network, chunks, flooding, expected_sends, phases_left)
+    return sorted(trials, key=lambda trial: trial.plan.time)
 
 
-def _has_levelled_off(times: list[float], bound: float) -> bool:
-    return times[-1] <= bound * (1 + _SMALL_GAP) or times[-1] > times[-3] * (1 - _SMALL_GAIN)
+def _has_levelled_off(best_times: list[float], bound: float) -> bool:
+    """Whether the latest time is near the bound, or the last two doublings gained little."""
+    latest = best_times[-1]
+    return latest <= bound * (1 + _SMALL_GAP) or latest > best_times[-3] * (1 - _SMALL_GAIN)

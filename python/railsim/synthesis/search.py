@@ -1,4 +1,4 @@
-"""The best schedule so far, and the time that is left to beat it."""
+"""Keeps the best schedule so far, and tracks the time that is left to beat it."""
 
 import math
 import time
@@ -11,36 +11,42 @@ from railsim.fabric.network import Network
 from railsim.schedules import Schedule
 from railsim.schedules.goals import PAIRWISE
 from railsim.schedules.protocol import Protocol
-from railsim.synthesis import demand
-from railsim.synthesis.assembly import assembled
-from railsim.synthesis.demand import Chunks
-from railsim.synthesis.graph import SynthesisGraph, graph_of
-from railsim.synthesis.greedy import Plan
+from railsim.synthesis.assembly import assemble_schedule
+from railsim.synthesis.demand import Chunks, PhaseKind, largest_shard_bytes, phases_of
+from railsim.synthesis.graph import SynthesisGraph, synthesis_graph
+from railsim.synthesis.greedy import SendPlan
 from railsim.workloads import Result, Simulator
 
-NEGLIGIBLE = 1e-4
-"""A gap, or a gain, that is not worth more search or more chunks."""
-GRACE = 3.0
-"""Seconds past the limit for a first schedule: a late one serves better than none."""
-_SEARCH_SHARE = 0.8
+NEGLIGIBLE_GAP = 1e-4
+"""A gap or a gain this small is not worth more search or more chunks."""
+GRACE_SECONDS = 3.0
+"""How long a first schedule may take beyond the limit, because a late one is better than none."""
 SMALLEST_CHUNK = 16
-_SECONDS_A_SEND = 1.5e-6
-"""To play one, until that has been measured. Verifying takes about as long."""
-_MAX_SLOWDOWN = 4.0
+"""The search cuts no chunk smaller than this many bytes."""
+# The search aims to end at this share of the time limit.
+_SEARCH_SHARE = 0.8
+# The seconds that playing one send is expected to take. Verifying it takes about as long.
+_SECONDS_PER_SEND = 1.5e-6
+# A schedule needs more sends than this to give a reliable measurement of that time.
+_SENDS_TO_MEASURE = 10_000
+_MAX_MACHINE_SLOWDOWN = 4.0
 
 
-class Search:
-    """The search for one schedule. Methods enter their plans, and the engine's time decides."""
+class ScheduleSearch:
+    """The state of one search. The methods submit plans, and the engine's time picks the winner."""
 
     def __init__(self, request: Request, time_limit: float, chunks: int | None, seed: int) -> None:
-        self.began, self._cpu_before = time.monotonic(), time.process_time()
-        self.request, self.fixed_chunks, self.seed = request, chunks, seed
+        self.began = time.monotonic()
+        self._cpu_time_at_start = time.process_time()
+        self.request = request
+        self.fixed_chunks = chunks
+        self.seed = seed
         self.deadline = self.began + _SEARCH_SHARE * time_limit
-        self.pairwise = request.op in PAIRWISE
+        self.is_pairwise = request.op in PAIRWISE
         self.best: Result | None = None
-        self._best_sends = 0
+        self._sends_of_best = 0
         self._protocols = send_protocols(request.cluster, request.op, request.gpus)
-        self._seconds_a_send = 0.0
+        self._measured_seconds_per_send = 0.0
 
     @cached_property
     def bound(self) -> float:
@@ -48,64 +54,76 @@ class Search:
 
     @cached_property
     def graph(self) -> SynthesisGraph:
-        def rough_time(protocol: Protocol) -> float:
-            across = self.request.cluster.fabric.domain_of.any()
-            steps = protocol.launch + 2 * (protocol.step_across if across else protocol.step_inside)
-            return steps + self.bound / protocol.efficiency_inside
+        """The planners' graph, under the protocol that is likely to be fastest at this size."""
+        has_several_domains = self.request.cluster.fabric.domain_of.any()
 
-        return graph_of(self.request, min(self._protocols, key=rough_time))
+        def rough_time(protocol: Protocol) -> float:
+            step = protocol.step_across if has_several_domains else protocol.step_inside
+            return protocol.launch + 2 * step + self.bound / protocol.efficiency_inside
+
+        return synthesis_graph(self.request, min(self._protocols, key=rough_time))
 
     @cached_property
     def networks(self) -> list[Network]:
         """The network to plan each phase of the operation on."""
         network = self.graph.network
         return [
-            network.reversed() if sums else network for sums in demand.directions(self.request.op)
+            network.reversed() if kind is PhaseKind.REDUCE else network
+            for kind in phases_of(self.request.op)
         ]
 
     @property
-    def time(self) -> float:
+    def best_time(self) -> float:
         return self.best.time if self.best else math.inf
 
     @property
-    def is_settled(self) -> bool:
-        return self.time <= self.bound * (1 + NEGLIGIBLE)
+    def has_reached_bound(self) -> bool:
+        return self.best_time <= self.bound * (1 + NEGLIGIBLE_GAP)
 
     def seconds_left(self, sends: int = 0) -> float:
-        """The time left for planning, if so many sends must then be played and verified."""
-        now, protocols = time.monotonic(), len(self._protocols)
+        """Returns the time left for planning, if these sends must then be played and verified."""
+        now = time.monotonic()
+        n_protocols = len(self._protocols)
         # On a busy machine this process gets only a share of the time that passes.
-        slowdown = (now - self.began + 0.05) / (time.process_time() - self._cpu_before + 0.05)
-        expected = _SECONDS_A_SEND * protocols * min(max(slowdown, 1.0), _MAX_SLOWDOWN)
-        verifying = max(sends, self._best_sends) / protocols
-        return self.deadline - now - (sends + verifying) * max(self._seconds_a_send, expected)
+        cpu_seconds = time.process_time() - self._cpu_time_at_start
+        slowdown = (now - self.began + 0.05) / (cpu_seconds + 0.05)
+        # A schedule is played once under each protocol, but is verified only once.
+        expected = _SECONDS_PER_SEND * n_protocols * min(max(slowdown, 1.0), _MAX_MACHINE_SLOWDOWN)
+        seconds_per_send = max(self._measured_seconds_per_send, expected)
+        sends_to_verify = max(sends, self._sends_of_best)
+        return self.deadline - now - (sends + sends_to_verify / n_protocols) * seconds_per_send
 
     def chunk_counts(self) -> Iterator[int]:
-        """The count that was asked for, or else ever finer ones."""
+        """Yields the count that was asked for, or else 1, 2, 4 and so on, while that may help."""
         count = self.fixed_chunks or 1
         yield count
-        while not self.fixed_chunks and not self.is_settled:
+        while not self.fixed_chunks and not self.has_reached_bound:
             count *= 2
-            if demand.shard_size(self.request) / count < SMALLEST_CHUNK:
+            if largest_shard_bytes(self.request) / count < SMALLEST_CHUNK:
                 return
             yield count
 
-    def enter(self, chunks: Chunks, plans: Sequence[Plan], method: str) -> float:
-        """Plays the plans of all the phases, and gives their time."""
+    def try_plans(self, chunks: Chunks, plans: Sequence[SendPlan], method: str) -> float:
+        """Plays one plan for each phase, keeps the schedule if it is best, and returns its time."""
         began = time.monotonic()
-        schedule = assembled(self.request, self.graph, chunks, plans, method)
-        result = self.played(schedule)
-        if (sends := schedule.stages[0].n_sends) > 10_000:
-            self._seconds_a_send = (time.monotonic() - began) / sends
-        if self.judge(result):
-            self._best_sends = sends
+        schedule = assemble_schedule(self.request, self.graph, chunks, plans, method)
+        result = self.play(schedule)
+        sends = schedule.stages[0].n_sends
+        if sends > _SENDS_TO_MEASURE:
+            self._measured_seconds_per_send = (time.monotonic() - began) / sends
+        if self.keep_if_best(result):
+            self._sends_of_best = sends
         return result.time
 
-    def played(self, algorithm: str | Schedule) -> Result:
+    def play(self, algorithm: str | Schedule) -> Result:
         return Simulator(self.request.cluster).play_alone(self.request, algorithm)
 
-    def judge(self, result: Result) -> bool:
-        """Keeps a result if it is the best. A later one is harder to run, so it needs a margin."""
-        if wins := result.time < self.time * (1 - NEGLIGIBLE / 10):
+    def keep_if_best(self, result: Result) -> bool:
+        """Keeps a result if it beats the best so far, and returns whether it does.
+
+        Later schedules have more chunks and are harder to run, so they must win by a margin.
+        """
+        wins = result.time < self.best_time * (1 - NEGLIGIBLE_GAP / 10)
+        if wins:
             self.best = result
         return wins

@@ -1,8 +1,9 @@
-"""TE-CCL's model of time: whole epochs, in which chunks are sent, held and copied.
+"""TE-CCL's model of time as whole epochs, in which chunks are sent, held and copied.
 
-sent[c, h, t] says that chunk c starts over hop h in epoch t, and held[c, g, t] that GPU g has it as
-that epoch begins. A GPU sends only what it holds, and may send it often. No link carries more than
-its bandwidth. A hop runs through switches, which therefore neither store nor copy.
+The variable sent[c, h, t] says that chunk c starts over hop h in epoch t. The variable
+held[c, g, t] says that GPU g has chunk c when epoch t begins. A GPU sends only what it holds, and
+may send it several times. No link carries more than its bandwidth. A hop runs from GPU to GPU
+through switches, so switches neither store nor copy.
 """
 
 from dataclasses import dataclass
@@ -14,125 +15,182 @@ import numpy as np
 from railsim._base.columns import Bools, Floats, Ints, Ragged, floats, ints
 from railsim.fabric.network import Network
 from railsim.synthesis.demand import Chunks
-from railsim.synthesis.greedy import Routes
-from railsim.synthesis.teccl.modelling import Builder
+from railsim.synthesis.greedy import SolverRoutes
+from railsim.synthesis.teccl.modelling import ModelBuilder
 
 NEVER = 2**40
+"""The epoch of something that does not happen, and the distance to an unreachable GPU."""
+# A hop that takes this many epochs is useless, so it does not matter how much slower it really is.
+_MAX_HOP_EPOCHS = 10_000
 
 
-class Starts(NamedTuple):
+class SendStarts(NamedTuple):
+    """For each send: its chunk, its hop, and the epoch in which it starts."""
+
     chunk: Ints
     hop: Ints
     epoch: Ints
 
 
+class EpochLinkUses(NamedTuple):
+    """One row for each epoch that a send spends on each of its links."""
+
+    send: Ints
+    link: Ints
+    epoch: Ints
+    share: Floats
+    """The share of the link's bandwidth that the send takes."""
+
+
 @dataclass(frozen=True, eq=False)
-class Grid:
-    """Hops, timed in epochs."""
+class EpochGrid:
+    """The hops of a network, with their times in whole epochs."""
 
     network: Network
     chunks: Chunks
-    arcs: Ragged
     epoch: float
+    """The seconds in one epoch."""
+    arcs: Ragged
+    """The arcs of each hop. The fields below are by hop too."""
     src: Ints
     dst: Ints
     busy: Ints
-    """The epochs for which a chunk is on the hop."""
+    """The epochs for which a chunk occupies the hop."""
     delay: Ints
-    """The epochs until it has arrived."""
+    """The epochs until the chunk has arrived."""
 
     @staticmethod
-    def of(network: Network, chunks: Chunks, arcs: Ragged, shortest_epoch: float) -> "Grid":
-        """An epoch is a chunk's time on the fastest hop, or the least multiple that is allowed."""
-        links, first = network.link[arcs.values], arcs.offsets[:-1]
-        sending = chunks.size.max() / np.minimum.reduceat(network.bandwidth[links], first)
-        epoch = float(sending.min() * max(np.ceil(shortest_epoch / sending.min() - 1e-9), 1))
-        # A hop this slow is of no use, however much slower it may be.
-        busy = ints(np.ceil(sending / epoch * (1 - 1e-9)).clip(1, 10_000))
-        latency = np.add.reduceat(network.latency[links], first)
-        delay = busy + ints(np.round(latency / epoch).clip(0, 10_000))
-        src, dst = network.src[arcs.values[first]], network.dst[arcs.values[arcs.offsets[1:] - 1]]
-        return Grid(network, chunks, arcs, epoch, src, dst, busy, delay)
+    def of(network: Network, chunks: Chunks, arcs: Ragged, shortest_epoch: float) -> "EpochGrid":
+        """Makes the grid. An epoch is the time of the largest chunk on the fastest hop.
+
+        If that is less than `shortest_epoch`, the epoch is its smallest multiple that is not.
+        """
+        links = network.link[arcs.values]
+        hop_starts = arcs.offsets[:-1]
+        send_seconds = chunks.size.max() / np.minimum.reduceat(network.bandwidth[links], hop_starts)
+        fastest = send_seconds.min()
+        epoch = float(fastest * max(np.ceil(shortest_epoch / fastest - 1e-9), 1))
+        busy = ints(np.ceil(send_seconds / epoch * (1 - 1e-9)).clip(1, _MAX_HOP_EPOCHS))
+        latency = np.add.reduceat(network.latency[links], hop_starts)
+        return EpochGrid(
+            network=network,
+            chunks=chunks,
+            epoch=epoch,
+            arcs=arcs,
+            src=network.src[arcs.values[hop_starts]],
+            dst=network.dst[arcs.values[arcs.offsets[1:] - 1]],
+            busy=busy,
+            delay=busy + ints(np.round(latency / epoch).clip(0, _MAX_HOP_EPOCHS)),
+        )
 
     @cached_property
     def distance(self) -> Ints:
-        """The fewest epochs from each GPU to each."""
-        distance = np.full((self.network.n_gpus,) * 2, NEVER)
+        """The fewest epochs from each GPU to each other GPU, by Floyd and Warshall's algorithm."""
+        n_gpus = self.network.n_gpus
+        distance = np.full((n_gpus, n_gpus), NEVER)
         np.minimum.at(distance, (self.src, self.dst), self.delay)
         np.fill_diagonal(distance, 0)
-        for via in range(len(distance)):
+        for via in range(n_gpus):
             distance = np.minimum(distance, distance[:, [via]] + distance[via])
         return distance
 
-    def at_the_start(self) -> Ints:
-        """The epoch from which each GPU holds each chunk, by chunk."""
+    def initial_ready_epochs(self) -> Ints:
+        """Returns, by chunk and GPU, the epoch from which the GPU has the chunk if nothing is sent.
+
+        That is 0 at the chunk's origin, and `NEVER` elsewhere.
+        """
         ready = np.full((len(self.chunks), self.network.n_gpus), NEVER)
         ready[np.arange(len(ready)), self.chunks.origin] = 0
         return ready
 
-    def uses(self, starts: Starts) -> tuple[Ints, Ints, Ints, Floats]:
-        """For each epoch of each link of each send: the send, link, epoch and share of the link."""
+    def link_uses(self, starts: SendStarts) -> EpochLinkUses:
+        """Lists which links these sends occupy in which epochs."""
         arcs = self.arcs.take(starts.hop)
         busy = self.busy[starts.hop][arcs.row_of_value]
-        turns = Ragged.from_lengths(np.repeat(np.arange(len(busy)), busy), busy)
-        send, link = arcs.row_of_value[turns.values], self.network.link[arcs.values[turns.values]]
-        rate = self.chunks.size[starts.chunk[send]] / (busy[turns.values] * self.epoch)
+        # Each arc of each send is repeated once for each epoch in which it is busy.
+        repeated = Ragged.from_lengths(np.repeat(np.arange(len(busy)), busy), busy)
+        send = arcs.row_of_value[repeated.values]
+        link = self.network.link[arcs.values[repeated.values]]
+        rate = self.chunks.size[starts.chunk[send]] / (busy[repeated.values] * self.epoch)
         share = np.minimum(rate / self.network.bandwidth[link], 1.0)
-        return send, link, starts.epoch[send] + turns.place_in_row, share
+        return EpochLinkUses(send, link, starts.epoch[send] + repeated.place_in_row, share)
 
-    def routes(self, starts: Starts) -> Routes:
+    def routes(self, starts: SendStarts) -> SolverRoutes:
+        """Converts sends in epochs to sends in seconds, in the order in which they start."""
         order = np.argsort(starts.epoch, kind="stable")
         arcs = self.arcs.take(starts.hop[order])
-        return Routes(starts.chunk[order], arcs, floats(starts.epoch[order] * self.epoch))
+        return SolverRoutes(starts.chunk[order], arcs, floats(starts.epoch[order] * self.epoch))
 
 
-class Window(NamedTuple):
-    """The variables of some epochs in a row. The last of `held` counts all under way."""
+class EpochWindow(NamedTuple):
+    """The variables of some consecutive epochs."""
 
-    starts: Starts
+    starts: SendStarts
+    """The sends that the solver may choose."""
     sent: Ints
+    """The variable of each of those sends."""
     held: Ints
+    """The variables by chunk, GPU and epoch. The extra last epoch includes chunks in flight."""
 
-    def chosen(self, x: Floats) -> Starts:
-        return Starts(*(column[x[self.sent] > 0.5] for column in self.starts))
+    def chosen_starts(self, x: Floats) -> SendStarts:
+        """Returns the sends that a solution `x` has chosen."""
+        is_chosen = x[self.sent] > 0.5
+        return SendStarts(*(column[is_chosen] for column in self.starts))
 
 
-def possible_starts(grid: Grid, ready: Ints, epochs: int) -> Bools:
-    """Which sends could start.
+def possible_starts(grid: EpochGrid, ready: Ints, epochs: int) -> Bools:
+    """Returns, by chunk, hop and epoch, whether that send could start.
 
-    By chunk, hop and epoch: whether the sender can have the chunk, and the receiver has not.
+    It could if the chunk can have reached the sender by then, and the receiver is not already
+    getting it. `ready` is the epoch from which each GPU has each chunk.
     """
     earliest = (ready[:, :, None] + grid.distance).min(axis=1)
-    can_hold = earliest[:, grid.src, None] <= np.arange(epochs)
-    return np.asarray(can_hold & (ready[:, grid.dst, None] == NEVER), bool)
+    sender_can_have = earliest[:, grid.src, None] <= np.arange(epochs)
+    receiver_lacks = ready[:, grid.dst, None] == NEVER
+    return np.asarray(sender_can_have & receiver_lacks, bool)
 
 
-def add_window(
-    model: Builder, grid: Grid, ready: Ints, spare: Floats, possible: Bools, reward: float
-) -> Window:
-    """Adds the variables and constraints of some epochs to a model.
+def add_epoch_window(
+    model: ModelBuilder,
+    grid: EpochGrid,
+    ready: Ints,
+    free_share: Floats,
+    possible: Bools,
+    reward: float,
+) -> EpochWindow:
+    """Adds the variables and constraints of some consecutive epochs to a model.
 
-    `spare` is the share of each link that is free in each epoch; `reward` is for each epoch that a
-    wanted chunk is held, and a send costs a tenth of that.
+    Args:
+        model: The model to add to.
+        grid: The hops and their times.
+        ready: By chunk and GPU, the epoch from which earlier sends give the GPU that chunk.
+        free_share: By link and epoch, the share of the link that earlier sends leave free.
+        possible: By chunk, hop and epoch, whether that send may start.
+        reward: The gain for each epoch in which a GPU holds a chunk that it wants. A send costs a
+            tenth of that.
     """
-    starts, epochs = Starts(*np.nonzero(possible)), possible.shape[2]
+    starts = SendStarts(*np.nonzero(possible))
+    epochs = possible.shape[2]
     wanted = grid.chunks.wanted
     gain = np.zeros((*ready.shape, epochs + 1))
     gain[wanted.row_of_value, wanted.values] = reward
-    sent = model.variables(np.full(len(starts.hop), -reward / 10), most=1, whole=True)
-    held = model.variables(gain, most=1)
+    sent = model.add_variables(np.full(len(starts.hop), -reward / 10), upper=1, integer=True)
+    held = model.add_variables(gain, upper=1)
 
-    due = np.where(ready == NEVER, -1, ready.clip(0, epochs))
-    holding = model.rows(due[:, :, None] == np.arange(epochs + 1), equal=True)
-    model.add(holding, held)
-    model.add(holding[:, :, 1:], held[:, :, :-1], -1.0)
+    # held[t] − held[t − 1] − (the sends that arrive at t) = 1 if an earlier send arrives at t.
+    earlier_arrival = np.where(ready == NEVER, -1, ready.clip(0, epochs))
+    balance = model.add_rows(earlier_arrival[:, :, None] == np.arange(epochs + 1), equal=True)
+    model.add_terms(balance, held)
+    model.add_terms(balance[:, :, 1:], held[:, :, :-1], -1.0)
     arrival = np.minimum(starts.epoch + grid.delay[starts.hop], epochs)
-    model.add(holding[starts.chunk, grid.dst[starts.hop], arrival], sent, -1.0)
-    model.at_most(sent, held[starts.chunk, grid.src[starts.hop], starts.epoch])
+    model.add_terms(balance[starts.chunk, grid.dst[starts.hop], arrival], sent, -1.0)
+    model.require_at_most(sent, held[starts.chunk, grid.src[starts.hop], starts.epoch])
 
-    # What is on a link after the window was there in its last epoch too.
-    send, link, epoch, share = grid.uses(starts)
-    within = epoch < epochs
-    capacity = model.rows(spare[:, :epochs].clip(0) + 1e-7)
-    model.add(capacity[link[within], epoch[within]], sent[send[within]], share[within])
-    return Window(starts, sent, held)
+    # A send that is on a link after the window was also on it in the window's last epoch, so the
+    # later epochs need no rows.
+    uses = grid.link_uses(starts)
+    within = uses.epoch < epochs
+    capacity = model.add_rows(free_share[:, :epochs].clip(0) + 1e-7)
+    rows = capacity[uses.link[within], uses.epoch[within]]
+    model.add_terms(rows, sent[uses.send[within]], uses.share[within])
+    return EpochWindow(starts, sent, held)

@@ -1,8 +1,8 @@
-"""Solves a problem on HiGHS, within a time and open to Ctrl-C.
+"""Solves a problem with HiGHS, within a time limit and in a way that Ctrl-C can stop.
 
-HiGHS looks at its clock and its interrupt only between phases, which on a large problem last
-seconds. So a large problem goes to a process of its own, which runs this file and can be killed.
-The file therefore imports nothing of railsim.
+HiGHS checks its clock and its interrupt flag only between phases, which last seconds on a large
+problem. So a large problem goes to a child process, which can be killed. The child runs this file,
+and the file therefore imports nothing from railsim.
 """
 
 import pickle
@@ -17,99 +17,110 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-_MAX_ENTRIES_IN_PROCESS = 100_000
-_SECONDS_TO_START = 0.5
+_MAX_NONZEROS_IN_PROCESS = 100_000
+_CHILD_STARTUP_SECONDS = 0.5
 _SECONDS_TO_STOP = 0.05
 
 
-class Problem(NamedTuple):
-    """Maximizes gain · x, with x from 0 to `most` and each row of the matrix within its limits."""
+class HighsProblem(NamedTuple):
+    """Maximize gain · x, with 0 ≤ x ≤ `upper` and `row_lower` ≤ A x ≤ `row_upper`.
+
+    `offsets`, `column` and `value` give the matrix A in compressed sparse row format.
+    """
 
     gain: Floats
-    most: Floats
-    is_whole: NDArray[np.bool_]
-    row_least: Floats
-    row_most: Floats
+    upper: Floats
+    is_integer: NDArray[np.bool_]
+    row_lower: Floats
+    row_upper: Floats
     offsets: NDArray[np.int64]
     column: NDArray[np.int64]
     value: Floats
     start: Floats | None
+    """A solution to start from."""
     options: dict[str, Any]
 
 
-class Solution(NamedTuple):
+class HighsSolution(NamedTuple):
     x: Floats
     is_optimal: bool
 
 
-def solve(problem: Problem, seconds: float) -> Solution | None:
-    """None if the time ran out before anything feasible was found."""
+def solve(problem: HighsProblem, seconds: float) -> HighsSolution | None:
+    """Returns the best solution found in time, or None if no feasible solution was found."""
     if seconds <= 0:
         return None
-    if len(problem.value) <= _MAX_ENTRIES_IN_PROCESS:
-        return _solve_here(problem, seconds)
-    return _solve_apart(problem, seconds)
+    if len(problem.value) <= _MAX_NONZEROS_IN_PROCESS:
+        return _solve_in_process(problem, seconds)
+    return _solve_in_child(problem, seconds)
 
 
-def _solve_apart(problem: Problem, seconds: float) -> Solution | None:
-    until, outputs = time.monotonic() + seconds, list[bytes]()
-    asked = pickle.dumps((tuple(problem), max(0.9 * seconds - _SECONDS_TO_START, 0.01)))
+def _solve_in_child(problem: HighsProblem, seconds: float) -> HighsSolution | None:
+    deadline = time.monotonic() + seconds
+    child_seconds = max(0.9 * seconds - _CHILD_STARTUP_SECONDS, 0.01)
+    # Only plain tuples are pickled, because the child knows this file's classes under another name.
+    question = pickle.dumps((tuple(problem), child_seconds))
     child = Popen([sys.executable, "-P", __file__], stdin=PIPE, stdout=PIPE, stderr=PIPE)
-    if not _ran(lambda: outputs.extend(child.communicate(asked)), child.kill, until):
+    outputs: list[bytes] = []
+    if not _run_until(lambda: outputs.extend(child.communicate(question)), child.kill, deadline):
         return None
+    stdout, stderr = outputs
     if child.returncode:
-        raise RuntimeError(f"HiGHS ended abnormally: {outputs[1].decode(errors='replace')[-500:]}")
-    answer = pickle.loads(outputs[0])
-    return Solution(*answer) if answer else None
+        raise RuntimeError(f"HiGHS ended abnormally: {stderr.decode(errors='replace')[-500:]}")
+    answer = pickle.loads(stdout)
+    return HighsSolution(*answer) if answer else None
 
 
-def _solve_here(
-    problem: Problem, seconds: float, patience: float = _SECONDS_TO_STOP
-) -> Solution | None:
+def _solve_in_process(
+    problem: HighsProblem, seconds: float, overtime: float = _SECONDS_TO_STOP
+) -> HighsSolution | None:
+    """Solves in a thread, which is abandoned if it runs more than `overtime` seconds too long."""
     import highspy
 
     solver: Any = highspy.Highs()  # type: ignore[no-untyped-call, unused-ignore]
-    until, options = (
-        time.monotonic() + seconds,
-        {"output_flag": False, "time_limit": 0.85 * seconds},
-    )
-    for name, value in (options | problem.options).items():
+    deadline = time.monotonic() + seconds
+    options = {"output_flag": False, "time_limit": 0.85 * seconds} | problem.options
+    for name, value in options.items():
         solver.setOptionValue(name, value)
     solver.passModel(
         len(problem.gain),
-        len(problem.row_most),
+        len(problem.row_upper),
         len(problem.value),
         int(highspy.MatrixFormat.kRowwise),
         int(highspy.ObjSense.kMaximize),
         0.0,
         problem.gain,
-        np.zeros_like(problem.most),
-        problem.most,
-        problem.row_least,
-        problem.row_most,
+        np.zeros_like(problem.upper),
+        problem.upper,
+        problem.row_lower,
+        problem.row_upper,
         problem.offsets.astype(np.int32),
         problem.column.astype(np.int32),
         problem.value,
-        problem.is_whole.astype(np.int32),
+        problem.is_integer.astype(np.int32),
     )
     if problem.start is not None:
         count = len(problem.start)
         solver.setSolution(count, np.arange(count, dtype=np.int32), problem.start)
     solver.HandleUserInterrupt = True
-    if not _ran(solver.run, solver.cancelSolve, until + patience):
+    if not _run_until(solver.run, solver.cancelSolve, deadline + overtime):
         return None
     if solver.getInfo().primal_solution_status != highspy.kSolutionStatusFeasible:
         return None
     is_optimal = solver.getModelStatus() == highspy.HighsModelStatus.kOptimal
-    return Solution(np.array(solver.getSolution().col_value), is_optimal)
+    return HighsSolution(np.array(solver.getSolution().col_value), is_optimal)
 
 
-def _ran(work: Callable[[], object], stop: Callable[[], object], until: float) -> bool:
-    """Work that is late or interrupted is told to stop, and not waited for."""
-    worker, is_done = threading.Thread(target=work), False
+def _run_until(work: Callable[[], object], stop: Callable[[], object], deadline: float) -> bool:
+    """Runs `work` in a thread, and returns whether it finished by the deadline.
+
+    If it is late or the user interrupts, `stop` is called and the thread is not waited for.
+    """
+    worker = threading.Thread(target=work)
+    is_done = False
     try:
         worker.start()
-        while not is_done and time.monotonic() < until:
+        while not is_done and time.monotonic() < deadline:
             worker.join(0.02)
             is_done = not worker.is_alive()
     finally:
@@ -118,7 +129,12 @@ def _ran(work: Callable[[], object], stop: Callable[[], object], until: float) -
     return is_done
 
 
+def _serve_parent() -> None:
+    """Solves the problem on standard input. The parent kills this process if it is late."""
+    fields, seconds = pickle.load(sys.stdin.buffer)
+    solution = _solve_in_process(HighsProblem(*fields), seconds, overtime=float("inf"))
+    pickle.dump(tuple(solution) if solution else None, sys.stdout.buffer)
+
+
 if __name__ == "__main__":
-    _fields, _seconds = pickle.load(sys.stdin.buffer)
-    _found = _solve_here(Problem(*_fields), _seconds, patience=float("inf"))
-    pickle.dump(_found and tuple(_found), sys.stdout.buffer)
+    _serve_parent()

@@ -1,76 +1,101 @@
-"""TE-CCL's mixed-integer program over all the epochs, started from a greedy plan."""
+"""TE-CCL's mixed-integer program over all epochs at once, started from a greedy plan."""
 
 from collections import defaultdict
-from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
 from railsim._base.columns import Ints, Ragged, ints
 from railsim.fabric.network import Network
 from railsim.synthesis.demand import Chunks
-from railsim.synthesis.greedy import Plan, Routes, all_hops
+from railsim.synthesis.greedy import SendPlan, SolverRoutes, all_hops
 from railsim.synthesis.teccl import highs
-from railsim.synthesis.teccl.epochs import Grid, Starts, add_window, possible_starts
-from railsim.synthesis.teccl.modelling import Builder
+from railsim.synthesis.teccl.epochs import EpochGrid, SendStarts, add_epoch_window, possible_starts
+from railsim.synthesis.teccl.modelling import ModelBuilder
 
-EPOCHS = 32
-"""About the most that a schedule lasts. Epochs grow longer to keep to it."""
+# Epochs are made long enough that a schedule lasts no more than about this many.
+_MAX_EPOCHS = 32
+# Finishing one epoch sooner gains 1. All early deliveries together gain at most this much.
 _TIE_BREAK = 0.4
-"""The most that early deliveries are worth together, where finishing an epoch sooner is worth 1."""
 
 
-def grid_around(network: Network, chunks: Chunks, warm: Plan, seconds: float) -> tuple[Grid, Ints]:
-    """A grid with all hops, those of the plan included, and the hop of each of the plan's sends."""
+class MilpAnswer(NamedTuple):
+    routes: SolverRoutes
+    is_optimal: bool
+
+
+def grid_for_plan(
+    network: Network, chunks: Chunks, plan: SendPlan, seconds: float
+) -> tuple[EpochGrid, Ints]:
+    """Returns a grid that includes the plan's hops, and the grid's hop for each of its sends."""
     hops = all_hops(network, seconds)
-    numbers = {tuple(hops[hop]): hop for hop in range(len(hops))}
-    hop = [numbers.setdefault(tuple(warm.arcs[own]), len(numbers)) for own in warm.hop]
-    return Grid.of(network, chunks, Ragged.from_rows(numbers), warm.time / EPOCHS), ints(hop)
+    hop_of_arcs = {tuple(hops[hop]): hop for hop in range(len(hops))}
+    hop_of_send = [
+        hop_of_arcs.setdefault(tuple(plan.arcs[hop]), len(hop_of_arcs)) for hop in plan.hop
+    ]
+    grid = EpochGrid.of(network, chunks, Ragged.from_rows(hop_of_arcs), plan.time / _MAX_EPOCHS)
+    return grid, ints(hop_of_send)
 
 
-def solve(grid: Grid, warm: Plan, hop: Ints, seconds: float) -> tuple[Routes, bool] | None:
-    """The sends that finish in the fewest epochs, and whether that is proven."""
-    known = _on_the_grid(grid, warm.chunk, hop)
-    epochs = int((known.epoch + grid.delay[hop]).max())
-    ready, wanted = grid.at_the_start(), grid.chunks.wanted
-    nearest = np.minimum.reduceat(grid.distance[:, wanted.values], wanted.offsets[:-1], axis=1)
-    to_go = grid.delay + nearest.T[:, grid.dst]
+def solve(
+    grid: EpochGrid, warm_start: SendPlan, hop_of_send: Ints, seconds: float
+) -> MilpAnswer | None:
+    """Finds the sends that finish in the fewest epochs, or returns None if time runs out."""
+    warm = _schedule_in_epochs(grid, warm_start.chunk, hop_of_send)
+    warm_arrival = warm.epoch + grid.delay[warm.hop]
+    epochs = int(warm_arrival.max())
+    ready = grid.initial_ready_epochs()
+    wanted = grid.chunks.wanted
+    # A send is useful only if its chunk can still reach a GPU that wants it within those epochs.
+    to_nearest_goal = np.minimum.reduceat(
+        grid.distance[:, wanted.values], wanted.offsets[:-1], axis=1
+    )
+    epochs_to_goal = grid.delay + to_nearest_goal.T[:, grid.dst]
     possible = possible_starts(grid, ready, epochs)
-    possible &= to_go[:, :, None] + np.arange(epochs) <= epochs
+    possible &= epochs_to_goal[:, :, None] + np.arange(epochs) <= epochs
 
-    model, spare = Builder(), np.ones((len(grid.network.bandwidth), epochs))
+    model = ModelBuilder()
+    free_share = np.ones((len(grid.network.bandwidth), epochs))
     reward = _TIE_BREAK / (ready.size * (epochs + 1))
-    window = add_window(model, grid, ready, spare, possible, reward)
-    done = model.variables(np.ones(epochs + 1), most=1, whole=True)
-    model.at_most(done, window.held[wanted.row_of_value, wanted.values])
-    model.add(model.rows([1.0], equal=True), done[-1])
+    window = add_epoch_window(model, grid, ready, free_share, possible, reward)
+    # done[t] says that every delivery is complete when epoch t begins. It must hold at the end.
+    done = model.add_variables(np.ones(epochs + 1), upper=1, integer=True)
+    model.require_at_most(done, window.held[wanted.row_of_value, wanted.values])
+    model.add_terms(model.add_rows([1.0], equal=True), done[-1])
 
-    start, chosen = np.zeros(model.n_variables), np.zeros_like(possible)
-    chosen[known] = True
-    ready[known.chunk, grid.dst[hop]] = known.epoch + grid.delay[hop]
-    start[window.sent], start[done[-1]] = chosen[possible], 1
+    is_in_warm_start = np.zeros_like(possible)
+    is_in_warm_start[warm.chunk, warm.hop, warm.epoch] = True
+    ready[warm.chunk, grid.dst[warm.hop]] = warm_arrival
+    start = np.zeros(model.n_variables)
+    start[window.sent] = is_in_warm_start[possible]
     start[window.held] = ready[:, :, None] <= np.arange(epochs + 1)
-    found = highs.solve(model.problem(start, mip_rel_gap=0.0, mip_abs_gap=0.5), seconds)
-    return (grid.routes(window.chosen(found.x)), found.is_optimal) if found else None
+    start[done[-1]] = 1
+    solution = highs.solve(model.problem(start, mip_rel_gap=0.0, mip_abs_gap=0.5), seconds)
+    if not solution:
+        return None
+    return MilpAnswer(grid.routes(window.chosen_starts(solution.x)), solution.is_optimal)
 
 
-def _on_the_grid(grid: Grid, chunk: Ints, hop: Ints) -> Starts:
-    """Moves a greedy plan onto the epochs, as a start for the solver.
+def _schedule_in_epochs(grid: EpochGrid, chunks: Ints, hops: Ints) -> SendStarts:
+    """Moves the sends of a greedy plan onto whole epochs, as a start for the solver.
 
-    Each send in turn takes the first epoch with its chunk there and room on its links.
+    Each send in turn takes the first epoch in which its sender has the chunk and its links have
+    room.
     """
-    send, link, turn, share = grid.uses(Starts(chunk, hop, np.zeros_like(hop)))
-    uses = np.split(np.arange(len(send)), np.flatnonzero(np.diff(send)) + 1)
-    ready, epochs = grid.at_the_start(), []
-    used: dict[tuple[int, int], float] = defaultdict(float)
-    for own_chunk, own_hop, rows in zip(chunk, hop, uses, strict=True):
-        needs = list(zip(*(column[rows].tolist() for column in (link, turn, share)), strict=True))
-        epoch = next(
-            epoch
-            for epoch in count(int(ready[own_chunk, grid.src[own_hop]]))
-            if all(used[on, epoch + later] + part <= 1 + 1e-9 for on, later, part in needs)
-        )
-        for on, later, part in needs:
-            used[on, epoch + later] += part
-        ready[own_chunk, grid.dst[own_hop]] = epoch + grid.delay[own_hop]
-        epochs.append(epoch)
-    return Starts(chunk, hop, ints(epochs))
+    # Starting every send in epoch 0 makes each epoch in `uses` an offset from the send's start.
+    uses = grid.link_uses(SendStarts(chunks, hops, np.zeros_like(hops)))
+    rows_by_send = np.split(np.arange(len(uses.send)), np.flatnonzero(np.diff(uses.send)) + 1)
+    ready = grid.initial_ready_epochs()
+    load: dict[tuple[int, int], float] = defaultdict(float)
+    start_epochs = []
+    for chunk, hop, rows in zip(chunks, hops, rows_by_send, strict=True):
+        columns = (column[rows].tolist() for column in (uses.link, uses.epoch, uses.share))
+        needs = list(zip(*columns, strict=True))
+        epoch = int(ready[chunk, grid.src[hop]])
+        while any(load[link, epoch + offset] + share > 1 + 1e-9 for link, offset, share in needs):
+            epoch += 1
+        for link, offset, share in needs:
+            load[link, epoch + offset] += share
+        ready[chunk, grid.dst[hop]] = epoch + grid.delay[hop]
+        start_epochs.append(epoch)
+    return SendStarts(chunks, hops, ints(start_epochs))
