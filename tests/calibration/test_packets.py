@@ -8,16 +8,18 @@ from railsim.calibration.packet_runs import read_packet_runs
 @pytest.fixture(scope="module")
 def played(shared):
     runs = read_packet_runs(shared / "data" / "packets")
-    jobs = packets.jobs_of(runs)
-    return jobs, packets.trials_of(runs, jobs)
+    jobs = packets.score_jobs(runs)
+    return jobs, packets.unevenness_trials(runs, jobs)
 
 
 def test_the_shipped_unevenness_is_what_the_fit_gives(played):
-    assert packets.fitted_table(played[1]).equals(data_table("technologies.csv"))
+    assert packets.fitted_technologies(played[1]).equals(data_table("technologies.csv"))
 
 
 def test_errors_on_runs_left_out_of_the_fit_are_those_of_the_docs(played):
-    groups = packets.summary(packets.left_out(*played), "group").rows_by_key("group", named=True)
+    groups = packets.summarize_errors(packets.left_out_jobs(*played), "group").rows_by_key(
+        "group", named=True
+    )
     [healthy], [victim], [slow] = (
         groups[one] for one in (packets.HEALTHY, packets.VICTIM, packets.SLOW)
     )

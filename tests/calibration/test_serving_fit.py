@@ -6,7 +6,7 @@ import pytest
 import railsim as rs
 from railsim._base.resources import data_table
 from railsim.calibration.published_serving import measured_points
-from railsim.calibration.serving import CONSTANTS, Fit, ReplayedPoint
+from railsim.calibration.serving import CONSTANTS, ReplayedPoint, ServingFit
 from railsim.serving.notes import FIGURES, left_out_errors
 
 
@@ -45,14 +45,16 @@ def test_the_fit_finds_a_constant_that_made_up_measurements_were_made_with():
     start = np.log([one.start for one in CONSTANTS])
     is_moved = np.array([one.column == "weight_share" for one in CONSTANTS])
     for replay in replays:
-        misses = replay.misses(start - 0.3 * is_moved)
+        residuals = replay.residuals(start - 0.3 * is_moved)
         replay.point.row.update(
             {
                 name: replay.point.row[name] * np.exp(by)
-                for name, by in zip(FIGURES, misses, strict=True)
+                for name, by in zip(FIGURES, residuals, strict=True)
             }
         )
-    fit, every = Fit(replays), np.ones(3, np.bool_)
-    logs, _ = fit.solved(start, rounds=2)
-    assert np.abs(fit.misses(logs, every)).mean() < np.abs(fit.misses(start, every)).mean() / 3
+    fit, every = ServingFit(replays), np.ones(3, np.bool_)
+    logs, _ = fit.solve(start, rounds=2)
+    assert (
+        np.abs(fit.residuals(logs, every)).mean() < np.abs(fit.residuals(start, every)).mean() / 3
+    )
     assert (logs - start)[is_moved].min() == pytest.approx(-0.2, abs=0.15)

@@ -7,8 +7,9 @@ import polars as pl
 import pytest
 import railsim as rs
 from railsim._base.resources import data_table
+from railsim.calibration.fitting import FittedConstant
 from railsim.calibration.published_steps import measured_steps
-from railsim.calibration.steps import Constant, Fit, ReplayedStep
+from railsim.calibration.steps import ReplayedStep, StepFit
 
 CLUSTER = rs.rail_only("dgx-h100", gpus=16)
 PLAN = rs.Plan(tp=2, dp=8, global_batch=32, zero=1)
@@ -52,10 +53,12 @@ def test_what_is_no_measured_step_is_refused(steps, message):
 
 
 def test_the_fit_recovers_a_constant_from_steps_that_were_made_with_it():
-    constants = [Constant("matmul_share", ("a100",), 0.8, 1e6)]
+    constants = [FittedConstant("matmul_share", ("a100",), 0.8, 1e6)]
     runs = measured_steps("megatron-a100")[:2]
-    made = [replace(run, time=ReplayedStep.of(run).simulated(constants, [0.55])) for run in runs]
-    found = np.exp(Fit([*map(ReplayedStep.of, made)], constants).solved())
+    made = [
+        replace(run, time=ReplayedStep.of(run).simulated_time(constants, [0.55])) for run in runs
+    ]
+    found = np.exp(StepFit([*map(ReplayedStep.of, made)], constants).solve())
     assert found == pytest.approx([0.55], rel=0.005)
 
 

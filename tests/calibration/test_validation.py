@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 import railsim as rs
 from railsim.calibration import published_collectives as validation
-from railsim.calibration.collectives import INSIDE
+from railsim.calibration.collectives import DOMAIN_CONSTANTS
 from railsim.hardware.library import library_of
 
 RUNS = validation.published_runs()
@@ -12,7 +12,7 @@ RUNS = validation.published_runs()
 
 @pytest.fixture(scope="module")
 def errors():
-    table = validation.errors(validation.predictions(RUNS))
+    table = validation.errors_by_span(validation.predictions(RUNS))
     return {row["span"]: row for row in table.to_dicts()}
 
 
@@ -36,15 +36,15 @@ def test_nine_rows_in_ten_inside_a_domain_are_within_a_quarter(errors):
 def test_the_committed_constants_are_what_the_fit_gives():
     fitted = validation.fit_catalogue([one for one in RUNS if one.family == "dgx-a100"])
     committed = asdict(library_of("dgx-a100"))
-    for name in INSIDE:
+    for name in DOMAIN_CONSTANTS:
         assert getattr(fitted["dgx-a100"], name) == pytest.approx(committed[name], rel=0.02), name
 
 
 def test_an_operation_that_the_fit_never_saw_is_predicted():
     inside = [one for one in RUNS if one.family == "dgx-h100" and one.domains == 1]
-    rows = validation.left_out(inside, lambda one: one.run.op == "reduce_scatter")
+    rows = validation.left_out_predictions(inside, lambda one: one.run.op == "reduce_scatter")
     assert rows["op"].unique().to_list() == ["reduce_scatter"]
-    assert validation.errors(rows)["median"].item() <= 0.10
+    assert validation.errors_by_span(rows)["median"].item() <= 0.10
 
 
 def test_the_bundled_times_are_the_reference_ones(shared):

@@ -2,11 +2,14 @@
 
 import pickle
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import polars as pl
 import pytest
 import railsim as rs
+from railsim._base.choices import EngineName
+from railsim.serving.notes import ENGINE_TITLES
 
 SERVERS = rs.rail_optimized("dgx-h200", gpus=64)
 WIDE = rs.Deployment(tp=16, ep=16, attention_dp=True, replicas=2)
@@ -197,6 +200,27 @@ def test_a_load_past_its_capacity_is_a_result_that_says_so(software, prefill):
 def test_the_capacity_and_the_verdict_are_plain_python_values():
     served = rs.serve(SERVERS, "llama3-70b", rs.Deployment(tp=8), FEW)
     assert (type(served.capacity), type(served.keeps_up)) == (float, bool)
+
+
+@pytest.mark.parametrize(
+    ("domain", "software", "evidence"),
+    [
+        (
+            "dgx-h200",
+            "vllm",
+            "Serving with vLLM on the H200 is checked against 26 published points",
+        ),
+        ("mi300x", "sglang", "No measurement backs serving with SGLang on the MI300X, only with"),
+        ("dgx-a100", "trtllm", "TensorRT-LLM on the A100, which borrows the serving constants of"),
+    ],
+)
+def test_the_note_on_accuracy_names_the_gpu_and_the_engine(domain, software, evidence):
+    cluster, deployment = rs.rail_only(domain, gpus=8), rs.Deployment(software=software)
+    assert evidence in " ".join(rs.serve(cluster, "llama3-8b", deployment, FEW).notes)
+
+
+def test_every_engine_has_a_title():
+    assert tuple(ENGINE_TITLES) == get_args(EngineName)
 
 
 def test_only_an_engine_that_reserves_too_little_preempts():

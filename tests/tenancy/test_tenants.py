@@ -1,9 +1,13 @@
 """Queues, contention and results of a shared cluster."""
 
+from typing import get_args
+
 import numpy as np
 import polars as pl
 import pytest
 import railsim as rs
+from railsim._base.choices import DeepEpVersion, JobKind
+from railsim.tenancy.kinds import DISPATCH_OF_DEEPEP, MODELS_OF_KIND
 
 LONE = rs.domain("dgx-h100", size=1)
 
@@ -17,6 +21,11 @@ def exchange(ranks, size="1GB", compute=None):
     before = None if compute is None else workload.compute(range(ranks), compute)
     workload.collective("all_to_all", size, ranks=range(ranks), after=before)
     return workload
+
+
+def test_every_kind_has_models_and_every_version_of_deepep_a_dispatch():
+    assert tuple(MODELS_OF_KIND) == get_args(JobKind)
+    assert tuple(DISPATCH_OF_DEEPEP) == get_args(DeepEpVersion)
 
 
 def test_two_jobs_that_each_fill_the_cluster_run_one_after_the_other():

@@ -1,1 +1,4 @@
-"""Fits the constants of collectives and of kernels to measured times."""
+"""Fits the constants of collectives, kernels and serving engines to measured times.
+
+A residual, throughout this package, is the logarithm of a predicted figure over the measured one.
+"""

@@ -1,6 +1,7 @@
-"""Pairs of published steps that differ in their network or in ep, with the ratio of their times.
+"""Compares pairs of published steps that differ in their network or in ep.
 
-Much of a step's error cancels in a ratio. What remains is the error of a comparison of networks.
+Much of a step's error cancels in the ratio of two times. What remains is the error to expect when
+railsim compares two networks.
 """
 
 from collections import defaultdict
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cache
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -17,75 +18,92 @@ from railsim._base.columns import Floats, floats
 from railsim._base.resources import data_table
 from railsim.calibration.published_steps import MeasuredStep, measured_steps
 
-# What may differ beside ep. Sources seldom change ep alone: most move GPUs from pp or add replicas,
-# and a few compare two releases.
-_BESIDE_EP = ({"release"}, {"dp", "pp"}, {"dp", "global_batch"})
-_VARIED = {"nic_gbps", "ep"}.union(*_BESIDE_EP)
-_ON_EFA = "aws-moe"
+# The settings that may change together with ep. Sources seldom change ep alone. Most move GPUs from
+# pp or add replicas, and a few compare two releases.
+_MAY_CHANGE_WITH_EP = ({"release"}, {"dp", "pp"}, {"dp", "global_batch"})
+_VARIED_SETTINGS = {"nic_gbps", "ep"}.union(*_MAY_CHANGE_WITH_EP)
+_EFA_FAMILY = "aws-moe"
+
+
+class _StepPair(NamedTuple):
+    changed: str
+    """Either "network" or "ep"."""
+    also_changed: set[str]
+    before: MeasuredStep
+    after: MeasuredStep
 
 
 def step_differences() -> pl.DataFrame:
-    """A row for each pair. A ratio is of the GPU-seconds of a sequence, after over before.
+    """Returns a row for each pair, with its `measured` and `predicted` ratio.
 
-    The predictions come from fits that left out every run of the pair's model.
+    A ratio is the GPU seconds per sequence after the change, divided by those before it. The
+    predictions come from fits that left out every run of the pair's model.
     """
     runs = measured_steps()
-    left_out = dict(zip(runs, data_table("step_errors.csv")["left_out"], strict=True))
+    left_out_error = dict(zip(runs, data_table("step_errors.csv")["left_out"], strict=True))
     rows = []
-    for changed, also, before, after in _pairs(runs):
-        measured = _gpu_seconds(after) / _gpu_seconds(before)
-        predicted = measured * (1 + left_out[after]) / (1 + left_out[before])
+    for changed, also_changed, before, after in _comparable_pairs(runs):
+        measured = _gpu_seconds_per_sequence(after) / _gpu_seconds_per_sequence(before)
         rows.append(
-            {"changed": changed, "also": ", ".join(sorted(also)) or None}
-            | {name: before.row[name] for name in ("family", "model", "domain")}
-            | {"dispatch": before.plan.dispatch}
-            | {"before": _named(changed, before), "after": _named(changed, after)}
-            | {"measured": measured, "predicted": predicted, "source": before.row["source"]}
+            {
+                "changed": changed,
+                "also": ", ".join(sorted(also_changed)) or None,
+                **{name: before.row[name] for name in ("family", "model", "domain")},
+                "dispatch": before.plan.dispatch,
+                "before": _describe_setting(changed, before),
+                "after": _describe_setting(changed, after),
+                "measured": measured,
+                "predicted": measured * (1 + left_out_error[after]) / (1 + left_out_error[before]),
+                "source": before.row["source"],
+            }
         )
     return pl.DataFrame(rows, infer_schema_length=None)
 
 
 @cache
 def errors_of_differences() -> Floats:
-    """For each pair: how far the predicted ratio is off, as a share of the change that it predicts.
+    """Returns how far off each pair's predicted change is, as a share of that predicted change.
 
-    Both are logarithms. EFA's pairs are left out, since railsim does not model that network.
+    A change is the logarithm of a ratio. The pairs on AWS's EFA are left out, because railsim does
+    not model that network.
     """
-    pairs = step_differences().filter(pl.col("family") != _ON_EFA)
-    predicted, measured = (pairs[name].log().to_numpy() for name in ("predicted", "measured"))
+    pairs = step_differences().filter(pl.col("family") != _EFA_FAMILY)
+    predicted = pairs["predicted"].log().to_numpy()
+    measured = pairs["measured"].log().to_numpy()
     return floats(np.abs(measured / predicted - 1))
 
 
 @cache
 def error_of_no_difference() -> float:
-    """How far apart DeepSeek measured two networks that railsim times alike."""
+    """Returns the relative gap that DeepSeek measured between two networks that railsim ties."""
     times = data_table("deepseek_step.csv").filter(phase="step")["time"].to_numpy()
     return float(times.max() / times.min() - 1)
 
 
-def _pairs(runs: list[MeasuredStep]) -> Iterator[tuple[str, set[str], MeasuredStep, MeasuredStep]]:
-    """What changed, what else did, and the two runs."""
-    alike = defaultdict[object, list[MeasuredStep]](list)
+def _comparable_pairs(runs: list[MeasuredStep]) -> Iterator[_StepPair]:
+    """Yields the pairs, in each of which `after` has the larger ep or the slower NICs."""
+    groups = defaultdict[object, list[MeasuredStep]](list)
     for run in sorted(runs, key=lambda run: (run.plan.ep, -run.cluster.domain.nic_bandwidth)):
-        same = (value for name, value in _settings(run).items() if name not in _VARIED)
-        alike[run.model, *same].append(run)
-    for before, after in (pair for group in alike.values() for pair in combinations(group, 2)):
-        differing = {name for name, _ in _settings(before).items() - _settings(after).items()}
-        also = differing - {"ep"}
-        if differing == {"nic_gbps"}:
-            yield "network", set(), before, after
-        elif "ep" in differing and any(also <= allowed for allowed in _BESIDE_EP):
-            yield "ep", also, before, after
+        fixed = (value for name, value in _settings(run).items() if name not in _VARIED_SETTINGS)
+        groups[run.model, *fixed].append(run)
+    for group in groups.values():
+        for before, after in combinations(group, 2):
+            differing = {name for name, _ in _settings(before).items() - _settings(after).items()}
+            besides_ep = differing - {"ep"}
+            if differing == {"nic_gbps"}:
+                yield _StepPair("network", set(), before, after)
+            elif "ep" in differing and any(besides_ep <= names for names in _MAY_CHANGE_WITH_EP):
+                yield _StepPair("ep", besides_ep, before, after)
 
 
 def _settings(run: MeasuredStep) -> dict[str, Any]:
-    stated = ("family", "domain", "release", "routing", "nic_gbps")
-    return asdict(run.plan) | {name: run.row[name] for name in stated}
+    columns = ("family", "domain", "release", "routing", "nic_gbps")
+    return asdict(run.plan) | {name: run.row[name] for name in columns}
 
 
-def _gpu_seconds(run: MeasuredStep) -> float:
+def _gpu_seconds_per_sequence(run: MeasuredStep) -> float:
     return run.time * run.plan.n_gpus / run.plan.global_batch
 
 
-def _named(changed: str, run: MeasuredStep) -> str:
+def _describe_setting(changed: str, run: MeasuredStep) -> str:
     return f"ep={run.plan.ep}" if changed == "ep" else f"{run.row['nic_gbps']:g} Gb/s"

@@ -1,7 +1,7 @@
-"""Runs of the packet simulator htsim, and the same flows played by railsim.
+"""Reads runs of the packet simulator htsim, and plays the same flows in railsim.
 
-The network has two tiers, with links of 400 Gb/s and 1 µs. A hashed run names each flow's spine,
-so it is played by `simulate_flows`. A sprayed run is played as sends on a graph of the same links.
+The network has two tiers, with links of 400 Gb/s and 1 µs. A hashed run names each flow's spine, so
+it is played by `simulate_flows`. A sprayed run is played as sends on a graph of the same links.
 """
 
 from dataclasses import dataclass, replace
@@ -19,10 +19,12 @@ from railsim.hardware.technology import Technology
 from railsim.workloads import Workload, simulate
 from railsim.workloads.flows import simulate_flows
 
-_BANDWIDTH, _LATENCY, _SLOW_SHARE = 50e9, 1e-6, 0.25
-# What the first set of runs leaves unsaid.
-_USUAL = {"hosts": 128, "hosts_a_leaf": 16, "slow_spines": 0, "slow_leaves": 0}
-STANDS_FOR: dict[str, TechnologyName] = {
+_LINK_BANDWIDTH = 50e9
+_LINK_LATENCY = 1e-6
+_SLOW_LINK_SHARE = 0.25
+# Some tables of cases lack these columns.
+_DEFAULT_SHAPE = {"hosts": 128, "hosts_a_leaf": 16, "slow_spines": 0, "slow_leaves": 0}
+TECHNOLOGY_OF_TRANSPORT: dict[str, TechnologyName] = {
     "nscc-spray": "ultra_ethernet",
     "nscc-oblivious": "ultra_ethernet",
     "nscc-ecmp": "ultra_ethernet",
@@ -30,10 +32,13 @@ STANDS_FOR: dict[str, TechnologyName] = {
     "pfc-ecmp": "roce",
     "deep-ar": "infiniband",
 }
+"""The technology that each of htsim's transports stands for."""
 
 
 @dataclass(frozen=True, eq=False)
 class PacketRun:
+    """One run of htsim. Links from the first `slow_leaves` to the first `slow_spines` are slow."""
+
     name: str
     pattern: str
     transport: str
@@ -43,7 +48,7 @@ class PacketRun:
     slow_spines: int
     slow_leaves: int
     flows: pl.DataFrame
-    """Each has a `src`, a `dst`, a `size`, a `job`, a `finish_us`, and a `spine` if hashed."""
+    """Has the columns `src`, `dst`, `size`, `job` and `finish_us`, and `spine` if it is hashed."""
 
     @property
     def is_sprayed(self) -> bool:
@@ -52,29 +57,39 @@ class PacketRun:
     @cached_property
     def links(self) -> pl.DataFrame:
         cables = [
-            (f"gpu{host}", f"leaf{host // self.hosts_a_leaf}", _BANDWIDTH)
+            (f"gpu{host}", f"leaf{host // self.hosts_a_leaf}", _LINK_BANDWIDTH)
             for host in range(self.hosts)
         ]
         for leaf in range(self.hosts // self.hosts_a_leaf):
             for spine in range(self.hosts_a_leaf // self.oversubscription):
                 is_slow = leaf < self.slow_leaves and spine < self.slow_spines
-                speed = _BANDWIDTH * (_SLOW_SHARE if is_slow else 1)
-                cables.append((f"leaf{leaf}", f"spine{spine}", speed))
-        up = pl.DataFrame(cables, schema=["src", "dst", "bandwidth"], orient="row")
-        return pl.concat([up, up.with_columns(src="dst", dst="src")]).with_columns(latency=_LATENCY)
+                bandwidth = _LINK_BANDWIDTH * _SLOW_LINK_SHARE if is_slow else _LINK_BANDWIDTH
+                cables.append((f"leaf{leaf}", f"spine{spine}", bandwidth))
+        upward = pl.DataFrame(cables, schema=["src", "dst", "bandwidth"], orient="row")
+        downward = upward.with_columns(src="dst", dst="src")
+        return pl.concat([upward, downward]).with_columns(latency=_LINK_LATENCY)
 
-    def finishes(self, technology: Technology | None) -> Floats:
-        """The seconds until each flow is acknowledged, which is when htsim counts it as done."""
-        arrived = self._sprayed(technology) if self.is_sprayed else self._hashed(technology)
-        here, there = (self.flows[end] // self.hosts_a_leaf for end in ("src", "dst"))
-        return arrived + _LATENCY * np.where(here == there, 2, 4)
+    def predicted_finishes(self, technology: Technology | None) -> Floats:
+        """Returns the seconds until each flow is acknowledged, which is when htsim counts it done.
 
-    def _sprayed(self, technology: Technology | None) -> Floats:
-        graph = graph_cluster(self.name, self.links, "dgx-h100")
+        With no technology, the flows are a pure fluid.
+        """
+        if self.is_sprayed:
+            arrived = self._sprayed_arrivals(technology)
+        else:
+            arrived = self._hashed_arrivals(technology)
+        src_leaf = self.flows["src"] // self.hosts_a_leaf
+        dst_leaf = self.flows["dst"] // self.hosts_a_leaf
+        links_back = np.where(src_leaf == dst_leaf, 2, 4)
+        return arrived + _LINK_LATENCY * links_back
+
+    def _sprayed_arrivals(self, technology: Technology | None) -> Floats:
+        cluster = graph_cluster(self.name, self.links, "dgx-h100")
         if technology:
-            graph = graph.with_technology(technology.name)
-            graph = replace(graph, fabric=replace(graph.fabric, technology=technology))
-        return floats(simulate(graph, self._sends).ops["finish"])
+            cluster = cluster.with_technology(technology.name)
+            # During a fit, the technology's constants differ from those stored under its name.
+            cluster = replace(cluster, fabric=replace(cluster.fabric, technology=technology))
+        return floats(simulate(cluster, self._sends).ops["finish"])
 
     @cached_property
     def _sends(self) -> Workload:
@@ -83,28 +98,38 @@ class PacketRun:
             sends.send(src, dst, size)
         return sends
 
-    def _hashed(self, technology: Technology | None) -> Floats:
-        row_of = {ends: row for row, ends in enumerate(self.links.select("src", "dst").rows())}
+    def _hashed_arrivals(self, technology: Technology | None) -> Floats:
+        link_of = {ends: link for link, ends in enumerate(self.links.select("src", "dst").rows())}
         paths = []
         for src, dst, spine in self.flows.select("src", "dst", "spine").rows():
-            here, there = (f"leaf{host // self.hosts_a_leaf}" for host in (src, dst))
-            switches = [here] if here == there else [here, f"spine{spine}", there]
+            src_leaf = f"leaf{src // self.hosts_a_leaf}"
+            dst_leaf = f"leaf{dst // self.hosts_a_leaf}"
+            switches = [src_leaf] if src_leaf == dst_leaf else [src_leaf, f"spine{spine}", dst_leaf]
             nodes = [f"gpu{src}", *switches, f"gpu{dst}"]
-            paths.append([row_of[ends] for ends in pairwise(nodes)])
+            paths.append([link_of[ends] for ends in pairwise(nodes)])
         flows = self.flows.with_columns(path=pl.Series(paths))
         name = technology.name if technology else None
         return floats(simulate_flows(self.links, flows, technology=name)["finish"])
 
 
 def read_packet_runs(folder: Path) -> list[PacketRun]:
-    """Those under a folder whose transport stands for a technology. DCQCN's stand for none."""
+    """Reads the runs under a folder, except those whose transport, such as DCQCN, railsim lacks."""
     runs = []
-    for cases in sorted(folder.rglob("cases.csv")):
-        flows = pl.read_parquet(cases.with_name("flows.parquet"))
-        flows = flows if "job" in flows.columns else flows.with_columns(job=pl.lit(0, pl.Int64))
-        for case in pl.read_csv(cases).filter(pl.col("transport").is_in([*STANDS_FOR])).to_dicts():
-            shape = {name: case.get(name, usual) for name, usual in _USUAL.items()}
-            labels = {name: case[name] for name in ("pattern", "transport", "oversubscription")}
-            own = flows.filter(case=case["case"])
-            runs.append(PacketRun(name=case["case"], flows=own, **labels, **shape))
+    for path in sorted(folder.rglob("cases.csv")):
+        flows = pl.read_parquet(path.with_name("flows.parquet"))
+        if "job" not in flows.columns:
+            flows = flows.with_columns(job=pl.lit(0, pl.Int64))
+        cases = pl.read_csv(path).filter(pl.col("transport").is_in(list(TECHNOLOGY_OF_TRANSPORT)))
+        for case in cases.to_dicts():
+            shape = {name: case.get(name, default) for name, default in _DEFAULT_SHAPE.items()}
+            runs.append(
+                PacketRun(
+                    name=case["case"],
+                    pattern=case["pattern"],
+                    transport=case["transport"],
+                    oversubscription=case["oversubscription"],
+                    flows=flows.filter(case=case["case"]),
+                    **shape,
+                )
+            )
     return runs

@@ -1,4 +1,4 @@
-"""Published points of serving, beside what railsim predicts for them."""
+"""Reads the published measurements of serving, and predicts each with `serve`."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from railsim import hardware
+from railsim._base.divisors import ceil_div
 from railsim._base.resources import data_table
 from railsim.fabric import Cluster, rail_optimized
 from railsim.serving import Deployment, Served, request_mix, serve
@@ -24,8 +25,10 @@ class MeasuredPoint:
 
     @property
     def cluster(self) -> Cluster:
-        size = hardware.domain(self.row["domain"]).size
-        return _cluster(self.row["domain"], -(-self.deployment.n_gpus // size) * size)
+        """The smallest rail-optimized cluster that holds the deployment."""
+        domain = self.row["domain"]
+        domain_size = hardware.domain(domain).size
+        return _shared_cluster(domain, ceil_div(self.deployment.n_gpus, domain_size) * domain_size)
 
     @cached_property
     def requests(self) -> pl.DataFrame:
@@ -38,9 +41,9 @@ class MeasuredPoint:
 
 
 def measured_points() -> list[MeasuredPoint]:
-    return [*map(MeasuredPoint, data_table("measured_serving.csv").to_dicts())]
+    return [MeasuredPoint(row) for row in data_table("measured_serving.csv").to_dicts()]
 
 
 @cache
-def _cluster(domain: str, gpus: int) -> Cluster:
+def _shared_cluster(domain: str, gpus: int) -> Cluster:
     return rail_optimized(domain, gpus=gpus)

@@ -2,7 +2,8 @@
 
 python -m railsim.calibration.serving [FOLDER]
 
-It prints the errors. Given the folder `data`, it writes the constants and those errors there.
+It prints the errors. If a folder such as `data` is named, it also writes the constants and the
+errors there.
 """
 
 import sys
@@ -16,180 +17,242 @@ from railsim._base.columns import Bools, Floats, floats
 from railsim._base.files import write_atomically
 from railsim._base.resources import data_table
 from railsim._base.threads import on_all_cores
-from railsim.calibration.fitting import Constant, best_near, group_weights, values_for
+from railsim.calibration.fitting import (
+    FittedConstant,
+    for_each_group,
+    for_each_row,
+    gauss_newton_step,
+    group_weights,
+    values_in_row,
+)
 from railsim.calibration.published_serving import MeasuredPoint, measured_points
 from railsim.llm.engines import engine_names
-from railsim.llm.model import model
+from railsim.llm.model import as_model
 from railsim.serving.notes import FIGURES
-from railsim.serving.playback import play
-from railsim.serving.pools import build_pools, inferences_of
-from railsim.serving.steps import Pool, StatedRates
+from railsim.serving.playback import play_requests
+from railsim.serving.pools import build_pools, pool_inferences
+from railsim.serving.steps import ServingPool, StatedRates
 from railsim.training.experts import routing_of
 from railsim.workloads import Simulator
 
-_STEP, _PULL = 0.05, 0.06
-# Times to the first token scatter most, with clients and warm-ups that no source states.
-_WEIGHTS = {"tpot": 1.0, "tokens_per_second": 1.0, "ttft": 0.5}
-_GROUP = ("model", "domain", "software", "precision", "source")
-_TABLES = {"serving_engines.csv": "software", "serving_gpus.csv": "gpus"}
+# The step in a constant's logarithm, for derivatives by finite differences.
+_DIFFERENCE_STEP = 0.05
+_PULL_TO_START = 0.06
+_ROUNDS = 5
+_LEFT_OUT_ROUNDS = 8
+# The time to the first token scatters most, because it depends on clients and warm-ups that no
+# source states.
+_FIGURE_WEIGHTS = {"tpot": 1.0, "tokens_per_second": 1.0, "ttft": 0.5}
+# Points that agree in these columns count together as one point.
+_GROUP_COLUMNS = ("model", "domain", "software", "precision", "source")
+# The files that hold the constants, and the column that names each file's rows.
+_KEY_OF_TABLE = {"serving_engines.csv": "software", "serving_gpus.csv": "gpus"}
 
-_ENGINES, _GPUS = tuple(engine_names()), tuple(data_table("serving_gpus.csv")["gpus"])
-_HOPPER, _B200, _GB200, _MI300, _MI355 = _GPUS
-_BLACKWELL, _AMD = (_B200, _GB200), (_MI300, _MI355)
-_FAMILIES = ((_HOPPER,), _BLACKWELL, (_MI300,), (_MI355,))
-_VENDORS = ((_HOPPER,), _BLACKWELL, _AMD)
+_ENGINES = tuple(engine_names())
+# A GPU's speeds are those under TensorRT-LLM, so only the other engines have speed factors.
+_TRTLLM = ("trtllm",)
+_OTHER_ENGINES = tuple(engine for engine in _ENGINES if engine not in _TRTLLM)
+_HOPPER, _B200, _GB200, _MI300, _MI355 = data_table("serving_gpus.csv")["gpus"]
+_BLACKWELL = (_B200, _GB200)
+_AMD = (_MI300, _MI355)
+_GPU_GENERATIONS = ((_HOPPER,), _BLACKWELL, (_MI300,), (_MI355,))
+_GPU_FAMILIES = ((_HOPPER,), _BLACKWELL, _AMD)
 CONSTANTS = (
-    *(Constant("matmul_speed", rows, 1, 1.3) for rows in _FAMILIES),
-    *(Constant("expert_speed", rows, 0.8, 1.5) for rows in _VENDORS),
-    *(Constant("attention_speed", rows, 1, 1.5) for rows in _VENDORS),
-    *(Constant("weight_share", rows, 0.85, 1.15, 1) for rows in _FAMILIES),
-    *(Constant("expert_share", rows, 0.8, 1.15, 1) for rows in _VENDORS),
-    *(Constant("cache_share", rows, 0.8, 1.2, 1) for rows in _VENDORS),
-    *(Constant("launch_speed", rows, 1, 1.3) for rows in _VENDORS[1:]),
-    *(Constant("host_speed", rows, 1, 1.5) for rows in ((_GB200,), _AMD)),
-    # The GPUs' own speeds are those under the last engine.
-    *(Constant("matmul_speed", rows, 1, 1.1) for rows in zip(_ENGINES[:-1])),
-    *(Constant("expert_speed", rows, 1, 1.2) for rows in zip(_ENGINES[:-1])),
-    *(Constant("attention_speed", rows, 1, 1.2) for rows in zip(_ENGINES[:-1])),
-    *(Constant("launch", rows, 3e-6, 1.5) for rows in zip(_ENGINES)),
-    *(Constant("host_step", rows, 1e-3, 2) for rows in zip(_ENGINES)),
-    *(Constant("host_request", rows, 1e-5, 3) for rows in zip(_ENGINES)),
-    *(Constant("host_launch", rows, 4e-5, 3) for rows in zip(_ENGINES)),
-    *(Constant("intake", rows, 0.02, 2) for rows in zip(_ENGINES)),
-    Constant("intake_token", _ENGINES, 3e-6, 3),
-    Constant("handover", _ENGINES, 0.03, 3),
-    Constant("layer_kernels", _ENGINES, 6, 1.5),
-    Constant("cast_kernels", _ENGINES, 1, 1.5),
-    Constant("latent_kernels", _ENGINES, 4, 2),
-    Constant("routing_kernels", _ENGINES, 6, 2),
-    Constant("indexer_kernels", _ENGINES, 12, 2),
-    Constant("state_kernels", _ENGINES, 2, 2),
-    Constant("stream_bytes", _ENGINES, 16, 2),
-    Constant("sort_bytes", _ENGINES, 6, 2),
-    Constant("logit_bytes", _ENGINES, 12, 2),
-    Constant("expert_padding", _ENGINES, 16, 2),
-    Constant("popularity_variance", _ENGINES, 0.5, 3),
-    Constant("load_variance", _ENGINES, 0.3, 3),
-    Constant("dp_workspace_gib", _ENGINES[-1:], 4, 2),
+    *for_each_group(_GPU_GENERATIONS, "matmul_speed", start=1, spread=1.3),
+    *for_each_group(_GPU_FAMILIES, "expert_speed", start=0.8, spread=1.5),
+    *for_each_group(_GPU_FAMILIES, "attention_speed", start=1, spread=1.5),
+    *for_each_group(_GPU_GENERATIONS, "weight_share", start=0.85, spread=1.15, most=1),
+    *for_each_group(_GPU_FAMILIES, "expert_share", start=0.8, spread=1.15, most=1),
+    *for_each_group(_GPU_FAMILIES, "cache_share", start=0.8, spread=1.2, most=1),
+    *for_each_group((_BLACKWELL, _AMD), "launch_speed", start=1, spread=1.3),
+    *for_each_group(((_GB200,), _AMD), "host_speed", start=1, spread=1.5),
+    *for_each_row(_OTHER_ENGINES, "matmul_speed", start=1, spread=1.1),
+    *for_each_row(_OTHER_ENGINES, "expert_speed", start=1, spread=1.2),
+    *for_each_row(_OTHER_ENGINES, "attention_speed", start=1, spread=1.2),
+    *for_each_row(_ENGINES, "launch", start=3e-6, spread=1.5),
+    *for_each_row(_ENGINES, "host_step", start=1e-3, spread=2),
+    *for_each_row(_ENGINES, "host_request", start=1e-5, spread=3),
+    *for_each_row(_ENGINES, "host_launch", start=4e-5, spread=3),
+    *for_each_row(_ENGINES, "intake", start=0.02, spread=2),
+    FittedConstant("intake_token", _ENGINES, start=3e-6, spread=3),
+    FittedConstant("handover", _ENGINES, start=0.03, spread=3),
+    FittedConstant("layer_kernels", _ENGINES, start=6, spread=1.5),
+    FittedConstant("cast_kernels", _ENGINES, start=1, spread=1.5),
+    FittedConstant("latent_kernels", _ENGINES, start=4, spread=2),
+    FittedConstant("routing_kernels", _ENGINES, start=6, spread=2),
+    FittedConstant("indexer_kernels", _ENGINES, start=12, spread=2),
+    FittedConstant("state_kernels", _ENGINES, start=2, spread=2),
+    FittedConstant("stream_bytes", _ENGINES, start=16, spread=2),
+    FittedConstant("sort_bytes", _ENGINES, start=6, spread=2),
+    FittedConstant("logit_bytes", _ENGINES, start=12, spread=2),
+    FittedConstant("expert_padding", _ENGINES, start=16, spread=2),
+    FittedConstant("popularity_variance", _ENGINES, start=0.5, spread=3),
+    FittedConstant("load_variance", _ENGINES, start=0.3, spread=3),
+    FittedConstant("dp_workspace_gib", _TRTLLM, start=4, spread=2),
 )
 
 
 @dataclass(eq=False)
 class ReplayedPoint:
-    """A point, to be timed under other constants. Those change none of its traffic's times."""
+    """A published point whose traffic is timed once, because the constants do not affect it."""
 
     point: MeasuredPoint
-    pools: list[Pool]
+    pools: list[ServingPool]
 
     @staticmethod
     def of(point: MeasuredPoint) -> "ReplayedPoint":
-        shape, rates = model(point.row["model"]), StatedRates(prefix_hits=point.row["prefix_hits"])
-        routing = routing_of(shape, skew=0.0, limit=None, seed=0)
-        inferences = inferences_of(point.cluster, shape, point.deployment, routing)
-        return ReplayedPoint(point, build_pools(Simulator(point.cluster), inferences, rates)[0])
+        model = as_model(point.row["model"])
+        routing = routing_of(model, skew=0.0, limit=None, seed=0)
+        inferences = pool_inferences(point.cluster, model, point.deployment, routing)
+        rates = StatedRates(prefix_hits=point.row["prefix_hits"])
+        return ReplayedPoint(point, build_pools(Simulator(point.cluster), inferences, rates).pools)
 
     @property
-    def rows(self) -> tuple[str, str]:
-        """The names of its engine's row and of its GPU's."""
-        inference = self.pools[0].inference
-        return inference.engine.software, inference.speeds.gpus
+    def engine_row(self) -> str:
+        return self.pools[0].inference.engine.software
 
-    def misses(self, logs: Floats) -> Floats:
-        """For each of `FIGURES`, the logarithm of ours over the measured one, or NaN."""
-        row, requests = self.point.row, self.point.requests
-        of_engine, of_gpu = (values_for(name, CONSTANTS, np.exp(logs)) for name in self.rows)
+    @property
+    def gpu_row(self) -> str:
+        return self.pools[0].inference.speeds.gpus
+
+    def residuals(self, logs: Floats) -> Floats:
+        """Returns log(predicted / measured) for each of `FIGURES`, or NaN if it is unmeasured."""
+        values = np.exp(logs)
+        engine_constants = values_in_row(self.engine_row, CONSTANTS, values)
+        gpu_constants = values_in_row(self.gpu_row, CONSTANTS, values)
         pools = []
         for pool in self.pools:
-            engine = replace(pool.inference.engine, **of_engine)
-            speeds = replace(pool.inference.speeds, **of_gpu)
-            pools.append(
-                replace(pool, inference=replace(pool.inference, engine=engine, speeds=speeds))
+            inference = replace(
+                pool.inference,
+                engine=replace(pool.inference.engine, **engine_constants),
+                speeds=replace(pool.inference.speeds, **gpu_constants),
             )
-        arrival, prompts, answers = (column.to_numpy() for column in requests)
-        outcome = play(pools, prompts, answers, arrival=arrival, clients=row["concurrency"])
-        ours = outcome.tpot(answers).mean(), answers.sum() / outcome.time, outcome.ttft.mean()
-        return floats(np.log(ours / floats([row[name] for name in FIGURES])))
+            pools.append(replace(pool, inference=inference))
+        requests = self.point.requests
+        output_tokens = requests["output_tokens"].to_numpy()
+        outcome = play_requests(
+            pools,
+            requests["input_tokens"].to_numpy(),
+            output_tokens,
+            arrival=requests["arrival"].to_numpy(),
+            clients=self.point.row["concurrency"],
+        )
+        predicted = {
+            "tpot": outcome.tpot(output_tokens).mean(),
+            "tokens_per_second": output_tokens.sum() / outcome.time,
+            "ttft": outcome.ttft.mean(),
+        }
+        measured = floats([self.point.row[figure] for figure in FIGURES])
+        return floats(np.log(floats([predicted[figure] for figure in FIGURES]) / measured))
 
-    def slopes(self, logs: Floats, misses: Floats) -> Floats:
-        """Of its misses, with a column for each constant."""
-        slopes = np.zeros((len(FIGURES), len(logs)))
-        for place, constant in enumerate(CONSTANTS):
-            if set(self.rows) & set(constant.rows):
-                moved = logs + _STEP * (np.arange(len(logs)) == place)
-                slopes[:, place] = (self.misses(moved) - misses) / _STEP
-        return slopes
+    def jacobian(self, logs: Floats, residuals: Floats) -> Floats:
+        """Returns the derivatives of the `residuals` at `logs`, with a column for each constant."""
+        jacobian = np.zeros((len(FIGURES), len(logs)))
+        for column, constant in enumerate(CONSTANTS):
+            if self.engine_row in constant.rows or self.gpu_row in constant.rows:
+                moved = logs.copy()
+                moved[column] += _DIFFERENCE_STEP
+                jacobian[:, column] = (self.residuals(moved) - residuals) / _DIFFERENCE_STEP
+        return jacobian
 
 
 @dataclass(eq=False)
-class Fit:
+class ServingFit:
+    """Fits the logarithms of `CONSTANTS` to some points, by the Gauss-Newton method."""
+
     replays: list[ReplayedPoint]
 
     def __post_init__(self) -> None:
-        self.table = pl.DataFrame([one.point.row for one in self.replays], infer_schema_length=None)
+        rows = [replay.point.row for replay in self.replays]
+        self.table = pl.DataFrame(rows, infer_schema_length=None)
         self.is_fitted = self.table["unfitted"].is_null().to_numpy()
+        self.all_points = np.ones(len(self.replays), np.bool_)
 
-    def solved(self, logs: Floats, rounds: int) -> tuple[Floats, Floats]:
-        """The constants by Gauss and Newton's method, and the last slopes of all the points."""
+    def solve(self, logs: Floats, rounds: int) -> tuple[Floats, Floats]:
+        """Returns the fitted logarithms, and the Jacobians of all points from the last round."""
         for _ in range(rounds):
-            misses = self.misses(logs, np.ones(len(self.replays), np.bool_))
-            slopes = self._slopes(logs, misses)
-            logs = self._best_near(logs, self.is_fitted, misses[self.is_fitted], slopes)
-        return logs, slopes
+            residuals = self.residuals(logs, self.all_points)
+            jacobians = self._jacobians(logs, residuals)
+            logs = self._step(logs, self.is_fitted, residuals[self.is_fitted], jacobians)
+        return logs, jacobians
 
-    def misses(self, logs: Floats, rows: Bools) -> Floats:
-        chosen = (self.replays[row] for row in np.flatnonzero(rows))
-        return floats(on_all_cores(lambda one: one.misses(logs), chosen, "points"))
+    def residuals(self, logs: Floats, is_chosen: Bools) -> Floats:
+        """Returns a row for each chosen point, with a column for each of `FIGURES`."""
+        chosen = (self.replays[point] for point in np.flatnonzero(is_chosen))
+        return floats(on_all_cores(lambda replay: replay.residuals(logs), chosen, "points"))
 
-    def left_out(self, start: Floats, slopes: Floats) -> Floats:
-        """Each point's misses under constants that were fitted without its family of models.
+    def left_out_residuals(self, start_logs: Floats, jacobians: Floats) -> Floats:
+        """Returns each point's residuals under constants fitted without its family of models.
 
-        Each of those fits begins at `start` again, and takes only its `slopes` from the whole fit.
+        Each of those fits begins again at `start_logs`, and reuses only the whole fit's Jacobians.
         """
-        families, misses = self.table["family"].to_numpy(), np.zeros(slopes.shape[:2])
+        families = self.table["family"].to_numpy()
+        residuals = np.zeros((len(self.replays), len(FIGURES)))
         for family in np.unique(families):
-            without, rows = start, self.is_fitted & (families != family)
-            for _ in range(8):
-                without = self._best_near(without, rows, self.misses(without, rows), slopes)
-            misses[families == family] = self.misses(without, families == family)
-        return misses
+            is_left_out = families == family
+            is_used = self.is_fitted & ~is_left_out
+            logs = start_logs
+            for _ in range(_LEFT_OUT_ROUNDS):
+                logs = self._step(logs, is_used, self.residuals(logs, is_used), jacobians)
+            residuals[is_left_out] = self.residuals(logs, is_left_out)
+        return residuals
 
-    def _slopes(self, logs: Floats, misses: Floats) -> Floats:
-        pairs = zip(self.replays, misses, strict=True)
-        return floats(on_all_cores(lambda pair: pair[0].slopes(logs, pair[1]), pairs, "points"))
+    def _jacobians(self, logs: Floats, residuals: Floats) -> Floats:
+        def jacobian_of(point: int) -> Floats:
+            return self.replays[point].jacobian(logs, residuals[point])
 
-    def _best_near(self, logs: Floats, rows: Bools, misses: Floats, slopes: Floats) -> Floats:
-        by_group = group_weights(self.table.filter(rows).select(_GROUP).rows())
-        weights, known = np.outer(by_group, [_WEIGHTS[name] for name in FIGURES]), ~np.isnan(misses)
-        return best_near(CONSTANTS, logs, misses[known], slopes[rows][known], weights[known], _PULL)
+        return floats(on_all_cores(jacobian_of, range(len(self.replays)), "points"))
+
+    def _step(self, logs: Floats, is_used: Bools, residuals: Floats, jacobians: Floats) -> Floats:
+        """Takes one step. `residuals` has only the points in use, but `jacobians` has all."""
+        point_weights = group_weights(self.table.filter(is_used).select(_GROUP_COLUMNS).rows())
+        weights = np.outer(point_weights, [_FIGURE_WEIGHTS[figure] for figure in FIGURES])
+        is_measured = ~np.isnan(residuals)
+        return gauss_newton_step(
+            CONSTANTS,
+            logs,
+            residuals[is_measured],
+            jacobians[is_used][is_measured],
+            weights[is_measured],
+            _PULL_TO_START,
+        )
 
 
-def tables(logs: Floats) -> dict[str, pl.DataFrame]:
-    """The tables of engines and of GPUs, with these constants."""
-    written = {name: data_table(name) for name in _TABLES}
-    for (column, rows, *_), value in zip(CONSTANTS, np.exp(logs), strict=True):
-        for name, key in _TABLES.items():
-            if rows[0] in written[name][key]:
-                chosen = pl.when(pl.col(key).is_in(rows)).then(float(f"{value:.3g}"))
-                written[name] = written[name].with_columns(chosen.otherwise(column).alias(column))
-    return written
+def serving_tables(values: Floats) -> dict[str, pl.DataFrame]:
+    """Returns the tables of engines and of GPUs with these values of `CONSTANTS`, by file name."""
+    tables = {file: data_table(file) for file in _KEY_OF_TABLE}
+    for constant, value in zip(CONSTANTS, values, strict=True):
+        for file, key in _KEY_OF_TABLE.items():
+            if constant.rows[0] in tables[file][key]:
+                column = (
+                    pl.when(pl.col(key).is_in(constant.rows))
+                    .then(float(f"{value:.3g}"))
+                    .otherwise(constant.column)
+                )
+                tables[file] = tables[file].with_columns(column.alias(constant.column))
+    return tables
 
 
-def main(folder: Path | None) -> None:
-    fit = Fit([*map(ReplayedPoint.of, measured_points())])
-    start = np.log([one.start for one in CONSTANTS])
-    logs, slopes = fit.solved(start, rounds=5)
-    every = np.ones(len(fit.replays), np.bool_)
-    misses = {"": fit.left_out(start, slopes), "fitted_": fit.misses(logs, every)}
+def main(folder: str | None = None) -> None:
+    fit = ServingFit([ReplayedPoint.of(point) for point in measured_points()])
+    start_logs = np.log([constant.start for constant in CONSTANTS])
+    logs, jacobians = fit.solve(start_logs, _ROUNDS)
+    residuals_by_prefix = {
+        "": fit.left_out_residuals(start_logs, jacobians),
+        "fitted_": fit.residuals(logs, fit.all_points),
+    }
     errors = fit.table.select("family").with_columns(
-        pl.Series(prefix + name, np.expm1(column).round(4), nan_to_null=True)
-        for prefix, each in misses.items()
-        for name, column in zip(FIGURES, each.T, strict=True)
+        pl.Series(prefix + figure, np.expm1(column).round(4), nan_to_null=True)
+        for prefix, residuals in residuals_by_prefix.items()
+        for figure, column in zip(FIGURES, residuals.T, strict=True)
     )
     medians = pl.exclude("family").abs().median()
     print(errors.group_by("family").agg(medians).sort("family"), errors.select(medians))
-    for name, table in (tables(logs) | {"serving_errors.csv": errors}).items() if folder else ():
-        write_atomically(Path(folder or "") / name, table.write_csv())
+    if folder:
+        tables = serving_tables(np.exp(logs)) | {"serving_errors.csv": errors}
+        for file, table in tables.items():
+            write_atomically(Path(folder) / file, table.write_csv())
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if sys.argv[1:] else None)
+    main(*sys.argv[1:2])

@@ -2,13 +2,15 @@
 
 python -m railsim.calibration.steps [FOLDER]
 
-It prints the errors. Given the folder `data`, it writes the constants and those errors there.
+It prints the errors. If a folder such as `data` is named, it also writes the constants and the
+errors there.
 """
 
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -16,7 +18,14 @@ import polars as pl
 from railsim._base.columns import Bools, Floats, floats, ints
 from railsim._base.files import write_atomically
 from railsim._base.resources import data_table
-from railsim.calibration.fitting import Constant, best_near, group_weights, values_for
+from railsim.calibration.fitting import (
+    FittedConstant,
+    for_each_group,
+    for_each_row,
+    gauss_newton_step,
+    group_weights,
+    values_in_row,
+)
 from railsim.calibration.published_steps import MeasuredStep, measured_steps
 from railsim.llm.dispatchers import dispatchers
 from railsim.llm.kernels import Kernels
@@ -29,60 +38,75 @@ from railsim.training.playback import simulate_step
 from railsim.training.rank_map import map_ranks
 from railsim.workloads import Simulator
 
-_STEP, _PULL = 0.01, 0.03
-_TABLES = {"gpu_kernels.csv": "gpu", "software.csv": "software", "dispatchers.csv": "dispatch"}
-"""The files that hold constants, and the column that names their rows."""
-
+# The step in a constant's logarithm, for derivatives by finite differences.
+_DIFFERENCE_STEP = 0.01
+_PULL_TO_START = 0.03
+# The files that hold the constants, and the column that names each file's rows.
+_KEY_OF_TABLE = {
+    "gpu_kernels.csv": "gpu",
+    "software.csv": "software",
+    "dispatchers.csv": "dispatch",
+}
 
 _A100 = ("a100", "a100-40gb", "a800", "a100-pcie")
 _HOPPER = ("h100", "h200", "gh200", "h800", "h20", "h100-pcie")
-_B200, _B300 = ("b200", "gb200"), ("b300", "gb300")
-_BLACKWELL, _STACKS = _B200 + _B300, ("megatron", "fsdp", "torchtitan")
-_GRACE = ("gh200", "gb200", "gb300")
-# These GPUs have no runs and no best matmul. They take all but their own columns from a relative.
-_LENDERS = {"vr200": "gb200", "mi455x": "mi355x"}
-_OWN_COLUMNS = ("gpu", "multiprocessors", "fp4_over_fp8", "best_matmul_tflops", "source")
-# No step sustains more of the peak than the best single product that was measured on a GB200.
-_BEST_ON_GB200 = 1822 / 2500
+_B200 = ("b200", "gb200")
+_B300 = ("b300", "gb300")
+_BLACKWELL = _B200 + _B300
+_GENERATIONS = (_A100, _HOPPER, _BLACKWELL)
+_WITH_GRACE_CPU = ("gh200", "gb200", "gb300")
+_STACKS = ("megatron", "fsdp", "torchtitan")
+# A GPU's speeds are those under Megatron, so only the other stacks have speed factors.
+_OTHER_STACKS = ("fsdp", "torchtitan")
+# These GPUs have no published runs and no measured best matmul. Each borrows the row of a similar
+# GPU, except for the columns listed next.
+_LENDER_OF_GPU = {"vr200": "gb200", "mi455x": "mi355x"}
+_UNBORROWED_COLUMNS = ("gpu", "multiprocessors", "fp4_over_fp8", "best_matmul_tflops", "source")
+# No step sustains more of the peak than the best single matmul that was measured on a GB200.
+_BEST_GB200_SHARE = 1822 / 2500
 CONSTANTS = (
-    *(Constant("matmul_share", rows, 0.72, 1.2, 1) for rows in (_A100, _HOPPER, ("b200", "b300"))),
-    *(Constant("matmul_share", rows, 0.72, 1.2, _BEST_ON_GB200) for rows in zip(_GRACE[1:])),
-    *(Constant("fp8_speed", rows, 0.95, 1.15, 1.1) for rows in (_HOPPER, _BLACKWELL)),
-    *(Constant("fp4_speed", rows, 0.8, 1.3, 1.1) for rows in (_B200, _B300)),
-    *(Constant("memory_share", rows, 0.8, 1.15, 1) for rows in (_A100, _HOPPER, _BLACKWELL)),
-    *(Constant("tuned_attention", rows, 0.6, 1.3, 1) for rows in (_HOPPER, _B200, _B300)),
-    *(Constant("portable_attention", rows, 0.5, 1.5, 1) for rows in (_A100, _HOPPER)),
-    *(Constant("ramp", rows, 64, 2) for rows in (_A100, _HOPPER, _BLACKWELL)),
-    Constant("attention_ramp", _A100 + _HOPPER + _BLACKWELL, 256, 3),
-    *(Constant("softmax", rows, 32, 3) for rows in (_A100 + _HOPPER, _BLACKWELL)),
-    Constant("host_speed", _GRACE, 1, 1.5),
-    *(Constant("matmul_speed", rows, 1, 1.1) for rows in zip(_STACKS[1:])),
-    Constant("attention_speed", ("torchtitan",), 1, 1.3),
-    *(Constant("stream_bytes", rows, 1.3, 2) for rows in zip(_STACKS[1:])),
-    *(Constant("loss_bytes", rows, 20, 2) for rows in zip(_STACKS)),
-    *(Constant("cast_bytes", rows, 4, 2) for rows in zip(_STACKS)),
-    *(Constant("host_launch", rows, 2e-5, 3) for rows in zip(_STACKS)),
-    *(Constant("host_step", rows, 0.01, 1.5) for rows in zip(_STACKS)),
-    *(Constant("shard_bytes", rows, 2, 3) for rows in zip(_STACKS)),
-    Constant("overlap_bytes", _STACKS, 2, 2),
-    Constant("expert_speed", _STACKS, 0.9, 1.2, 1),
-    Constant("expert_bytes", _STACKS, 2, 2),
-    # Megatron adds the experts' biases in FP32, with a product, a sum, a join and a cast.
-    Constant("bias_bytes", _STACKS, 34, 2),
-    Constant("fused_speed", _STACKS, 0.9, 1.2, 1),
-    Constant("host_expert", _STACKS, 1e-5, 3),
-    Constant("host_overlap", _STACKS, 5e-4, 3),
-    Constant("ungraphed_share", _STACKS, 0.5, 1.5, 1),
-    Constant("padded_share", _STACKS, 0.5, 2, 1),
-    Constant("sort_bytes", ("all_to_all",), 12, 2),
-    Constant("sort_bytes", ("deepep", "hybridep"), 6, 2),
-    *(Constant("host_pass", rows, 2e-3, 3) for rows in zip(dispatchers())),
+    *for_each_group(
+        (_A100, _HOPPER, ("b200", "b300")), "matmul_share", start=0.72, spread=1.2, most=1
+    ),
+    *for_each_row(
+        ("gb200", "gb300"), "matmul_share", start=0.72, spread=1.2, most=_BEST_GB200_SHARE
+    ),
+    *for_each_group((_HOPPER, _BLACKWELL), "fp8_speed", start=0.95, spread=1.15, most=1.1),
+    *for_each_group((_B200, _B300), "fp4_speed", start=0.8, spread=1.3, most=1.1),
+    *for_each_group(_GENERATIONS, "memory_share", start=0.8, spread=1.15, most=1),
+    *for_each_group((_HOPPER, _B200, _B300), "tuned_attention", start=0.6, spread=1.3, most=1),
+    *for_each_group((_A100, _HOPPER), "portable_attention", start=0.5, spread=1.5, most=1),
+    *for_each_group(_GENERATIONS, "ramp", start=64, spread=2),
+    FittedConstant("attention_ramp", _A100 + _HOPPER + _BLACKWELL, start=256, spread=3),
+    *for_each_group((_A100 + _HOPPER, _BLACKWELL), "softmax", start=32, spread=3),
+    FittedConstant("host_speed", _WITH_GRACE_CPU, start=1, spread=1.5),
+    *for_each_row(_OTHER_STACKS, "matmul_speed", start=1, spread=1.1),
+    FittedConstant("attention_speed", ("torchtitan",), start=1, spread=1.3),
+    *for_each_row(_OTHER_STACKS, "stream_bytes", start=1.3, spread=2),
+    *for_each_row(_STACKS, "loss_bytes", start=20, spread=2),
+    *for_each_row(_STACKS, "cast_bytes", start=4, spread=2),
+    *for_each_row(_STACKS, "host_launch", start=2e-5, spread=3),
+    *for_each_row(_STACKS, "host_step", start=0.01, spread=1.5),
+    *for_each_row(_STACKS, "shard_bytes", start=2, spread=3),
+    FittedConstant("overlap_bytes", _STACKS, start=2, spread=2),
+    FittedConstant("expert_speed", _STACKS, start=0.9, spread=1.2, most=1),
+    FittedConstant("expert_bytes", _STACKS, start=2, spread=2),
+    # Megatron adds the experts' biases in FP32: a multiply, an add, a concatenation and a cast.
+    FittedConstant("bias_bytes", _STACKS, start=34, spread=2),
+    FittedConstant("fused_speed", _STACKS, start=0.9, spread=1.2, most=1),
+    FittedConstant("host_expert", _STACKS, start=1e-5, spread=3),
+    FittedConstant("host_overlap", _STACKS, start=5e-4, spread=3),
+    FittedConstant("ungraphed_share", _STACKS, start=0.5, spread=1.5, most=1),
+    FittedConstant("padded_share", _STACKS, start=0.5, spread=2, most=1),
+    FittedConstant("sort_bytes", ("all_to_all",), start=12, spread=2),
+    FittedConstant("sort_bytes", ("deepep", "hybridep"), start=6, spread=2),
+    *for_each_row(dispatchers(), "host_pass", start=2e-3, spread=3),
 )
 
 
 @dataclass(eq=False)
 class ReplayedStep:
-    """A run, to be timed under other constants."""
+    """A published run that is placed once, and can then be timed with any constants."""
 
     run: MeasuredStep
     job: Job
@@ -93,137 +117,162 @@ class ReplayedStep:
         job = Job.of(run.cluster, run.model, map_ranks(run.cluster, run.plan), ExpertOptions())
         return ReplayedStep(run, job, Simulator(run.cluster))
 
-    def simulated(self, constants: Sequence[Constant], values: Floats) -> float:
-        job = replace(self.job, kernels=(self._kernels(constants, values),))
+    def simulated_time(self, constants: Sequence[FittedConstant], values: Floats) -> float:
+        job = replace(self.job, kernels=(self._kernels_with(constants, values),))
         return simulate_step(job, self.simulator).time
 
-    def analytic(self, constants: Sequence[Constant], values: Floats) -> Floats:
-        """The closed form for each column of values. Many cost little more than one."""
-        job, plans = self.job, self.job.plans.take(np.zeros(values.shape[1], np.int64))
-        work = work_of(plans, {self._kernels(constants, values): 1.0})
+    def analytic_times(self, constants: Sequence[FittedConstant], values: Floats) -> Floats:
+        """Returns the closed-form time for each column of values. Extra columns cost little."""
+        job = self.job
+        plans = job.plans.take(np.zeros(values.shape[1], np.int64))
+        work = work_of(plans, {self._kernels_with(constants, values): 1.0})
         parts = analytic_parts(plans, job.stages, work, job.costs, ints(job.rank_map.inside[3:]))
         return floats(sum(parts.values()))
 
-    def _kernels(self, constants: Sequence[Constant], values: Floats) -> Kernels:
-        [kernels], dispatch = self.job.kernels, self.job.plan.dispatch
-        of_gpu, of_stack, of_dispatcher = (
-            values_for(name, constants, values)
-            for name in (kernels.gpu.name, kernels.software.software, dispatch)
+    def _kernels_with(self, constants: Sequence[FittedConstant], values: Floats) -> Kernels:
+        [kernels] = self.job.kernels
+        dispatch = self.job.plan.dispatch
+        gpu_values = values_in_row(kernels.gpu.name, constants, values)
+        stack_values = values_in_row(kernels.software.software, constants, values)
+        dispatcher_values = values_in_row(dispatch, constants, values)
+        return replace(
+            kernels,
+            software=replace(kernels.software, **stack_values),
+            dispatchers={dispatch: replace(kernels.dispatchers[dispatch], **dispatcher_values)},
+            **gpu_values,
         )
-        software = replace(kernels.software, **of_stack)
-        dispatcher = replace(kernels.dispatchers[dispatch], **of_dispatcher)
-        return replace(kernels, software=software, dispatchers={dispatch: dispatcher}, **of_gpu)
 
 
 @dataclass(eq=False)
-class Fit:
-    """The constants' logarithms are the unknowns. The closed form gives the slopes, and the engine
-    says how far that is off for each run."""
+class StepFit:
+    """Fits the logarithms of the constants to some runs, by the Gauss-Newton method.
+
+    Simulating a step is too slow for derivatives, so the fit uses the closed form. Now and then it
+    simulates each run, to find the offset between the two for that run.
+    """
 
     replays: list[ReplayedStep]
-    constants: Sequence[Constant] = CONSTANTS
+    constants: Sequence[FittedConstant] = CONSTANTS
 
     def __post_init__(self) -> None:
-        self.start = np.log([one.start for one in self.constants])
-        self.measured = np.log([one.run.time for one in self.replays])
-        self.offsets = np.zeros(len(self.replays))
-        self.is_fitted = np.array([one.run.kind != "unfitted" for one in self.replays])
+        self._measured_logs = np.log([replay.run.time for replay in self.replays])
+        self._offsets = np.zeros(len(self.replays))
+        self._is_fitted = np.array([replay.run.kind != "unfitted" for replay in self.replays])
 
-    def solved(self) -> Floats:
-        logs, rows = self.start, self.is_fitted
+    def solve(self) -> Floats:
+        """Returns the fitted logarithms."""
+        logs = np.log([constant.start for constant in self.constants])
+        is_used = self._is_fitted
         for _ in range(2):
-            logs = self.refined(logs, rows, rounds=5)
-            self.offsets[rows] += self.misses(logs, rows) - self._linear(logs, rows)[0]
-        return self.refined(logs, rows, rounds=3)
+            logs = self._refine(logs, is_used, rounds=5)
+            closed_form_residuals, _ = self._linearize(logs, is_used)
+            self._offsets[is_used] += self.residuals(logs, is_used) - closed_form_residuals
+        return self._refine(logs, is_used, rounds=3)
 
-    def misses(self, logs: Floats, rows: Bools) -> Floats:
-        """The logarithm of each simulated time over the measured one."""
-        times = [
-            self.replays[row].simulated(self.constants, np.exp(logs))
-            for row in np.flatnonzero(rows)
+    def residuals(self, logs: Floats, is_chosen: Bools) -> Floats:
+        """Returns log(simulated / measured) for the chosen runs."""
+        values = np.exp(logs)
+        times = [replay.simulated_time(self.constants, values) for replay in self._only(is_chosen)]
+        return floats(np.log(times) - self._measured_logs[is_chosen])
+
+    def left_out_residuals(self, logs: Floats) -> Floats:
+        """Returns each run's residual under constants refitted without any run of its model."""
+        models = np.array([replay.run.model.name for replay in self.replays])
+        residuals = np.zeros(len(self.replays))
+        for name in np.unique(models):
+            is_left_out = models == name
+            refitted = self._refine(logs, self._is_fitted & ~is_left_out, rounds=2)
+            residuals[is_left_out] = self.residuals(refitted, is_left_out)
+        return residuals
+
+    def _only(self, is_chosen: Bools) -> list[ReplayedStep]:
+        return [self.replays[run] for run in np.flatnonzero(is_chosen)]
+
+    def _refine(self, logs: Floats, is_used: Bools, rounds: int) -> Floats:
+        """Takes some Gauss-Newton steps from `logs`, on the runs that are used."""
+        groups = [
+            tuple(replay.run.labels[name] for name in ("family", *GROUP))
+            for replay in self._only(is_used)
         ]
-        return floats(np.log(times) - self.measured[rows])
-
-    def refined(self, logs: Floats, rows: Bools, rounds: int) -> Floats:
-        """The best constants for some of the runs, by Gauss and Newton's method from `logs`."""
+        weights = group_weights(groups)
         for _ in range(rounds):
-            logs = self._best_near(logs, rows, *self._linear(logs, rows))
+            residuals, jacobian = self._linearize(logs, is_used)
+            logs = gauss_newton_step(
+                self.constants, logs, residuals, jacobian, weights, _PULL_TO_START
+            )
         return logs
 
-    def _best_near(self, logs: Floats, rows: Bools, misses: Floats, slopes: Floats) -> Floats:
-        labels = [self.replays[row].run.labels for row in np.flatnonzero(rows)]
-        weights = group_weights([tuple(one[name] for name in ("family", *GROUP)) for one in labels])
-        return best_near(self.constants, logs, misses, slopes, weights, _PULL)
-
-    def _linear(self, logs: Floats, rows: Bools) -> tuple[Floats, Floats]:
-        tried = np.exp(logs[:, None] + _STEP * np.eye(len(logs), len(logs) + 1, 1))
-        times = np.log(
-            [self.replays[row].analytic(self.constants, tried) for row in np.flatnonzero(rows)]
+    def _linearize(self, logs: Floats, is_used: Bools) -> tuple[Floats, Floats]:
+        """Returns the closed form's residuals with their offsets, and its Jacobian."""
+        # The first column leaves all constants as they are, and each further column moves one.
+        moves = _DIFFERENCE_STEP * np.eye(len(logs), len(logs) + 1, 1)
+        values = np.exp(logs[:, None] + moves)
+        log_times = np.log(
+            [replay.analytic_times(self.constants, values) for replay in self._only(is_used)]
         )
-        return times[:, 0] + (self.offsets - self.measured)[rows], (
-            times[:, 1:] - times[:, :1]
-        ) / _STEP
-
-    def left_out(self, logs: Floats) -> Floats:
-        """Each run's miss under constants that were refitted without any run of its model."""
-        models = np.array([one.run.model.name for one in self.replays])
-        misses = self.measured.copy()
-        for name in np.unique(models):
-            without = self.refined(logs, self.is_fitted & (models != name), rounds=2)
-            misses[models == name] = self.misses(without, models == name)
-        return misses
+        residuals = log_times[:, 0] + (self._offsets - self._measured_logs)[is_used]
+        jacobian = (log_times[:, 1:] - log_times[:, :1]) / _DIFFERENCE_STEP
+        return residuals, jacobian
 
 
-def tables(values: Floats) -> dict[str, pl.DataFrame]:
-    """The tables with these values. A GPU with no runs follows the H100, by its best matmul."""
-    rows = {
-        name: {row[key]: row for row in data_table(name).to_dicts()}
-        for name, key in _TABLES.items()
+def training_tables(values: Floats) -> dict[str, pl.DataFrame]:
+    """Returns the tables with these values of `CONSTANTS`, by file name."""
+    rows_by_file = {
+        file: {row[key]: row for row in data_table(file).to_dicts()}
+        for file, key in _KEY_OF_TABLE.items()
     }
-    by_name = {name: row for table in rows.values() for name, row in table.items()}
-    gpus, fitted = rows["gpu_kernels.csv"], set()
-    for (column, names, *_), value in zip(CONSTANTS, values, strict=True):
-        for name in names:
-            by_name[name][column] = float(f"{value:.3g}")
-            fitted.add((name, column))
-    peaks, h100 = dict(data_table("gpus.csv").select("name", "bf16_tflops").rows()), gpus["h100"]
-    sustained = h100["matmul_share"] * peaks["h100"] / h100["best_matmul_tflops"]
-    for name, row in gpus.items():
-        if (name, "matmul_share") not in fitted:
-            row |= {
-                column: h100[column]
-                for column in ("fp8_speed", "ramp", "attention_ramp", "softmax")
-            }
-            best = row["best_matmul_tflops"]
-            row["matmul_share"] = (
-                round(sustained * best / peaks[name], 3) if best else h100["matmul_share"]
-            )
-    # The A100's own attention kernels are FlashAttention 2's equals, and no run here uses them.
-    for name in _A100:
-        gpus[name]["tuned_attention"] = gpus[name]["portable_attention"]
-    for name, lender in _LENDERS.items():
-        gpus[name] = gpus[lender] | {column: gpus[name][column] for column in _OWN_COLUMNS}
+    row_of_name = {name: row for rows in rows_by_file.values() for name, row in rows.items()}
+    for constant, value in zip(CONSTANTS, values, strict=True):
+        for name in constant.rows:
+            row_of_name[name][constant.column] = float(f"{value:.3g}")
+    _fill_in_unfitted_gpus(rows_by_file["gpu_kernels.csv"])
     return {
-        name: pl.DataFrame([*table.values()], infer_schema_length=None)
-        for name, table in rows.items()
+        file: pl.DataFrame(list(rows.values()), infer_schema_length=None)
+        for file, rows in rows_by_file.items()
     }
 
 
-def main(folder: Path | None) -> None:
-    fit = Fit([ReplayedStep.of(run) for run in measured_steps()])
-    logs, labels = fit.solved(), pl.DataFrame([one.run.labels for one in fit.replays])
-    misses = {
-        "fitted": fit.misses(logs, np.ones(len(labels), np.bool_)),
-        "left_out": fit.left_out(logs),
+def _fill_in_unfitted_gpus(row_of_gpu: dict[str, dict[str, Any]]) -> None:
+    """Derives the constants that no run fits from those that runs do fit.
+
+    A GPU with no runs follows the H100, and sustains the same share of its best measured matmul.
+    """
+    fitted_gpus = {
+        gpu for constant in CONSTANTS if constant.column == "matmul_share" for gpu in constant.rows
     }
-    errors = labels.with_columns(**{name: np.expm1(each).round(4) for name, each in misses.items()})
-    written = tables(np.exp(logs)) | {"step_errors.csv": errors}
-    print(
-        scores(errors, "left_out").join(scores(errors, "fitted").select("kind", "fitted"), "kind")
+    peak_tflops = dict(data_table("gpus.csv").select("name", "bf16_tflops").rows())
+    h100 = row_of_gpu["h100"]
+    share_of_best = h100["matmul_share"] * peak_tflops["h100"] / h100["best_matmul_tflops"]
+    for gpu, row in row_of_gpu.items():
+        if gpu in fitted_gpus:
+            continue
+        for column in ("matmul_share", "fp8_speed", "ramp", "attention_ramp", "softmax"):
+            row[column] = h100[column]
+        if best_tflops := row["best_matmul_tflops"]:
+            row["matmul_share"] = round(share_of_best * best_tflops / peak_tflops[gpu], 3)
+    # On the A100, NVIDIA's attention kernels are as fast as FlashAttention 2, and no run uses them.
+    for gpu in _A100:
+        row_of_gpu[gpu]["tuned_attention"] = row_of_gpu[gpu]["portable_attention"]
+    for gpu, lender in _LENDER_OF_GPU.items():
+        kept = {column: row_of_gpu[gpu][column] for column in _UNBORROWED_COLUMNS}
+        row_of_gpu[gpu] = row_of_gpu[lender] | kept
+
+
+def main(folder: str | None = None) -> None:
+    runs = measured_steps()
+    fit = StepFit([ReplayedStep.of(run) for run in runs])
+    logs = fit.solve()
+    errors = pl.DataFrame([run.labels for run in runs]).with_columns(
+        fitted=np.expm1(fit.residuals(logs, np.ones(len(runs), np.bool_))).round(4),
+        left_out=np.expm1(fit.left_out_residuals(logs)).round(4),
     )
-    for name, table in written.items() if folder else ():
-        write_atomically(Path(folder or "") / name, table.write_csv())
+    in_the_fit = scores(errors, "fitted").select("kind", "fitted")
+    print(scores(errors, "left_out").join(in_the_fit, "kind"))
+    if folder:
+        tables = training_tables(np.exp(logs)) | {"step_errors.csv": errors}
+        for file, table in tables.items():
+            write_atomically(Path(folder) / file, table.write_csv())
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if sys.argv[1:] else None)
+    main(*sys.argv[1:2])

@@ -1,4 +1,4 @@
-"""The deployments that a search tries: each fills the cluster, in one pool or in two."""
+"""Lists the deployments that a search tries. Each fills the cluster with one pool or with two."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,124 +12,171 @@ from railsim.fabric.reach import rails_meet
 from railsim.llm.deployment import Deployment
 from railsim.llm.model import Model
 from railsim.llm.routing import Routing
-from railsim.serving.capacity import FullWorkers
+from railsim.serving.capacity import SaturatedPool
 from railsim.serving.placement import usable_gpus
-from railsim.serving.playback import play
-from railsim.serving.pools import build_pools, inferences_of
-from railsim.serving.steps import Pool, StatedRates
+from railsim.serving.playback import play_requests
+from railsim.serving.pools import PlacedPools, build_pools, pool_inferences
+from railsim.serving.steps import ServingPool, StatedRates
 from railsim.workloads import Simulator
 
-_WIDEST_TP, _WIDEST_DP = 32, 256
-# How busy a prefill pool may be depends on how long prompts may queue. So the splits that are this
-# near the best are tried again with a lighter load on that pool.
-_PREFILL_LOAD, _LIGHTER_LOAD, _NEAR_BEST = 0.95, 0.8, 0.85
+# The most GPUs in a replica, without and with `attention_dp`.
+_MAX_TP = 32
+_MAX_ATTENTION_DP = 256
+# The share of its capacity at which a prefill pool is planned to run. How busy the pool may be
+# depends on how long prompts may queue. So every split that reaches `_NEAR_BEST` of the best rate
+# is tried again with the lighter load.
+_PREFILL_LOAD = 0.95
+_LIGHTER_PREFILL_LOAD = 0.8
+_NEAR_BEST = 0.85
 
 
 @dataclass(frozen=True, eq=False)
 class Question:
-    """What a search is asked. Limits are on mean latencies, and infinite where there is none."""
+    """The inputs of a search for deployments."""
 
     simulator: Simulator
     model: Model
     routing: Routing
     rates: StatedRates
     common: Deployment
-    """Its precisions, its software and its dispatch hold for every candidate."""
+    """Holds the precisions, the software and the dispatch that all candidates share."""
     input_tokens: Ints
     output_tokens: Ints
     ttft: float
+    """The limit on the mean time to the first token, or infinity if there is no limit."""
     tpot: float
+    """The limit on the mean time per output token, or infinity if there is no limit."""
 
-    def pools_of(self, deployment: Deployment) -> tuple[list[Pool], list[Ints]]:
-        inferences = inferences_of(self.simulator.cluster, self.model, deployment, self.routing)
+    def place(self, deployment: Deployment) -> PlacedPools:
+        """Puts a deployment on the cluster, and times its traffic."""
+        inferences = pool_inferences(self.simulator.cluster, self.model, deployment, self.routing)
         return build_pools(self.simulator, inferences, self.rates)
 
 
-class _Layout(NamedTuple):
-    """One replica, and the requests a second that it manages in each role within the limits."""
+class _RatedReplica(NamedTuple):
+    """A replica, with the requests a second that it can decode or prefill within the limits."""
 
     replica: Deployment
     decode_rate: float
     prefill_rate: float
 
 
-class _Split(NamedTuple):
+class _PoolSplit(NamedTuple):
+    """A deployment with two pools, and the requests a second that its slower pool finishes."""
+
     deployment: Deployment
     rate: float
 
 
 def candidates(question: Question) -> list[Deployment]:
+    """Lists each shape of replica in a single pool, and again with its best prefill pool."""
     gpus = len(usable_gpus(question.simulator.cluster))
-    layouts, refusal = [], None
-    for replica in _replicas(question, gpus):
+    shapes: list[_RatedReplica] = []
+    last_error = None
+    for replica in _replica_shapes(question, gpus):
         try:
-            layouts.append(_rated(question, replica))
+            shapes.append(_rate_replica(question, replica))
         except InputError as error:
-            refusal = error
-    if not layouts:
+            last_error = error
+    if not shapes:
         raise InputError(
-            f"No deployment runs on these {gpus:,} GPUs. The widest fails so: {refusal}"
+            f"No deployment runs on these {gpus:,} GPUs. With the widest replica: {last_error}"
         )
-    together = [replace(one.replica, replicas=gpus // one.replica.tp) for one in layouts]
-    apart = [_best_split(one, layouts, gpus, _PREFILL_LOAD) for one in layouts]
-    near_best = _NEAR_BEST * max(split.rate for split in apart)
-    promising = [one for one, split in zip(layouts, apart, strict=True) if split.rate >= near_best]
-    apart += [_best_split(one, layouts, gpus, _LIGHTER_LOAD) for one in promising]
-    return [*dict.fromkeys([*together, *(split.deployment for split in apart if split.rate)])]
+    single_pools = [replace(shape.replica, replicas=gpus // shape.replica.tp) for shape in shapes]
+    splits = [_best_split(shape, shapes, gpus, _PREFILL_LOAD) for shape in shapes]
+    near_best = _NEAR_BEST * max(split.rate for split in splits)
+    promising = [
+        shape for shape, split in zip(shapes, splits, strict=True) if split.rate >= near_best
+    ]
+    splits += [_best_split(shape, shapes, gpus, _LIGHTER_PREFILL_LOAD) for shape in promising]
+    two_pools = [split.deployment for split in splits if split.rate]
+    return list(dict.fromkeys(single_pools + two_pools))
 
 
-def _replicas(question: Question, gpus: int) -> Iterator[Deployment]:
-    """From the narrowest up: powers of two, and a half, two thirds and the whole of a domain."""
-    model, common, cluster = question.model, question.common, question.simulator.cluster
-    # DeepEP's old kernels are the faster on small batches, and only a spine lets them run.
-    may_use_v1 = rails_meet(cluster, np.arange(cluster.n_gpus)) and not common.dispatch
-    may_use_v1 &= cluster.domain.gpu.vendor == "nvidia"
-    size = cluster.domain.size
-    widths = {2**power for power in range(_WIDEST_DP.bit_length())}
-    if size.bit_count() > 1:
-        widths |= {size // 2, 2 * size // 3, size}
-    for tp in sorted(width for width in widths if width <= min(gpus, _WIDEST_DP)):
-        has_whole_experts = 1 < tp <= model.experts
-        if tp <= _WIDEST_TP and model.heads % tp == 0:
+def _replica_shapes(question: Question, gpus: int) -> Iterator[Deployment]:
+    """Yields the replicas to try, from the narrowest to the widest.
+
+    Their widths are the powers of two. If a domain's size is not a power of two, then a half, two
+    thirds and the whole of a domain are tried as well.
+    """
+    model = question.model
+    common = question.common
+    cluster = question.simulator.cluster
+    # DeepEP V1's kernels are faster on small batches, but they need a spine between the rails.
+    may_use_v1 = (
+        rails_meet(cluster, np.arange(cluster.n_gpus))
+        and not common.dispatch
+        and cluster.domain.gpu.vendor == "nvidia"
+    )
+    domain_size = cluster.domain.size
+    widths = {2**power for power in range(_MAX_ATTENTION_DP.bit_length())}
+    if domain_size.bit_count() > 1:
+        widths |= {domain_size // 2, 2 * domain_size // 3, domain_size}
+    for tp in sorted(width for width in widths if width <= min(gpus, _MAX_ATTENTION_DP)):
+        can_hold_whole_experts = 1 < tp <= model.experts
+        if tp <= _MAX_TP and model.heads % tp == 0:
             yield replace(common, tp=tp, ep=1, dispatch=None)
-            if has_whole_experts:
+            if can_hold_whole_experts:
                 yield replace(common, tp=tp, ep=tp, dispatch=None)
-        if has_whole_experts:
-            yield (wide := replace(common, tp=tp, ep=tp, attention_dp=True))
-            if may_use_v1 and tp > size:
+        if can_hold_whole_experts:
+            wide = replace(common, tp=tp, ep=tp, attention_dp=True)
+            yield wide
+            if may_use_v1 and tp > domain_size:
                 yield replace(wide, dispatch="deepep_v1")
 
 
-def _rated(question: Question, replica: Deployment) -> _Layout:
-    lengths = question.input_tokens, question.output_tokens
-    [pool], _ = question.pools_of(replica)
-    if len(rows := pool.oversized(*lengths)):
-        tokens = sum(column[rows[0]] for column in lengths)
+def _rate_replica(question: Question, replica: Deployment) -> _RatedReplica:
+    """Estimates a replica's rates, or raises an `InputError` if it cannot serve the requests."""
+    [pool] = question.place(replica).pools
+    oversized = pool.oversized_rows(question.input_tokens, question.output_tokens)
+    if oversized.size:
+        tokens = question.input_tokens[oversized[0]] + question.output_tokens[oversized[0]]
         raise InputError(
             f"A request of {tokens:,} tokens is larger than the KV cache of {replica.label}. Leave "
             "it out, or use a narrower precision."
         )
-    decode, prefill = replace(pool, prefills=False), replace(pool, decodes=False)
-    decoding, tokens_a_step = FullWorkers(decode, *lengths), 1 + question.rates.speculation
-    batches = np.geomspace(decoding.largest_batch, 1, 64)
-    in_time = (n for n in batches if decoding.decoding_step(n)[0] <= question.tpot * tokens_a_step)
-    decode_rate = decoding.decode_rate(batch) if (batch := next(in_time, None)) else 0.0
-    # Under load a prompt waits for the step before its own, so it takes twice its time alone.
-    prompt = np.array([round(question.input_tokens.mean())])
-    alone = play([pool], prompt, np.ones(1, np.int64), clients=1).ttft[0]
-    prefill_rate = FullWorkers(prefill, *lengths).prefill_rate()
-    return _Layout(replica, decode_rate, prefill_rate if 2 * alone <= question.ttft else 0.0)
+    return _RatedReplica(replica, _decode_rate(question, pool), _prefill_rate(question, pool))
 
 
-def _best_split(decode: _Layout, layouts: list[_Layout], gpus: int, load: float) -> _Split:
-    """The prefill pool, and the share of the GPUs for it, with which the slower pool is fastest."""
-    best = _Split(decode.replica, rate=0.0)
-    replicas = np.arange(1, gpus // decode.replica.tp + 1)
-    for prefill in layouts:
-        others = (gpus - replicas * decode.replica.tp) // prefill.replica.tp
-        rates = np.minimum(replicas * decode.decode_rate, others * load * prefill.prefill_rate)
-        if rates[place := rates.argmax()] > best.rate:
-            pool = replace(prefill.replica, replicas=int(others[place]))
-            both = replace(decode.replica, replicas=int(replicas[place]), prefill=pool)
-            best = _Split(both, rates[place])
+def _decode_rate(question: Question, pool: ServingPool) -> float:
+    """Returns the requests a second at the largest batch that meets `tpot`, or 0 if none does."""
+    decode_only = replace(pool, prefills=False)
+    saturated = SaturatedPool(decode_only, question.input_tokens, question.output_tokens)
+    longest_step = question.tpot * (1 + question.rates.speculation)
+    for batch in np.geomspace(saturated.largest_batch, 1, 64):
+        if saturated.decode_step_seconds(batch)[0] <= longest_step:
+            return saturated.decode_rate(batch)
+    return 0.0
+
+
+def _prefill_rate(question: Question, pool: ServingPool) -> float:
+    """Returns the prompts a second, or 0 if a prompt of the mean length would miss `ttft`."""
+    mean_prompt = np.array([round(question.input_tokens.mean())])
+    idle_ttft = play_requests([pool], mean_prompt, np.ones(1, np.int64), clients=1).ttft[0]
+    # Under load a prompt first waits for the step that is running, so it takes twice as long.
+    if 2 * idle_ttft > question.ttft:
+        return 0.0
+    prefill_only = replace(pool, decodes=False)
+    return SaturatedPool(prefill_only, question.input_tokens, question.output_tokens).prefill_rate()
+
+
+def _best_split(
+    decode: _RatedReplica, shapes: list[_RatedReplica], gpus: int, prefill_load: float
+) -> _PoolSplit:
+    """Picks the prefill replica and the division of the GPUs that make the slower pool fastest."""
+    best = _PoolSplit(decode.replica, rate=0.0)
+    decode_replicas = np.arange(1, gpus // decode.replica.tp + 1)
+    for prefill in shapes:
+        prefill_replicas = (gpus - decode_replicas * decode.replica.tp) // prefill.replica.tp
+        rates = np.minimum(
+            decode_replicas * decode.decode_rate,
+            prefill_replicas * prefill_load * prefill.prefill_rate,
+        )
+        fastest = rates.argmax()
+        if rates[fastest] > best.rate:
+            prefill_pool = replace(prefill.replica, replicas=int(prefill_replicas[fastest]))
+            deployment = replace(
+                decode.replica, replicas=int(decode_replicas[fastest]), prefill=prefill_pool
+            )
+            best = _PoolSplit(deployment, rates[fastest])
     return best

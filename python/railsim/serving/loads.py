@@ -1,48 +1,64 @@
-"""Raises a deployment's load until it misses a limit on latency."""
+"""Raises the load on a deployment until it misses a limit on latency."""
 
 from math import inf, isqrt
 
 from railsim.serving.candidates import Question
-from railsim.serving.capacity import FullWorkers, capacity_of
-from railsim.serving.steady import Point, SteadyRuns
-from railsim.serving.steps import Pool
+from railsim.serving.capacity import SaturatedPool, capacity_limits
+from railsim.serving.steady import LoadPoint, SteadyRuns
+from railsim.serving.steps import ServingPool
 
-# Arrivals that do not wait for their answers need some room to spare, in caches and in each pool.
-_MOST_LOAD = 0.95
+# Requests that arrive at random need headroom, both in the KV caches and in each pool's capacity.
+_MAX_LOAD = 0.95
 _BISECTIONS = 4
 
 
-def rising_loads(question: Question, pools: list[Pool]) -> list[Point]:
-    """The points within the limits, by rising load."""
+def loads_within_limits(question: Question, pools: list[ServingPool]) -> list[LoadPoint]:
+    """Returns the loads that were tried and that meet the limits, from the lightest up.
+
+    The number of clients doubles until it misses a limit, and is then bisected.
+    """
     lengths = question.input_tokens, question.output_tokens
     runs = SteadyRuns(pools, *lengths, question.simulator.settings.seed)
-    decode, fewest = runs.played[0], runs.played[0].replicas
-    room = fewest * decode.costs.workers * FullWorkers(decode, *lengths).largest_batch
-    most_rate = _MOST_LOAD * min(capacity_of(pools, *lengths).values()) if pools[1:] else inf
-    points: list[Point] = []
+    decode = runs.sampled_pools[0]
+    fewest_clients = runs.sampled_replicas
+    slots = decode.replicas * decode.costs.workers * SaturatedPool(decode, *lengths).largest_batch
+    too_many_clients = max(int(_MAX_LOAD * slots), fewest_clients) + 1
+    max_rate = inf
+    if len(pools) > 1:
+        max_rate = _MAX_LOAD * min(capacity_limits(pools, *lengths).values())
+    points: list[LoadPoint] = []
 
-    def is_within(clients: int) -> bool:
+    def try_load(clients: int) -> bool:
+        """Adds this load to `points` if it meets the limits, and returns whether it does."""
         point = runs.closed_loop(clients)
-        # Once a queue has formed, requests that come at random may wait longer than clients do.
+        # A `ttft` that has risen a third of the way from the lightest load's to the limit shows a
+        # queue. Requests that arrive at random may then wait longer than a closed loop's clients.
         if points and (2 * points[0].ttft + question.ttft) / 3 < point.ttft <= question.ttft:
-            point = point._replace(ttft=max(point.ttft, runs.open_ttft(clients, point.rate)))
-        in_time = point.ttft <= question.ttft and point.tpot <= question.tpot
-        if is_kept := in_time and (point.rate <= most_rate or clients == fewest):
-            points.append(point)
-        return is_kept
+            point = point._replace(ttft=max(point.ttft, runs.open_loop_ttft(clients, point.rate)))
+        is_in_time = point.ttft <= question.ttft and point.tpot <= question.tpot
+        has_headroom = point.rate <= max_rate or clients == fewest_clients
+        if not (is_in_time and has_headroom):
+            return False
+        points.append(point)
+        return True
 
-    good, bad, too_many = fewest, fewest, max(int(_MOST_LOAD * room), fewest) + 1
-    while bad < too_many and is_within(bad):
-        good, bad = bad, min(2 * bad, too_many)
+    low = high = fewest_clients
+    while high < too_many_clients and try_load(high):
+        low = high
+        high = min(2 * high, too_many_clients)
     for _ in range(_BISECTIONS):
-        if (clients := isqrt(good * bad)) == good:
+        middle = isqrt(low * high)
+        if middle == low:
             break
-        good, bad = (clients, bad) if is_within(clients) else (good, clients)
+        if try_load(middle):
+            low = middle
+        else:
+            high = middle
     return points
 
 
-def lightest_load(question: Question, pools: list[Pool]) -> Point:
-    """With one client for each replica, whatever the limits."""
-    lengths = question.input_tokens, question.output_tokens
-    runs = SteadyRuns(pools, *lengths, question.simulator.settings.seed)
-    return runs.closed_loop(runs.played[0].replicas)
+def lightest_load(question: Question, pools: list[ServingPool]) -> LoadPoint:
+    """Returns the figures with one client for each replica, whether or not they meet the limits."""
+    seed = question.simulator.settings.seed
+    runs = SteadyRuns(pools, question.input_tokens, question.output_tokens, seed)
+    return runs.closed_loop(runs.sampled_replicas)

@@ -1,4 +1,4 @@
-"""One step of decoding as a workload, for a job that repeats it among other jobs."""
+"""Writes one decoding step as a workload, which a serving job repeats on a shared cluster."""
 
 from railsim._base.columns import Ints, ints
 from railsim.collectives.algorithms.operation import Operation
@@ -8,47 +8,58 @@ from railsim.fabric import Cluster
 from railsim.llm.deployment import Deployment
 from railsim.llm.model import Model
 from railsim.schedules.goals import SEND
-from railsim.serving.capacity import FullWorkers
-from railsim.serving.pools import inferences_of
-from railsim.serving.steps import Pool, StatedRates, Traffic
+from railsim.serving.capacity import SaturatedPool
+from railsim.serving.pools import pool_inferences
+from railsim.serving.steps import PoolTraffic, ServingPool, StatedRates
 from railsim.serving.traffic import layer_calls
-from railsim.serving.transfers import cache_sends
+from railsim.serving.transfers import cache_send_pairs
 from railsim.training.experts import routing_of
 from railsim.workloads.loops import Repeated, in_phases
 from railsim.workloads.ops import COMPUTE, Ops
 
-# A worker decodes up to so many requests at once, as in DeepEP's benchmark of its latency mode.
-_BATCH = 128
-# From a day of DeepSeek's serving (deepseek-ai/open-infra-index): the mean tokens in a KV cache
-# while decoding, and 608 billion tokens read for 168 billion written.
-_CONTEXT, _READ_A_WRITTEN = 4989, 608 / 168
-_ANSWER = round(_CONTEXT / (_READ_A_WRITTEN + 0.5))
-_PROMPT = round(_ANSWER * _READ_A_WRITTEN)
+# A worker decodes up to this many requests at once, as in DeepEP's benchmark of its latency mode.
+_MAX_BATCH = 128
+# These two figures come from a day of DeepSeek's serving (deepseek-ai/open-infra-index): the mean
+# tokens in a KV cache during decoding, and 608 billion input tokens for 168 billion output tokens.
+_MEAN_CONTEXT = 4989
+_INPUT_PER_OUTPUT = 608 / 168
+# On average, the context during decoding is the prompt and half of the answer.
+_ANSWER_TOKENS = round(_MEAN_CONTEXT / (_INPUT_PER_OUTPUT + 0.5))
+_PROMPT_TOKENS = round(_ANSWER_TOKENS * _INPUT_PER_OUTPUT)
 
 
 def decoding_round(cluster: Cluster, model: Model, pool: Deployment, gpus: Ints) -> Ops:
-    """A token for every request of a full batch, with rank r on `gpus[r]`.
+    """Returns the ops that decode one token for each request of a full batch.
 
-    The first ranks are the `pool`. Any others send it KV caches, as fast as requests leave.
+    Rank r runs on `gpus[r]`. The first ranks form the decode `pool`. Any further ranks send KV
+    caches to that pool, at the rate at which its requests finish.
     """
     routing = routing_of(model, skew=0.0, limit=None, seed=0)
-    inference = inferences_of(cluster, model, pool, routing)[0]
-    layout, decoding = inference.pool, inference.pool.n_gpus
-    without_traffic = Pool(inference, Traffic.none(), StatedRates(), prefills=False, decodes=True)
-    workers = FullWorkers(without_traffic, ints([_PROMPT]), ints([_ANSWER]))
-    batch = min(workers.largest_batch, _BATCH)
-    compute = Repeated(Call(COMPUTE, gpus[None]), float(workers.decoding_step(batch)[0]))
-    replicas = gpus[:decoding].reshape(-1, layout.tp)
-    firsts, shape = shapes(cluster.fabric, replicas)
+    inference = pool_inferences(cluster, model, pool, routing)[0]
+    pool = inference.pool
+    decode_gpus = gpus[: pool.n_gpus]
+    prefill_gpus = gpus[pool.n_gpus :]
+
+    compute_only = ServingPool(
+        inference, PoolTraffic.instant(), StatedRates(), prefills=False, decodes=True
+    )
+    saturated = SaturatedPool(compute_only, ints([_PROMPT_TOKENS]), ints([_ANSWER_TOKENS]))
+    batch = min(saturated.largest_batch, _MAX_BATCH)
+    compute = Repeated(Call(COMPUTE, gpus[None]), float(saturated.decode_step_seconds(batch)[0]))
+
+    replicas = decode_gpus.reshape(-1, pool.tp)
+    first_of_shape, shape_of_replica = shapes(cluster.fabric, replicas)
     chains = []
-    for number, first in enumerate(firsts):
-        chain, alike = [compute], replicas[shape == number]
-        for call in layer_calls(inference, cluster, replicas[first], has_prompts=False):
-            made = call.on(alike, call.algorithms[-1])
-            chain.append(Repeated(made, call.size * batch * layout.workers, call.layers))
+    for shape, first in enumerate(first_of_shape):
+        same_shape = replicas[shape_of_replica == shape]
+        chain = [compute]
+        for layer_call in layer_calls(inference, cluster, replicas[first], has_prompts=False):
+            call = layer_call.on(same_shape, layer_call.algorithms[-1])
+            chain.append(Repeated(call, layer_call.size * batch * pool.workers, layer_call.layers))
         chains.append(chain)
-    if len(gpus) > decoding:
-        pairs = cache_sends(cluster, gpus[decoding:], gpus[:decoding])
-        received = decoding * batch / _ANSWER * float(inference.footprint.cache(_PROMPT))
-        chains.append([Repeated(Call(Operation(SEND), pairs), received / len(pairs))])
+    if len(prefill_gpus):
+        pairs = cache_send_pairs(cluster, prefill_gpus, decode_gpus)
+        prompt_cache_bytes = float(inference.footprint.cache(_PROMPT_TOKENS))
+        bytes_per_step = pool.n_gpus * batch / _ANSWER_TOKENS * prompt_cache_bytes
+        chains.append([Repeated(Call(Operation(SEND), pairs), bytes_per_step / len(pairs))])
     return in_phases(model.name, [chains]).on_ranks(gpus)

@@ -1,4 +1,4 @@
-"""A deployment's steady state under a load, from a short run that starts in such a state."""
+"""Measures a deployment's steady state under a load, with a short run that starts in that state."""
 
 from dataclasses import replace
 from math import ceil
@@ -7,18 +7,22 @@ from typing import NamedTuple
 import numpy as np
 
 from railsim._base.columns import Ints, ints
-from railsim.serving.playback import play
+from railsim.serving.playback import play_requests
 from railsim.serving.requests import poisson_arrivals
-from railsim.serving.steps import Pool
+from railsim.serving.steps import ServingPool
 
-# The fewest requests to measure. An open queue near its limit takes long to settle.
-_FEWEST_CLOSED, _FEWEST_OPEN = 1500, 20_000
-# Of a larger deployment, replicas with about so many GPUs are played.
-_PLAYED_GPUS = 16
+# The fewest requests to measure. An open loop needs more, because a queue that is near its
+# capacity takes a long time to settle.
+_MIN_CLOSED_LOOP_REQUESTS = 1500
+_MIN_OPEN_LOOP_REQUESTS = 20_000
+# A large deployment is sampled down to decode replicas with about this many GPUs in all.
+_SAMPLED_GPUS = 16
+# Rounding down may leave a sample with no less than this share of the prefill replicas due to it.
+_MIN_PREFILL_SHARE = 0.97
 
 
-class Point(NamedTuple):
-    """Figures of the whole deployment. Latencies are means."""
+class LoadPoint(NamedTuple):
+    """The figures of a whole deployment under one load. The latencies are means."""
 
     concurrency: int
     tokens_per_second: float
@@ -27,63 +31,91 @@ class Point(NamedTuple):
     tpot: float
 
 
+class _DrawnRequests(NamedTuple):
+    input_tokens: Ints
+    output_tokens: Ints
+    measured: slice
+    """The requests that start after the run has settled, and finish before requests run out."""
+
+
 class SteadyRuns:
-    """Counts of clients are those of the replicas that are `played`."""
+    """Plays loads on a sample of a deployment's replicas, and scales the results up.
+
+    An argument `clients` counts the clients of the sample, not of the whole deployment.
+    """
 
     def __init__(
-        self, pools: list[Pool], input_tokens: Ints, output_tokens: Ints, seed: int
+        self, pools: list[ServingPool], input_tokens: Ints, output_tokens: Ints, seed: int
     ) -> None:
-        self.played, self._scale = _sampled(pools)
-        self._inputs, self._outputs, self._seed = input_tokens, output_tokens, seed
+        decode = pools[0]
+        self.sampled_replicas = _count_replicas_to_sample(pools)
+        self.sampled_pools = []
+        for pool in pools:
+            replicas = pool.replicas * self.sampled_replicas // decode.replicas
+            self.sampled_pools.append(replace(pool, traffic=pool.traffic.sampled(replicas)))
+        self._scale = decode.replicas / self.sampled_replicas
+        self._input_tokens = input_tokens
+        self._output_tokens = output_tokens
+        self._seed = seed
 
-    def closed_loop(self, clients: int) -> Point:
-        prompts, answers, measured = self._drawn(clients, max(clients // 2, _FEWEST_CLOSED))
-        outcome = play(self.played, prompts, answers, clients=clients, prefilled=clients)
-        # By Little's law, the rate is the clients over the time that a request takes.
-        seconds = (outcome.finish - outcome.arrival)[measured].sum()
-        tokens_per_second = self._scale * clients * answers[measured].sum() / seconds
+    def closed_loop(self, clients: int) -> LoadPoint:
+        """Returns the steady state when each client sends a request as its last one finishes."""
+        count = max(clients // 2, _MIN_CLOSED_LOOP_REQUESTS)
+        prompts, answers, measured = self._draw_requests(clients, count)
+        outcome = play_requests(
+            self.sampled_pools, prompts, answers, clients=clients, prefilled=clients
+        )
+        # By Little's law, the rate is the number of clients divided by the time of a request.
+        request_seconds = (outcome.finish - outcome.arrival)[measured].sum()
+        tokens_per_second = self._scale * clients * answers[measured].sum() / request_seconds
         tpots = outcome.tpot(answers)[measured]
-        return Point(
+        return LoadPoint(
             concurrency=round(clients * self._scale),
             tokens_per_second=tokens_per_second,
-            rate=tokens_per_second / self._outputs.mean(),
+            rate=tokens_per_second / self._output_tokens.mean(),
             ttft=outcome.ttft[measured].mean(),
             tpot=np.nansum(tpots) / max(np.isfinite(tpots).sum(), 1),
         )
 
-    def open_ttft(self, clients: int, rate: float) -> float:
-        """The mean, if requests come at random at this rate, and so many are under way at first."""
-        prompts, answers, measured = self._drawn(clients, max(clients, _FEWEST_OPEN))
-        later = poisson_arrivals(len(prompts) - clients, np.random.default_rng(self._seed))
-        # The draw is stretched to the very rate, since a queue is sensitive to that.
-        arrival = np.append(np.zeros(clients), later / later[-1] * len(later) * self._scale / rate)
-        outcome = play(self.played, prompts, answers, arrival=arrival, prefilled=clients)
+    def open_loop_ttft(self, clients: int, rate: float) -> float:
+        """Returns the mean `ttft` when the whole deployment gets Poisson arrivals at `rate`.
+
+        The run starts with as many requests in progress as there are `clients`.
+        """
+        count = max(clients, _MIN_OPEN_LOOP_REQUESTS)
+        prompts, answers, measured = self._draw_requests(clients, count)
+        drawn = poisson_arrivals(len(prompts) - clients, np.random.default_rng(self._seed))
+        # A queue is sensitive to its rate, so the arrivals are stretched to exactly that rate.
+        stretched = drawn / drawn[-1] * len(drawn) * self._scale / rate
+        arrival = np.append(np.zeros(clients), stretched)
+        outcome = play_requests(
+            self.sampled_pools, prompts, answers, arrival=arrival, prefilled=clients
+        )
         return float(outcome.ttft[measured].mean())
 
-    def _drawn(self, clients: int, count: int) -> tuple[Ints, Ints, slice]:
-        """The first requests are part-way through their answers, as they would be at any moment.
+    def _draw_requests(self, clients: int, count: int) -> _DrawnRequests:
+        """Draws `count` requests to measure, with one more for each client before and after them.
 
-        So many to measure come once the start has settled, and finish before the requests run out.
+        The first requests are part-way through their answers, as they would be at any moment.
         """
-        random, outputs = np.random.default_rng(self._seed), self._outputs
+        random = np.random.default_rng(self._seed)
+        outputs = self._output_tokens
         rows = random.integers(len(outputs), size=count + 2 * clients)
-        # A long answer is the likelier to be under way.
+        # The longer an answer is, the more likely it is to be in progress.
         rows[:clients] = random.choice(len(outputs), clients, p=outputs / outputs.sum())
         answers = outputs[rows]
-        answers[:clients] = ints(np.ceil(answers[:clients] * (1 - random.random(clients))))
-        return self._inputs[rows], answers, slice(clients, clients + count)
+        share_left = 1 - random.random(clients)
+        answers[:clients] = ints(np.ceil(answers[:clients] * share_left))
+        return _DrawnRequests(self._input_tokens[rows], answers, slice(clients, clients + count))
 
 
-def _sampled(pools: list[Pool]) -> tuple[list[Pool], float]:
-    """Fewer replicas of each pool, in nearly their ratio, and how many times that the whole is."""
-    decode, last = pools[0], pools[-1]
-    fewest = min(ceil(_PLAYED_GPUS / decode.inference.pool.tp), decode.replicas)
-    for kept in range(fewest, decode.replicas + 1):
-        due = last.replicas * kept / decode.replicas
-        if int(due) >= 0.97 * due:
-            break
-    sample = [
-        replace(pool, traffic=pool.traffic.sampled(pool.replicas * kept // decode.replicas))
-        for pool in pools
-    ]
-    return sample, decode.replicas / kept
+def _count_replicas_to_sample(pools: list[ServingPool]) -> int:
+    """Returns the fewest decode replicas with which a sample nearly keeps the pools' ratio."""
+    decode = pools[0]
+    prefill = pools[-1]
+    fewest = min(ceil(_SAMPLED_GPUS / decode.inference.pool.tp), decode.replicas)
+    for replicas in range(fewest, decode.replicas):
+        prefill_replicas = prefill.replicas * replicas / decode.replicas
+        if int(prefill_replicas) >= _MIN_PREFILL_SHARE * prefill_replicas:
+            return replicas
+    return decode.replicas

@@ -1,4 +1,4 @@
-"""Many jobs on one fabric: their queue, their places, and how they slow each other."""
+"""Many jobs on one cluster: how they queue, where they run, and how they slow each other."""
 
 from railsim.tenancy.calls import tenants
 from railsim.tenancy.mix import job_mix
