@@ -72,14 +72,16 @@ def test_the_stored_errors_are_those_of_todays_model():
 
 def test_a_step_quotes_the_error_of_its_kind():
     dense, fsdp, moe = (
-        rs.train_step(CLUSTER, model, replace(PLAN, software=software)).notes[0]
+        rs.train_step(CLUSTER, model, replace(PLAN, software=software)).notes[-1]
         for model, software in [
             ("llama3-8b", "megatron"),
             ("llama3-8b", "fsdp"),
             ("mixtral-8x7b", "megatron"),
         ]
     )
-    assert dense.startswith("Dense Megatron") and fsdp.startswith("FSDP") and moe.startswith("MoE")
+    assert "fit, dense Megatron steps had a median error" in dense
+    assert "fit, FSDP steps had a median error" in fsdp
+    assert "fit, MoE steps had a median error" in moe
 
 
 def test_the_table_of_steps_has_every_given_run(shared):

@@ -254,7 +254,7 @@ def table(**changes):
         ({"tp": 8}, table().drop("arrival"), "no arrival column.*concurrency"),
         ({"tp": 8}, table().drop("output_tokens"), "no column 'output_tokens'"),
         ({"tp": 8}, table().clear(), "no row"),
-        ({"tp": 8}, 7, "no DataFrame"),
+        ({"tp": 8}, 7, "must be a DataFrame, not 7"),
     ],
 )
 def test_bad_input_is_an_error_that_says_what_would_work(deployment, requests, message):

@@ -110,7 +110,7 @@ def test_a_lone_tenant_drains_a_slow_link_as_simulate_does(healthy):
     [
         (rs.fat_tree("dgx-h100", gpus=8), "has only 8 GPUs"),
         ("dgx-h10", "dgx-h100"),
-        (3, "reference=3"),
+        (3, "reference must be a Cluster, not 3"),
     ],
 )
 def test_a_reference_that_cannot_serve_is_named(reference, message):
