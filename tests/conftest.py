@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import railsim as rs
 from hypothesis import HealthCheck, settings
+from railsim.explore.advise import scenarios
 
 settings.register_profile(
     "seeded",
@@ -43,3 +44,13 @@ def shared():
 def _ctrl_c_raises():
     """A shell starts a background job with Ctrl-C ignored, and the tests of it need it back."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def no_timed_scenarios(monkeypatch):
+    """Spares `advise` the scenarios that time the finalists again, which take half of its time.
+
+    They change only `why` and `scenarios`. Use this only in a test that reads neither.
+    """
+    for changes in ("_workload_changes", "_fault_changes"):
+        monkeypatch.setattr(scenarios, changes, lambda *_: ())

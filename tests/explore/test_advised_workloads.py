@@ -15,6 +15,7 @@ def test_jobs_can_turn_the_advice_against_rail_only():
     assert "does the most work" in strict["why"][0]
 
 
+@pytest.mark.usefixtures("no_timed_scenarios")
 def test_jobs_gain_from_faster_servers():
     jobs = [{"arrival": 0, "gpus": 64, "duration": 100, "kind": "moe"}]
     options = ONE | {"networks": "fat-tree", "nic_bandwidths": ["400Gb/s", "800Gb/s"]}
@@ -23,6 +24,7 @@ def test_jobs_gain_from_faster_servers():
     assert fast["time_to_train"] < 0.9 * slow["time_to_train"]
 
 
+@pytest.mark.usefixtures("no_timed_scenarios")
 def test_every_job_is_played_and_further_draws_widen_the_range():
     jobs = rs.job_mix(gpus=64, days=1, largest=32)
     options = ONE | {
@@ -71,6 +73,7 @@ def test_serving_is_timed_as_best_deployments_times_it():
     assert designs["time_to_train"][0] == pytest.approx(1e12 / designs["tokens_per_second"][0])
 
 
+@pytest.mark.usefixtures("no_timed_scenarios")
 def test_shares_are_of_the_time_on_the_first_servers():
     options = ONE | {"domains": ["dgx-h100", "dgx-b200"], "networks": "fat-tree", "gpus": 16}
     parts = {

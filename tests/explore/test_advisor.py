@@ -40,6 +40,7 @@ def test_every_network_and_technology_is_timed_under_its_own_routing(designs):
     assert {*designs.filter(technology="roce")["routing"]} == {"ecmp"}
 
 
+@pytest.mark.usefixtures("no_timed_scenarios")
 def test_by_default_it_tries_only_what_is_sold():
     designs = rs.advise("llama3-8b", gpus=144, networks="rail-only", prices="shop", prune=False)
     assert {*designs["domain"]} == {"dgx-h100", "dgx-b200", "gb200-nvl72", "gb300-nvl72"}
@@ -70,6 +71,7 @@ def test_the_front_is_exactly_the_designs_that_none_dominates(designs):
     assert 0 < designs["pareto"].sum() < designs.height
 
 
+@pytest.mark.usefixtures("no_timed_scenarios")
 def test_with_a_free_network_the_fastest_design_wins():
     options = ONE | {
         "radixes": 16,
@@ -111,6 +113,7 @@ def test_a_budget_and_a_power_cap_limit_the_size():
     assert capped["watts"].is_between(75e3, 100e3).all()
 
 
+@pytest.mark.usefixtures("no_timed_scenarios")
 def test_a_dearer_network_leaves_a_budget_fewer_gpus():
     options = ONE | {"networks": ["rail-only", "fat-tree"], "global_batch": 3584}
     designs = rs.advise("llama3-8b", budget=19.7e6, **options)
@@ -145,6 +148,7 @@ def test_bad_input_says_what_would_work(options, message):
         rs.advise(**{"model": "llama3-8b"} | SMALL | options)
 
 
+@pytest.mark.usefixtures("no_timed_scenarios")
 def test_faster_nics_are_not_undone_by_a_plan_that_the_closed_form_flatters():
     options = ONE | {"networks": "rail-only", "nic_bandwidths": ["400Gb/s", "800Gb/s"]}
     designs = rs.advise("llama3-405b", gpus=4096, global_batch=2048, **options)
@@ -152,6 +156,7 @@ def test_faster_nics_are_not_undone_by_a_plan_that_the_closed_form_flatters():
     assert fast < slow
 
 
+@pytest.mark.usefixtures("no_timed_scenarios")
 def test_planes_pods_and_rails_are_searched():
     options = {
         "domains": rs.domain("gb200-nvl72", size=16),
@@ -166,6 +171,7 @@ def test_planes_pods_and_rails_are_searched():
     assert {*asked["pod"]} == {None, 64}
 
 
+@pytest.mark.usefixtures("no_timed_scenarios")
 def test_a_cluster_of_ones_own_is_tried_as_it_is():
     own = [rs.zcube(4), rs.torus(2, bandwidth="100Gb/s", domain="dgx-h100")]
     designs = rs.advise("llama3-8b", global_batch=64, networks=own)
@@ -178,6 +184,7 @@ def test_the_racks_of_2026_get_switches_that_exist_and_say_that_they_are_unmeasu
     assert planes in designs["planes"] and f"No measurement backs {domain}" in designs["why"][0]
 
 
+@pytest.mark.usefixtures("no_timed_scenarios")
 def test_gpus_train_in_fp8_where_they_can():
     options = ONE | {"gpus": 16, "networks": "fat-tree", "domains": ["dgx-a100", "dgx-h100"]}
     usual, wide = (rs.advise("llama3-8b", precision=one, **options) for one in (None, "bf16"))

@@ -36,11 +36,13 @@ def test_idle_gpus_are_counted_and_priced_and_a_batch_that_uses_them_is_named(ra
     assert "they cost $71.68M. A batch of 4,608 would leave 0 idle" in racks["why"][0]
 
 
+@pytest.mark.usefixtures("no_timed_scenarios")
 def test_unless_a_batch_is_given_racks_get_one_that_uses_them_all():
     designs = rs.advise("llama3-8b", gpus=1024, **ONE | {"domains": "gb200-nvl72"})
     assert designs["gpus", "global_batch", "idle_gpus"].row(0) == (1008, 4032, 0)
 
 
+@pytest.mark.usefixtures("no_timed_scenarios")
 def test_between_two_gpus_the_whole_time_is_in_doubt():
     options = ONE | {"domains": ["dgx-h100", "dgx-h200"], "gpus": 128, "global_batch": 128}
     designs = rs.advise("llama3-8b", **options).with_columns(

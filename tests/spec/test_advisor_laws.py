@@ -23,6 +23,7 @@ def small_searches(draw):
     }
 
 
+@pytest.mark.usefixtures("no_timed_scenarios")
 @settings(max_examples=2)
 @given(search=small_searches())
 def test_pruning_never_loses_the_winner(search):

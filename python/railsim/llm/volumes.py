@@ -5,7 +5,7 @@ from typing import Final, Literal, NamedTuple
 
 import numpy as np
 
-from railsim._base.columns import Floats
+from railsim._base.columns import Bools, Floats, Ints
 from railsim.llm.groups import ProcessGroup
 from railsim.llm.plan_table import Amount, PerBlock, Plans
 
@@ -24,6 +24,10 @@ class _ZeroCollective(NamedTuple):
     op: str
     zero_stages: tuple[int, ...]
     """The ZeRO stages that run this collective."""
+
+    def is_run_under(self, zero: Ints) -> Bools:
+        """Whether each of these ZeRO stages runs it. A lookup is far quicker than `np.isin`."""
+        return np.array([stage in self.zero_stages for stage in range(4)])[zero]
 
 
 _ZERO_COLLECTIVES = (
@@ -55,7 +59,7 @@ def weight_calls(plans: Plans, phase: StepPhase) -> Iterator[WeightCall]:
         for collective in _ZERO_COLLECTIVES:
             if collective.phase != phase:
                 continue
-            is_run = np.isin(plans.zero, collective.zero_stages) & (ranks > 1)
+            is_run = collective.is_run_under(plans.zero) & (ranks > 1)
             if is_run.any():
                 # An all-gather moves BF16 weights, and the other collectives move gradients.
                 element_bytes = 2.0 if collective.op == "all_gather" else plans.sent_gradient_bytes
