@@ -27,10 +27,12 @@ SEARCHES: list[tuple[str, int, dict[str, Any]]] = [
 ]
 
 
-def searched(model: str, gpus: int, options: dict[str, Any]) -> str:
-    began, began_on_cpu = time.perf_counter(), time.process_time()
+def time_search(model: str, gpus: int, options: dict[str, Any]) -> str:
+    began = time.perf_counter()
+    began_on_cpu = time.process_time()
     designs = rs.advise(model, gpus=gpus, **options)
-    seconds, on_cpu = time.perf_counter() - began, time.process_time() - began_on_cpu
+    seconds = time.perf_counter() - began
+    on_cpu = time.process_time() - began_on_cpu
     count = designs.height + designs.ruled_out.height
     return (
         f"{model:16}{gpus:7,} GPUs  {designs.height:3} of {count:3} designs timed  "
@@ -40,4 +42,4 @@ def searched(model: str, gpus: int, options: dict[str, Any]) -> str:
 
 if __name__ == "__main__":
     for search in SEARCHES:
-        print(in_a_fresh_process(partial(searched, *search)), flush=True)
+        print(in_a_fresh_process(partial(time_search, *search)), flush=True)

@@ -1,9 +1,10 @@
-"""railsim beside slowdowns that were measured on real hardware. Nothing is fitted to them.
+"""Sets railsim beside slowdowns measured on real hardware. Nothing is fitted to them.
 
 python benchmarks/congestion.py
 
-No source states its whole setting, so each cluster here is an assumption. A figure is a time over
-that of the same work on InfiniBand, or alone, as the median and the range over the seeds.
+No source states its whole setting, so each cluster here is an assumption. Each figure is a time
+divided by that of the same work on InfiniBand, or by that of the same work running alone. It is
+printed as the median and the range over the seeds.
 """
 
 from collections.abc import Callable
@@ -11,11 +12,11 @@ from collections.abc import Callable
 import numpy as np
 import polars as pl
 import railsim as rs
-from railsim._base.choices import TechnologyName
+from railsim._base.choices import AlgorithmName, OperationName, TechnologyName
 from railsim.fabric.topologies.graphs import graph_cluster
 
 SEEDS = range(10)
-Time = Callable[[rs.Cluster, int], float]
+Timer = Callable[[rs.Cluster, int], float]
 
 
 def report(label: str, measured: str, figures: list[float]) -> None:
@@ -23,13 +24,16 @@ def report(label: str, measured: str, figures: list[float]) -> None:
     print(f"{label:58}{measured:22}{middle:6.2f} ({low:.2f} to {high:.2f})", flush=True)
 
 
-def hashed_over_sprayed(cluster: rs.Cluster, time: Time, pairs: int | None = None) -> list[float]:
-    hashed, sprayed = cluster.with_technology("roce", queue_pairs=pairs), time(cluster, 0)
-    return [time(hashed, seed) / sprayed for seed in SEEDS]
+def hashed_over_sprayed(cluster: rs.Cluster, time: Timer, pairs: int | None = None) -> list[float]:
+    hashed = cluster.with_technology("roce", queue_pairs=pairs)
+    sprayed_time = time(cluster, 0)
+    return [time(hashed, seed) / sprayed_time for seed in SEEDS]
 
 
-def calls(op: str, size: str, algorithm: str = "ring", stride: int = 1) -> Time:
-    """A call on each set of GPUs that lie `stride` apart, all at once."""
+def calls(
+    op: OperationName, size: str, algorithm: AlgorithmName = "ring", stride: int = 1
+) -> Timer:
+    """Makes a timer for concurrent collectives, one on each set of GPUs that lie `stride` apart."""
 
     def time(cluster: rs.Cluster, seed: int) -> float:
         workload = rs.Workload()
@@ -48,7 +52,8 @@ def step(cluster: rs.Cluster, seed: int) -> float:
 
 
 def hashing() -> None:
-    ring, meta = calls("all_reduce", "8GiB"), rs.fat_tree("dgx-h100", gpus=128, radix=32)
+    ring = calls("all_reduce", "8GiB")
+    meta = rs.fat_tree("dgx-h100", gpus=128, radix=32)
     for pairs, measured in ((None, "up to 1.5"), (4, "1.05 to 1.10"), (16, "1.05 to 1.10")):
         label = f"Meta: all-reduce, {pairs or 2} queue pairs"
         report(label, measured, hashed_over_sprayed(meta, ring, pairs))
@@ -57,7 +62,8 @@ def hashing() -> None:
     by_rail = calls("all_reduce", "8GiB", stride=8)
     report("HPN: an all-reduce a rail", "up to 2.58", hashed_over_sprayed(hpn, by_rail))
     report("HPN: training", "1.06 to 1.15", hashed_over_sprayed(hpn, step))
-    exchange, rails = calls("all_to_all", "1GiB", "direct"), rs.rail_optimized("dgx-h100", gpus=512)
+    exchange = calls("all_to_all", "1GiB", "direct")
+    rails = rs.rail_optimized("dgx-h100", gpus=512)
     report("Spectrum-X: all-to-all", "1.15", hashed_over_sprayed(rails, exchange))
     for tp, measured in ((8, "1.27"), (4, "1.24"), (2, "1.96")):
         gathers = hashed_over_sprayed(hpn, calls("all_gather", "8GiB", stride=tp))
@@ -68,18 +74,22 @@ def hashing() -> None:
         report(f"Tolly: a ring of {size}", measured, figures)
 
 
-def beside(cluster: rs.Cluster, victim: rs.Workload, noise: rs.Workload, seed: int) -> float:
+def slowdown_beside(
+    cluster: rs.Cluster, victim: rs.Workload, noise: rs.Workload, seed: int
+) -> float:
+    """Returns how many times longer the victim takes beside the noise than alone."""
     together = rs.simulate(cluster, [victim, noise], seed=seed, tolerance=0).ops
     return float(together["finish"][0]) / rs.simulate(cluster, victim, seed=seed).time
 
 
 def incast(cluster: rs.Cluster, senders: int, seed: int) -> float:
-    """The slowdown of a send to GPU 1, from the leaf of some of those that send to GPU 0."""
-    victim, noise = rs.Workload(), rs.Workload()
+    """Returns the slowdown of a send to GPU 1 that shares its leaf with an incast to GPU 0."""
+    victim = rs.Workload()
+    noise = rs.Workload()
     victim.send(31, 1, "1GB")
     for sender in range(senders):
         noise.send(16 + sender // 2 + 16 * (sender % 2), 0, "1GB")
-    return beside(cluster, victim, noise, seed)
+    return slowdown_beside(cluster, victim, noise, seed)
 
 
 def sharing() -> None:
@@ -96,14 +106,16 @@ def sharing() -> None:
         report(f"Meta: a flow beside a 16-to-1 incast of {label} sends", measured, figures)
     by_technology = {"roce": "over 3.9", "infiniband": "about 1"}
     for technology, measured in by_technology.items():
-        cluster, figures = rs.rail_optimized("dgx-h100", gpus=512, technology=technology), []
+        cluster = rs.rail_optimized("dgx-h100", gpus=512, technology=technology)
+        figures = []
         for seed in SEEDS[:3]:
             servers = np.random.default_rng(seed).permutation(512 // 8)
-            victim, noise = rs.Workload(), rs.Workload()
-            for workload, own in ((victim, servers[:16]), (noise, servers[16:])):
-                gpus = (8 * np.sort(own)[:, None] + np.arange(8)).ravel()
+            victim = rs.Workload()
+            noise = rs.Workload()
+            for workload, its_servers in ((victim, servers[:16]), (noise, servers[16:])):
+                gpus = (8 * np.sort(its_servers)[:, None] + np.arange(8)).ravel()
                 workload.collective("all_to_all", "1GiB", ranks=gpus)
-            figures.append(beside(cluster, victim, noise, seed))
+            figures.append(slowdown_beside(cluster, victim, noise, seed))
         report(f"Spectrum-X: an all-to-all beside another, {technology}", measured, figures)
 
 

@@ -13,39 +13,39 @@ import numpy as np
 import polars as pl
 import simgrid
 from railsim.workloads.flows import simulate_flows
-from simgrid import Measured
+from simgrid import EngineMeasurement
 from timing import in_a_fresh_process
-from traffic import Traffic, all_to_all, arrivals
+from traffic import LinksAndFlows, all_to_all, arrivals
 
 AGREEMENT = 1e-9
 SECONDS_OF_REPEATS = 2.0
 
-Case = partial[Traffic]
-Row = dict[str, str]
+TrafficMaker = partial[LinksAndFlows]
+ResultCells = dict[str, str]
 
 
-def equal(gpus: int) -> Case:
+def equal(gpus: int) -> TrafficMaker:
     return partial(all_to_all, gpus)
 
 
-def skewed(gpus: int) -> Case:
+def skewed(gpus: int) -> TrafficMaker:
     return partial(all_to_all, gpus, skew=1)
 
 
-def stream(gpus: int, flows: int) -> Case:
+def stream(gpus: int, flows: int) -> TrafficMaker:
     return partial(arrivals, gpus, flows)
 
 
-def name_of(case: Case) -> str:
+def name_of(case: TrafficMaker) -> str:
     arguments = [*map(str, case.args), *(f"{key}={value}" for key, value in case.keywords.items())]
     return f"{case.func.__name__}({', '.join(arguments)})"
 
 
-def measure(traffic: Traffic, tolerance: float = 0.0) -> Measured:
+def measure(traffic: LinksAndFlows, tolerance: float = 0.0) -> EngineMeasurement:
     return in_a_fresh_process(partial(_best_of_repeats, traffic, tolerance))
 
 
-def _best_of_repeats(traffic: Traffic, tolerance: float) -> Measured:
+def _best_of_repeats(traffic: LinksAndFlows, tolerance: float) -> EngineMeasurement:
     seconds: list[float] = []
     while sum(seconds) < SECONDS_OF_REPEATS:
         began = time.process_time()
@@ -53,11 +53,11 @@ def _best_of_repeats(traffic: Traffic, tolerance: float) -> Measured:
         seconds.append(time.process_time() - began)
     # `getrusage` would count the parent's peak too, and the parent holds all the flows.
     status = Path("/proc/self/status")
-    peak = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
-    return Measured(min(seconds), int(peak[1]) * 1024 if peak else math.nan, finish)
+    peak = re.search(r"VmHWM:\s*(?P<kib>\d+)", status.read_text()) if status.exists() else None
+    return EngineMeasurement(min(seconds), int(peak["kib"]) * 1024 if peak else math.nan, finish)
 
 
-def _cells(case: Case, ours: Measured) -> Row:
+def _cells(case: TrafficMaker, ours: EngineMeasurement) -> ResultCells:
     return {
         "workload": name_of(case),
         "flows": f"{len(ours.finish):,}",
@@ -66,43 +66,45 @@ def _cells(case: Case, ours: Measured) -> Row:
     }
 
 
-def against_simgrid(cases: list[tuple[Case, list[float]]], mode: str) -> Iterator[Row]:
-    """Each case comes with its tolerances. Under one, only the last finish has to agree."""
+def against_simgrid(
+    cases: list[tuple[TrafficMaker, list[float]]], mode: str
+) -> Iterator[ResultCells]:
+    """Compares each case at each of its tolerances. Above 0, only the last finish has to agree."""
     for case, tolerances in cases:
         traffic = case()
-        theirs = simgrid.play(*traffic, mode)
+        reference = simgrid.play(*traffic, mode)
         for tolerance in tolerances:
             ours = measure(traffic, tolerance)
             ratios = (
-                ours.finish.max() / theirs.finish.max()
+                ours.finish.max() / reference.finish.max()
                 if tolerance
-                else ours.finish / theirs.finish
+                else ours.finish / reference.finish
             )
             if not (gap := np.abs(ratios - 1).max()) <= (tolerance or AGREEMENT):
                 sys.exit(f"{name_of(case)}: finish times differ from SimGrid's by {gap:.1e}")
             yield _cells(case, ours) | {
                 "tolerance": f"{tolerance:g}",
-                "SimGrid": f"{theirs.cpu_seconds:.3g} s",
-                "its peak": f"{theirs.peak_bytes / 1e6:.0f} MB",
-                "ratio": f"{theirs.cpu_seconds / ours.cpu_seconds:,.0f}×",
+                "SimGrid": f"{reference.cpu_seconds:.3g} s",
+                "its peak": f"{reference.peak_bytes / 1e6:.0f} MB",
+                "ratio": f"{reference.cpu_seconds / ours.cpu_seconds:,.0f}×",
                 "gap": f"{gap:.0e}",
             }
 
 
-def errors(cases: list[Case], tolerances: list[float]) -> Iterator[Row]:
+def errors(cases: list[TrafficMaker], tolerances: list[float]) -> Iterator[ResultCells]:
     for case in cases:
         traffic = case()
         exact = measure(traffic)
         for tolerance in tolerances:
-            rough = measure(traffic, tolerance)
-            last = abs(rough.finish.max() / exact.finish.max() - 1)
+            approximate = measure(traffic, tolerance)
+            last = abs(approximate.finish.max() / exact.finish.max() - 1)
             if not last <= tolerance:
                 sys.exit(f"{name_of(case)}: the last finish is off by {last:.2%}")
-            single = np.abs(rough.finish / exact.finish - 1)
+            single = np.abs(approximate.finish / exact.finish - 1)
             yield {
                 "workload": name_of(case),
                 "tolerance": f"{tolerance:g}",
-                "speed-up": f"{exact.cpu_seconds / rough.cpu_seconds:.1f}×",
+                "speed-up": f"{exact.cpu_seconds / approximate.cpu_seconds:.1f}×",
                 "last finish": f"{last:.3%}",
                 "median flow": f"{np.median(single):.3%}",
                 "99th percentile": f"{np.quantile(single, 0.99):.2%}",
@@ -110,19 +112,20 @@ def errors(cases: list[Case], tolerances: list[float]) -> Iterator[Row]:
             }
 
 
-def growth(series: list[tuple[list[Case], float]]) -> Iterator[Row]:
+def growth(series: list[tuple[list[TrafficMaker], float]]) -> Iterator[ResultCells]:
     for cases, tolerance in series:
-        before = None
+        previous = None
         for case in cases:
-            ours, power = measure(case(), tolerance), ""
-            if before:
-                more_flows = len(ours.finish) / len(before.finish)
-                power = f"{math.log(ours.cpu_seconds / before.cpu_seconds, more_flows):.1f}"
+            ours = measure(case(), tolerance)
+            power = ""
+            if previous:
+                more_flows = len(ours.finish) / len(previous.finish)
+                power = f"{math.log(ours.cpu_seconds / previous.cpu_seconds, more_flows):.1f}"
             yield _cells(case, ours) | {"tolerance": f"{tolerance:g}", "time ∝ flows^": power}
-            before = ours
+            previous = ours
 
 
-def show(title: str, rows: Iterator[Row]) -> None:
+def show(title: str, rows: Iterator[ResultCells]) -> None:
     print(f"\n{title}\n", flush=True)
     with pl.Config(
         tbl_formatting="MARKDOWN",
@@ -142,10 +145,14 @@ def main() -> None:
     options = parser.parse_args()
     if options.full:
         compared = [(equal(256), [0.0]), (stream(1024, 20_480), [0.0]), (skewed(128), [0.0, 0.01])]
-        sizes, streams, exact_sizes = [256, 1024], [20_480, 327_680], [128, 256]
+        sizes = [256, 1024]
+        streams = [20_480, 327_680]
+        exact_sizes = [128, 256]
     else:
         compared = [(equal(96), [0.0]), (stream(256, 5120), [0.0]), (skewed(64), [0.0, 0.01])]
-        sizes, streams, exact_sizes = [128, 256], [5120, 20_480], [64, 128]
+        sizes = [128, 256]
+        streams = [5120, 20_480]
+        exact_sizes = [64, 128]
 
     if obstacle := ("--simgrid is off" if options.simgrid == "off" else simgrid.build()):
         print(f"No comparison with SimGrid: {obstacle}.")

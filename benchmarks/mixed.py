@@ -1,4 +1,4 @@
-"""How long a mix of 16,384 H100s and 8,192 MI300Xs takes, beside as many H100s alone.
+"""How long 16,384 H100s with 8,192 MI300Xs take to simulate, against 24,576 H100s.
 
 python benchmarks/mixed.py
 """
@@ -12,7 +12,9 @@ from railsim.training import Plan, best_plans, train_step
 from railsim.workloads import collective
 from timing import cpu_seconds
 
-RUNS, MODEL, BATCH = 3, "llama3-405b", 6144
+RUNS = 3
+MODEL = "llama3-405b"
+BATCH = 6144
 PLANS = {
     "pipeline across": Plan(tp=8, pp=12, dp=256, global_batch=BATCH, zero=1),
     "replicas across": Plan(tp=8, pp=12, dp=256, global_batch=BATCH, zero=1, placement="tp pp dp"),
@@ -39,8 +41,10 @@ def main() -> None:
     }
     print(f"CPU seconds with building the cluster, best of {RUNS}: mixed, one vendor, their ratio")
     for name, question in questions.items():
-        two, one = (best_seconds(build, question) for build in (two_vendors, one_vendor))
-        print(f"{name:16} {two:6.2f} {one:6.2f} {two / one:6.1f}")
+        mixed_seconds = best_seconds(two_vendors, question)
+        single_seconds = best_seconds(one_vendor, question)
+        ratio = mixed_seconds / single_seconds
+        print(f"{name:16} {mixed_seconds:6.2f} {single_seconds:6.2f} {ratio:6.1f}")
 
 
 if __name__ == "__main__":

@@ -14,15 +14,19 @@ from typing import Any
 
 import polars as pl
 import railsim as rs
+from railsim._base.divisors import ceil_div
 
 # No trace says what its network was, so this one is assumed for all.
 DOMAIN = rs.domain("dgx-a100")
 
 
 def replayed(path: Path) -> dict[str, Any]:
-    """Seconds a step. Communication is a GPU's, summed over the kinds of collective."""
+    """Replays a trace, and returns its times in seconds per step.
+
+    Communication is that of one GPU, summed over the kinds of collective.
+    """
     trace = rs.read_trace(path)
-    cluster = rs.rail_optimized(DOMAIN, gpus=-(-trace.n_gpus // DOMAIN.size) * DOMAIN.size)
+    cluster = rs.rail_optimized(DOMAIN, gpus=ceil_div(trace.n_gpus, DOMAIN.size) * DOMAIN.size)
     run = rs.simulate(cluster, trace)
     kinds = trace.communication(run)
     return {
@@ -37,7 +41,7 @@ def replayed(path: Path) -> dict[str, Any]:
 
 
 def rows_of(path: Path) -> Iterator[dict[str, Any]]:
-    """An archive of all ranks also gives a row for its first rank alone."""
+    """Yields the row of a trace. An archive of all ranks also has a row for its first rank."""
     name = path.name.partition(".")[0]
     if not tarfile.is_tarfile(path):
         yield {"trace": name, "ranks_traced": 1} | replayed(path)
@@ -46,7 +50,8 @@ def rows_of(path: Path) -> Iterator[dict[str, Any]]:
         ranks = sorted(member.name for member in archive if member.isfile())
         first = archive.extractfile(ranks[0])
         assert first is not None
-        (alone := Path(folder) / Path(ranks[0]).name).write_bytes(first.read())
+        alone = Path(folder) / Path(ranks[0]).name
+        alone.write_bytes(first.read())
         yield {"trace": name, "ranks_traced": len(ranks)} | replayed(path)
         yield {"trace": f"{name}_rank0", "ranks_traced": 1} | replayed(alone)
 

@@ -7,37 +7,40 @@ import argparse
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import get_args
 
 import railsim as rs
+from railsim._base.choices import NetworkName, OperationName
 from railsim.fabric.topologies.builders import build
-from railsim.fabric.topologies.design import NETWORKS
-from railsim.schedules.goals import OPERATIONS
-from timing import in_a_fresh_process, peak_bytes
+from timing import ResourceUse, in_a_fresh_process, resource_use
 
-GPUS, REPEATS = 65_536, 3
-
-
-def one_collective(network: str, domain: str, gpus: int, op: str) -> tuple[float, float]:
-    """The best wall time, and the peak memory of the whole process."""
-    times = []
-    for _ in range(REPEATS):
-        start = time.perf_counter()
-        assert rs.collective(build(network, domain, gpus), op, "1GiB").lower_bound > 0
-        times.append(time.perf_counter() - start)
-    return min(times), peak_bytes()
+GPUS = 65_536
+REPEATS = 3
 
 
-def scaling(networks: tuple[str, ...], ops: tuple[str, ...]) -> None:
+def one_collective(network: NetworkName, gpus: int, op: OperationName) -> ResourceUse:
+    """Builds a cluster and plays a collective. Returns the best time, and the highest peak."""
+
+    def play() -> None:
+        assert rs.collective(build(network, "dgx-h100", gpus), op, "1GiB").lower_bound > 0
+
+    runs = [resource_use(play) for _ in range(REPEATS)]
+    fastest = min(runs, key=lambda run: run.wall_seconds)
+    return fastest._replace(peak_gigabytes=runs[-1].peak_gigabytes)
+
+
+def scaling(networks: tuple[NetworkName, ...], ops: tuple[OperationName, ...]) -> None:
     print(f"{'network':16}{'operation':16}{GPUS:>10,} GPUs{'':6}ten times as many")
     for network in networks:
         for op in ops:
             small, large = (
-                in_a_fresh_process(partial(one_collective, network, "dgx-h100", n, op))
-                for n in (GPUS, 10 * GPUS)
+                in_a_fresh_process(partial(one_collective, network, gpus, op))
+                for gpus in (GPUS, 10 * GPUS)
             )
             print(
-                f"{network:16}{op:16}{small[0]:5.2f} s {small[1] / 1e9:5.2f} GB      "
-                f"×{large[0] / small[0]:4.1f} time  ×{large[1] / small[1]:4.1f} memory"
+                f"{network:16}{op:16}{small.wall_seconds:5.2f} s {small.peak_gigabytes:5.2f} GB"
+                f"      ×{large.wall_seconds / small.wall_seconds:4.1f} time"
+                f"  ×{large.peak_gigabytes / small.peak_gigabytes:4.1f} memory"
             )
 
 
@@ -68,7 +71,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--full", action="store_true", help="every network and operation")
     if parser.parse_args().full:
-        scaling(NETWORKS, OPERATIONS)
+        scaling(get_args(NetworkName), get_args(OperationName))
     else:
-        scaling(NETWORKS[:1], ("all_reduce", "all_to_all"))
+        scaling(("rail-only",), ("all_reduce", "all_to_all"))
     faults()

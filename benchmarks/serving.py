@@ -1,4 +1,4 @@
-"""What `serve` and `best_deployments` cost, how that grows, and what the search's shortcuts lose.
+"""How long `serve` and `best_deployments` take, and how accurate the search's shortcuts are.
 
 python benchmarks/serving.py
 """
@@ -39,7 +39,8 @@ def on_1024_gpus(model: str, deployment: rs.Deployment, rate: float) -> str:
         requests = rs.request_mix(count=count, output_tokens=output_tokens, rate=rate * share)
         return cpu_seconds(lambda: rs.serve(cluster, model, deployment, requests).requests)
 
-    million, peak = timed(10**6), peak_bytes() / 1e9
+    million = timed(10**6)
+    peak = peak_bytes() / 1e9
     return (
         f"A million requests on {deployment.label}: {million:.1f} s, {peak:.2f} GB. That is "
         f"{million / timed(10**5):.1f} times a tenth as many, and answers of 8 times the length "
@@ -48,35 +49,44 @@ def on_1024_gpus(model: str, deployment: rs.Deployment, rate: float) -> str:
 
 
 def search(domain: str, model: str) -> None:
-    """The five best rows, against `serve` at their rates with at least 30 rounds of requests."""
-    cluster, found = rs.rail_optimized(domain, gpus=72), []
-    ask = partial(rs.best_deployments, cluster, model, rs.request_mix(), ttft="2s", tpot="50ms")
-    seconds = cpu_seconds(lambda: found.append(ask()))
-    ttfts, tpots = [], []
+    """Checks the five best rows against `serve`, at their rates and with 30 rounds of requests."""
+    cluster = rs.rail_optimized(domain, gpus=72)
+    found = []
+    run_search = partial(
+        rs.best_deployments, cluster, model, rs.request_mix(), ttft="2s", tpot="50ms"
+    )
+    seconds = cpu_seconds(lambda: found.append(run_search()))
+    ttfts = []
+    tpot_errors = []
     for row in found[0].unique("deployment", maintain_order=True).head(5).iter_rows(named=True):
         requests = rs.request_mix(count=30 * row["concurrency"], rate=row["rate"])
         served = rs.serve(cluster, model, rs.Deployment.from_row(row), requests)
         ttfts.append(served.ttft)
-        tpots.append(served.tpot / row["tpot"] - 1)
+        tpot_errors.append(served.tpot / row["tpot"] - 1)
     print(
         f"A search for {model} on 72 of {domain}: {seconds:.1f} s. Served at length, tpot is "
-        f"{min(tpots):+.0%} to {max(tpots):+.0%} off, and ttft is at most {max(ttfts):.2f} s"
+        f"{min(tpot_errors):+.0%} to {max(tpot_errors):+.0%} off, and ttft is at most "
+        f"{max(ttfts):.2f} s"
     )
 
 
 def sharing() -> None:
-    """How far apart the two bounds lie: each replica alone, and all exchanging at one moment."""
+    """Compares two extremes: a replica alone, and all replicas exchanging at the same moment."""
     requests = rs.request_mix(count=128 * 64, output_tokens=50, spread=0)
     for ratio in (1, 3):
         cluster = rs.fat_tree("dgx-h200", gpus=384, oversubscription=ratio)
         for dispatch in ("deepep", "deepep_v1"):
-            one = rs.Deployment(tp=64, attention_dp=True, dispatch=dispatch)
-            # The second replica shares both of its leaves with others.
+            replica = rs.Deployment(tp=64, attention_dp=True, dispatch=dispatch)
+            # The second replica shares both of its leaves with other replicas.
             elsewhere = cluster.fail(gpus=range(64))
-            alone = rs.serve(elsewhere, "deepseek-v3", one, requests, prefix_hits=1).tpot
-            every = requests.sample(6 * requests.height, with_replacement=True)
+            alone = rs.serve(elsewhere, "deepseek-v3", replica, requests, prefix_hits=1).tpot
+            for_all_replicas = requests.sample(6 * requests.height, with_replacement=True)
             served = rs.serve(
-                cluster, "deepseek-v3", replace(one, replicas=6), every, prefix_hits=1
+                cluster,
+                "deepseek-v3",
+                replace(replica, replicas=6),
+                for_all_replicas,
+                prefix_hits=1,
             )
             together = served.requests.filter(replica=1)["tpot"].to_numpy().mean()
             print(f"At {ratio}:1 with {dispatch}, the others add {together / alone - 1:.1%}")

@@ -21,14 +21,14 @@ PLAIN_MAX_MIN = [
 
 
 @dataclass(frozen=True)
-class Measured:
+class EngineMeasurement:
     cpu_seconds: float
     peak_bytes: float
     finish: Floats
 
 
 def build() -> str | None:
-    """Compiles the driver if need be. Returns why it cannot be had, if so."""
+    """Compiles the driver if it is out of date. Returns the reason if that fails, or else None."""
     if PROGRAM.exists() and PROGRAM.stat().st_mtime >= SOURCE.stat().st_mtime:
         return None
     if not (compiler := shutil.which("c++")):
@@ -40,7 +40,7 @@ def build() -> str | None:
     return f"the driver needs libsimgrid-dev 3.32 ({errors[:1]})" if compiled.returncode else None
 
 
-def play(links: pl.DataFrame, flows: pl.DataFrame, mode: str) -> Measured:
+def play(links: pl.DataFrame, flows: pl.DataFrame, mode: str) -> EngineMeasurement:
     words = [links.height, *links["bandwidth"], flows.height]
     for *ends_and_figures, path in flows.select("src", "dst", "size", "start", "path").rows():
         words += [*ends_and_figures, len(path), *path]
@@ -52,4 +52,4 @@ def play(links: pl.DataFrame, flows: pl.DataFrame, mode: str) -> Measured:
         check=True,
     )
     seconds, peak, *finish = map(float, answer.stdout.split())
-    return Measured(seconds, peak, floats(finish))
+    return EngineMeasurement(seconds, peak, floats(finish))

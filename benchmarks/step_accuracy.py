@@ -1,4 +1,4 @@
-"""What the fit to published steps does not print: memory, and calibrating on one step.
+"""How accurate predicted memory is, and how accurate steps are after calibrating on one.
 
 python benchmarks/step_accuracy.py
 """
@@ -15,38 +15,47 @@ _SETTING = ("family", "release", "precision", "routing")
 
 
 def rival_plans(setting: tuple[str, ...]) -> Iterator[list[MeasuredStep]]:
-    """Runs that agree in their model, their GPUs and these columns, and differ in their plans."""
+    """Groups the runs with the same model, GPUs and `setting` columns, but different plans."""
     settings = defaultdict[object, dict[rs.Plan, MeasuredStep]](dict)
     for run in (run for run in measured_steps() if run.kind != "unfitted"):
-        same = (run.model, run.cluster.domain, run.plan.n_gpus, *map(run.row.get, setting))
-        settings[same].setdefault(run.plan, run)
+        group = (run.model, run.cluster.domain, run.plan.n_gpus, *map(run.row.get, setting))
+        settings[group].setdefault(run.plan, run)
     return ([*runs.values()] for runs in settings.values() if len(runs) > 1)
 
 
 def after_calibrating(runs: list[MeasuredStep]) -> Iterator[tuple[str, float, float]]:
-    """On each run in turn: the others' median error, and how far the favourite is from the best."""
+    """Calibrates on each run in turn, and predicts the other runs.
+
+    Yields:
+        The run's kind, the median error on the other runs, and how much slower the plan that is
+        predicted to be best really is than the best plan.
+    """
     measured = np.array([run.time for run in runs])
-    a_sequence = measured / [run.plan.global_batch for run in runs]
-    for known, run in enumerate(runs):
+    per_sequence = measured / [run.plan.global_batch for run in runs]
+    for position, run in enumerate(runs):
         try:
             cluster = rs.calibrate(run.cluster, [(run.model, run.plan, run.time)])
         except rs.InputError as refusal:
             print(f"Left out, a step of {run.model.name}: {refusal}")
             continue
         ratios = [rs.train_step(cluster, run.model, other.plan).time for other in runs] / measured
-        error = np.median(np.abs(np.delete(ratios, known) - 1))
-        yield run.kind, error, a_sequence[np.argmin(ratios * a_sequence)] / a_sequence.min() - 1
+        error = np.median(np.abs(np.delete(ratios, position) - 1))
+        yield (
+            run.kind,
+            error,
+            per_sequence[np.argmin(ratios * per_sequence)] / per_sequence.min() - 1,
+        )
 
 
 def main() -> None:
     errors = step_errors().filter(pl.col("kind") != "unfitted")
     memory = pl.col("memory_error").abs()
-    print(f"Said to fit: {errors['fits'].sum()} of {errors.height} runs")
+    print(f"Predicted to fit: {errors['fits'].sum()} of {errors.height} runs")
     measured = errors.drop_nulls("memory_error").group_by("software")
     print(measured.agg(runs=pl.len(), median=memory.median(), worst=memory.max()))
     print("After calibrating on one step:")
     print(calibration_scores(_SETTING))
-    print("The same, where MXFP8 is no rival of FP8 that is scaled by the tensor:")
+    print("The same, if MXFP8 runs are not compared with runs of per-tensor FP8:")
     print(calibration_scores((*_SETTING, "mxfp8")))
 
 

@@ -1,18 +1,22 @@
-"""The CPU seconds to read an operator's fabric of 16,384 GPUs, and to cost its findings."""
+"""The CPU seconds to read an operator's fabric of 16,384 GPUs, and to time its findings."""
 
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import railsim as rs
+from railsim._base.choices import OperationName
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from fabric_dumps import Dump
 
-GPUS, FAULTS_OF_A_KIND = 16_384, 8
+GPUS = 16_384
+FAULTS_OF_A_KIND = 8
+OPS: tuple[OperationName, ...] = ("all_to_all", "all_reduce")
 T = TypeVar("T")
 
 
@@ -39,7 +43,8 @@ def topology_conf() -> str:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        folder, dump = Path(name), Dump.of(rs.rail_optimized("dgx-h100", gpus=GPUS))
+        folder = Path(name)
+        dump = Dump.of(rs.rail_optimized("dgx-h100", gpus=GPUS))
         (folder / "topology.conf").write_text(topology_conf())
         timed("topology.conf", lambda: rs.read_cluster(folder / "topology.conf"))
         miswire(dump)
@@ -47,7 +52,7 @@ if __name__ == "__main__":
         megabytes = path.stat().st_size / 1e6
         cluster = timed(f"ibnetdiscover, {megabytes:.0f} MB", lambda: rs.read_cluster(path))
         saved = timed("to_toml", lambda: cluster.to_toml(folder / "fabric.toml"))
-        timed("reading that", lambda: rs.read_cluster(saved))
-        for op in ("all_to_all", "all_reduce"):
+        timed("reading the TOML", lambda: rs.read_cluster(saved))
+        for op in OPS:
             label = f"check_wiring of {cluster.findings.height} findings, {op}"
-            timed(label, lambda op=op: rs.check_wiring(cluster, op))  # type: ignore[misc]
+            timed(label, partial(rs.check_wiring, cluster, op))

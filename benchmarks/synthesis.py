@@ -1,4 +1,4 @@
-"""Synthesis against TE-CCL's published times, on other graphs, and against its time limit.
+"""Checks synthesis against TE-CCL's published times, on other graphs, and on its time limit.
 
 python benchmarks/synthesis.py [published] [graphs] [limits]
 """
@@ -7,12 +7,15 @@ import sys
 import time
 
 import polars as pl
+from railsim._base.choices import OperationName, SynthesisMethod
+from railsim.fabric import Cluster
 from railsim.papers import synthesis_graphs as graphs
 from railsim.papers.synthesis import GIGABYTE, against_published
 from railsim.synthesis import synthesize
 
 MAX_OVER_TARGET = 1.02
 MAX_GAP = 0.1
+OPS: tuple[OperationName, ...] = ("all_gather", "all_to_all", "broadcast")
 
 
 def published() -> bool:
@@ -37,7 +40,7 @@ def other_graphs() -> bool:
         graphs.switch_tree(4, 8, spines=2, uplink=20e9),
         graphs.random_graph(64, 200, seed=2),
     ):
-        for op in ("all_gather", "all_to_all", "broadcast"):
+        for op in OPS:
             found = synthesize(cluster, op, GIGABYTE, method="greedy")
             gaps.append(found.gap)
             print(f"{cluster.name:<28}{op:<12}{found.gap:7.2%}{found.solve_time:6.1f} s")
@@ -45,15 +48,16 @@ def other_graphs() -> bool:
 
 
 def limits() -> bool:
-    """Wall time over the limit, where the limit binds."""
+    """Checks that searches which would take longer still end within their time limit."""
     shares = []
-    for method, op, cluster in (
+    cases: list[tuple[SynthesisMethod, OperationName, Cluster]] = [
         ("auto", "all_gather", graphs.dragonfly(9, 4, 2, global_bandwidth=25e9)),
         ("greedy", "broadcast", graphs.torus(16, 16)),
         ("milp", "all_gather", graphs.topology("ndv2x4")),
         ("astar", "all_gather", graphs.torus(8, 8)),
         ("lp", "all_to_all", graphs.torus(8, 8)),
-    ):
+    ]
+    for method, op, cluster in cases:
         began = time.monotonic()
         synthesize(cluster, op, GIGABYTE, method=method, time_limit=2)
         shares.append((time.monotonic() - began) / 2)

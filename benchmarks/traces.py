@@ -18,17 +18,18 @@ from google.protobuf import proto
 from railsim.formats.traces import chakra
 from timing import in_a_fresh_process, peak_bytes
 
-EVENTS, GPUS = 1_000_000, 64
+EVENTS = 1_000_000
+GPUS = 64
 KERNEL = "void cutlass::Kernel<cutlass_80_tensorop_bf16_s16816gemm_relu_bf16_256x128_32x3_tn>()"
 
 
 def size_of(number: int) -> int:
-    """Collectives come in a thousand sizes."""
+    """Returns the size of a collective, which is one of a thousand sizes."""
     return 4096 * (1 + number * 7919 % 1000)
 
 
 def profiler_events(every: int, launched: bool) -> Iterator[dict[str, Any]]:
-    """A kernel every 20 µs, and among so many of them an all-reduce."""
+    """Yields a kernel every 20 µs, of which one in `every` is an all-reduce."""
     for number in count():
         event: dict[str, Any] = {"ph": "X", "pid": 0, "ts": 20 * number, "dur": 5}
         args: dict[str, Any] = {"correlation": number, "External id": number}
@@ -54,7 +55,8 @@ def write_profile(path: Path, every: int, launched: bool) -> None:
     events = islice(profiler_events(every, launched), EVENTS)
     with path.open("w") as file:
         file.write(f'{{"distributedInfo": {{"rank": 0, "world_size": {GPUS}}}, "traceEvents": [')
-        file.writelines("," * bool(at) + json.dumps(event) for at, event in enumerate(events))
+        file.write(json.dumps(next(events)))
+        file.writelines(f",{json.dumps(event)}" for event in events)
         file.write("]}")
 
 
@@ -62,17 +64,19 @@ def write_chakra(path: Path, every: int) -> None:
     compute = {"type": chakra.COMP, "duration_micros": 15, "attr": chakra.encoded(stream=7)}
 
     def node(number: int) -> Any:
-        own = compute
+        fields = compute
         if number % every == 0:
             facts = chakra.encoded(comm_type=0, comm_size=4 * size_of(number // every))
-            own = {"type": chakra.COMM_COLL, "attr": facts}
-        return chakra.Node(id=number, name=KERNEL, data_deps=[number - 1] if number else [], **own)
+            fields = {"type": chakra.COMM_COLL, "attr": facts}
+        return chakra.Node(
+            id=number, name=KERNEL, data_deps=[number - 1] if number else [], **fields
+        )
 
     write_nodes(path, map(node, range(EVENTS)))
 
 
 def write_ring(folder: Path, ranks: int) -> None:
-    """Two nodes in three are a send or a receive."""
+    """Writes a Chakra trace of a ring, in which two nodes in three are a send or a receive."""
     folder.mkdir()
     for rank in range(ranks):
         peers = [{"comm_dst": (rank + 1) % ranks}, {"comm_src": (rank - 1) % ranks}, {}]

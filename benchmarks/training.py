@@ -10,13 +10,15 @@ from railsim.fabric import Cluster, rail_only
 from railsim.training import Plan, best_plans, train_step
 from timing import cpu_seconds
 
-GPUS, BATCH, RUNS = 32_768, 4096, 3
+GPUS = 32_768
+BATCH = 4096
+RUNS = 3
 
 
 def seconds_of_runs(
     question: Callable[[Cluster], object], domain: str, gpus: int = GPUS
 ) -> list[float]:
-    """Each run has a new cluster, so that none finds routes ready."""
+    """Times several runs. Each gets a new cluster, so that it finds no routes in a cache."""
     return [cpu_seconds(partial(question, rail_only(domain, gpus=gpus))) for _ in range(RUNS)]
 
 

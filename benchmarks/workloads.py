@@ -9,12 +9,14 @@ from collections.abc import Callable
 import numpy as np
 import railsim as rs
 
-OPS, GPUS = 100_000, 1024
-Add = Callable[[rs.Workload, int], int]
+OPS = 100_000
+GPUS = 1024
+OpAdder = Callable[[rs.Workload, int], int]
 
 
 def mixture(workload: rs.Workload, number: int) -> int:
-    after, first = number - 1 if number else None, 8 * (number % 64)
+    after = number - 1 if number else None
+    first = 8 * (number % 64)
     if number % 3 == 0:
         return workload.compute(range(first, first + 16), "3ms", after=after)
     if number % 3 == 1:
@@ -24,29 +26,33 @@ def mixture(workload: rs.Workload, number: int) -> int:
     return workload.send(first, first + 8, "1MiB", after=after)
 
 
-def random_sends() -> Add:
-    """Every send has a pair and a size of its own, and 64 are under way at a time."""
+def random_sends() -> OpAdder:
+    """Makes sends with random pairs and sizes, of which 64 are under way at a time."""
     random = np.random.default_rng(0)
     src, offset = random.integers(1, GPUS, (2, OPS)).tolist()
     sizes = random.lognormal(14, 1, OPS).tolist()
 
-    def add(workload: rs.Workload, n: int) -> int:
-        after = n - 64 if n >= 64 else None
-        return workload.send(src[n], (src[n] + offset[n]) % GPUS, sizes[n], after=after)
+    def add(workload: rs.Workload, number: int) -> int:
+        after = number - 64 if number >= 64 else None
+        return workload.send(
+            src[number], (src[number] + offset[number]) % GPUS, sizes[number], after=after
+        )
 
     return add
 
 
 def main() -> None:
     cluster = rs.rail_only("dgx-h100", gpus=GPUS)
-    print(f"{OPS:,} ops on {GPUS:,} GPUs, CPU seconds: adding, playing, and the one over the other")
+    print(f"{OPS:,} ops on {GPUS:,} GPUs, CPU seconds: adding, playing, and their ratio")
     for name, add in {"a chain of all kinds": mixture, "random sends": random_sends()}.items():
-        start, workload = time.process_time(), rs.Workload()
+        start = time.process_time()
+        workload = rs.Workload()
         for number in range(OPS):
             add(workload, number)
         added = time.process_time()
         rs.simulate(cluster, workload)
-        adding, playing = added - start, time.process_time() - added
+        adding = added - start
+        playing = time.process_time() - added
         print(f"{name:24} {adding:5.2f} {playing:5.2f} {adding / playing:5.1f}")
 
 

@@ -43,7 +43,10 @@ class Visit:
 
 class DevTools:
     def __init__(self, process):
-        self.process, self.unread, self.messages, self.session = process, b"", [], {}
+        self.process = process
+        self.unread = b""
+        self.messages = []
+        self.session = {}
 
     def call(self, method, **params):
         number = len(self.messages) + 1
@@ -86,7 +89,7 @@ def visit(path):
 
 
 def visit_url(page, survey):
-    """`survey` is a script that waits for the page, and gives its `marks` and its `text`."""
+    """Opens a page. `survey` is a script that waits for it, and returns its `marks` and `text`."""
     with chromium() as tools:
         target = tools.call("Target.createTarget", url="about:blank")
         tools.session = tools.call("Target.attachToTarget", flatten=True, **target)
@@ -108,7 +111,7 @@ def visit_url(page, survey):
 
 
 def assert_works_offline(path):
-    """No console error, no request, and at least one chart, each with marks. Returns the visit."""
+    """Checks that a page draws all its charts with no error and no request. Returns the visit."""
     seen = visit(path)
     assert seen.errors == [], seen.errors
     assert seen.requests == [], seen.requests
