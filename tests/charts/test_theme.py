@@ -33,8 +33,8 @@ def test_ticks_carry_their_units():
     assert "KiB<" in svg and "µs<" in svg and "ms<" in svg
 
 
-def test_finished_charts_combine_and_large_tables_fit():
+def test_charts_combine_and_large_tables_fit():
     many = pl.DataFrame({"size": range(1, 6001), "time": 1.0})
-    parts = [theme.lines(many, SIZE, TIME, title="A"), theme.bars(TABLE, "network", TIME)]
-    spec = theme.finish(alt.hconcat(*map(theme.unfinished, parts)), "Both").to_dict()
+    parts = [theme.lines(many, SIZE, TIME), theme.bars(TABLE, "network", TIME)]
+    spec = theme.finish(alt.hconcat(*parts), "Both").to_dict()
     assert all(part["encoding"]["tooltip"] for part in spec["hconcat"])

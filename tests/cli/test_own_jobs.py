@@ -74,7 +74,7 @@ def test_plan_says_when_it_cannot_calibrate(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("--gpus 8", "Which model"), ("--job train.log --tp 2", "--job says what --tp would")],
+    [("--gpus 8", "Which model"), ("--job train.log --tp 2", "--job already sets what --tp would")],
 )
 def test_plan_takes_a_model_or_a_job(line, message):
     with pytest.raises(rs.InputError, match=message):

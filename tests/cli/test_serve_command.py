@@ -39,7 +39,7 @@ def test_with_tp_it_times_one_deployment_and_writes_each_request(tmp_path):
         (["--gpus", 8, "--replicas", 2], "--replicas is for one deployment"),
         (["--tp", 2, "--tpot", "1s"], "--tpot is for a search"),
         (["--tp", 2, "--prefill-replicas", 2], "needs --prefill-tp"),
-        (["trace.csv", "--tp", 2, "--rate", 2], "says what --rate would"),
+        (["trace.csv", "--tp", 2, "--rate", 2], "already sets what --rate would"),
         ([], "Give --gpus"),
     ],
 )

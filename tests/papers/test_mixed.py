@@ -6,7 +6,7 @@ from railsim.papers import mixed as study
 
 @pytest.mark.parametrize("tcp", hosts.tcp_range())
 def test_a_lone_send_gains_the_nics_payload_rate_over_gloos(tcp):
-    cluster = study.cluster_of({"dgx-h100": 8, "mi300x": 8}, tcp)
+    cluster = study.mixed_cluster({"dgx-h100": 8, "mi300x": 8}, tcp)
     payload = 50e9 * cluster.domain.library.efficiency_across
     # Its thread sends and receives, between a copy to the host and one from it.
     gloo = 1 / (2 / tcp + 2 / hosts.figure("pcie_5"))
@@ -16,13 +16,13 @@ def test_a_lone_send_gains_the_nics_payload_rate_over_gloos(tcp):
 
 
 def test_hetccl_saves_more_of_a_step_the_more_gloo_carries():
-    cluster = study.cluster_of(study.NEAREST)
+    cluster = study.mixed_cluster(study.LIKE_THE_TESTBED)
     pipeline, replicas, everything = (
-        study.saving(cluster, "llama3-8b", plan, baseline)
+        study.step_saving(cluster, "llama3-8b", plan, baseline)
         for plan, baseline in [
-            (study.PIPELINE_ACROSS, "gloo"),
-            (study.REPLICAS_ACROSS, "gloo"),
-            (study.REPLICAS_ACROSS, "torch_gloo"),
+            (study.PIPELINE_ACROSS_VENDORS, "gloo"),
+            (study.REPLICAS_ACROSS_VENDORS, "gloo"),
+            (study.REPLICAS_ACROSS_VENDORS, "torch_gloo"),
         ]
     )
     assert 0 < pipeline < replicas < everything < 1

@@ -1,7 +1,7 @@
 import polars as pl
 import pytest
 import railsim as rs
-from railsim.papers.failure_study import Trial
+from railsim.papers.failure_study import FailureTrial
 
 NAMES = ["training_steps", "nccl_tests", "teccl_times", "teccl_links", "expert_exchanges"]
 
@@ -28,7 +28,7 @@ def test_an_unknown_table_is_refused_with_the_known_ones():
 
 @pytest.mark.parametrize("load", ["all-to-all", "dense step", "MoE step"])
 def test_the_stored_failure_study_is_what_the_engine_gives_today(load):
-    trial = Trial(8, "rail-only", "spray", load, seed=0)
+    trial = FailureTrial(8, "rail-only", "spray", load, seed=0)
     stored = rs.published("failure_study").filter(**trial._asdict(), part="links", share=0.02)
     assert trial.time("links", 0.02) == pytest.approx(stored["time"].item(), rel=1e-4)
 

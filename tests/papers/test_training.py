@@ -44,13 +44,10 @@ def test_the_papers_formula_is_close_on_gpt_1t_and_too_fast_on_narrow_models():
 
 
 def test_gpt_1t_trains_as_fast_without_a_spine_and_no_slower_in_larger_domains():
-    small, large = (
-        [training.best_gpt_1t_step(one).time for one in training.gh200_pair(size)]
-        for size in (8, 256)
-    )
+    small, large = (training.gpt_1t_step_times(size) for size in (8, 256))
     for only, full in (small, large):
         assert only == pytest.approx(full, rel=0.005)
-    assert large[0] <= small[0]
+    assert large.without_spine <= small.without_spine
 
 
 def test_a_placement_that_ignores_oversubscription_is_visibly_slower():

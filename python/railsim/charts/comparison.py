@@ -1,4 +1,4 @@
-"""Clusters side by side."""
+"""A chart of clusters side by side."""
 
 import altair as alt
 import polars as pl
@@ -19,7 +19,7 @@ _AXES = [
 def comparison_chart(
     table: pl.DataFrame, title: str, subtitle: str | None = None
 ) -> alt.VConcatChart:
-    """A small panel for each figure of `compare`."""
+    """Draws a small panel for each figure in the table that `compare` returns."""
     named = table.with_columns(name=pl.Series(made_unique(table["name"])))
     panels = [
         bars(named, "name", axis, color="name").properties(width=260, height=alt.Step(20))

@@ -1,6 +1,7 @@
 """Calls vl-convert, whose JavaScript engine aborts the process if it lacks address space.
 
-It reserves 64 GiB and touches little of it. Login nodes often allow less, with `ulimit -v`.
+That engine reserves 64 GiB of address space, and uses little of it. Login nodes often set a lower
+limit with `ulimit -v`.
 """
 
 import json
@@ -12,7 +13,7 @@ import vl_convert
 
 from railsim._base.errors import RailsimError
 
-_IN_A_CHILD = """
+_CHILD_SCRIPT = """
 import json, resource, sys, vl_convert
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 name, options = json.load(sys.stdin)
@@ -21,15 +22,18 @@ json.dump(getattr(vl_convert, name)(**options), sys.stdout)
 
 
 class NoAddressSpaceError(RailsimError):
-    """The converter cannot start under this process's limit."""
+    """vl-convert cannot start under this process's limit on address space."""
 
 
-def converted(function: str, **options: Any) -> str:
-    """What a function of vl-convert gives. Under a limit, a child process takes the risk."""
-    if (limit := _address_space()) is None:
+def call_vl_convert(function: str, **options: Any) -> str:
+    """Calls a function of vl-convert by name, and returns its text.
+
+    If address space is limited, the call runs in a child process, so that an abort is survived.
+    """
+    if (limit := _address_space_limit()) is None:
         return str(getattr(vl_convert, function)(**options))
     child = subprocess.run(
-        [sys.executable, "-P", "-c", _IN_A_CHILD],
+        [sys.executable, "-P", "-c", _CHILD_SCRIPT],
         input=json.dumps([function, options]).encode(),
         capture_output=True,
     )
@@ -41,7 +45,7 @@ def converted(function: str, **options: Any) -> str:
     return str(json.loads(child.stdout))
 
 
-def _address_space() -> int | None:
+def _address_space_limit() -> int | None:
     if sys.platform == "win32":
         return None
     import resource

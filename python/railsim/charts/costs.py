@@ -1,4 +1,4 @@
-"""What networks cost."""
+"""A chart of what the parts of a network cost."""
 
 import altair as alt
 import polars as pl

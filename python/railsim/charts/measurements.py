@@ -1,4 +1,4 @@
-"""Measured collectives beside their predictions."""
+"""Charts of measured collectives beside their predictions."""
 
 import textwrap
 from typing import TYPE_CHECKING
@@ -13,33 +13,39 @@ if TYPE_CHECKING:
     from railsim.diagnosis.explanation import Explanation
     from railsim.diagnosis.verdict import Diagnosis
 
-SIZE = Axis("size", "Size", "bytes", log=True)
+_SIZE = Axis("size", "Size", "bytes", log=True)
 _BUSBW = Axis("busbw", "Bus bandwidth", "bandwidth")
-_WIDEST_MATRIX, _MAX_BARS = 720, 30
+_MAX_MATRIX_PIXELS = 720
+_MAX_BARS = 30
 _RATES = {"busbw": "measured", "predicted_busbw": "predicted", "bound_busbw": "bound"}
 
 
-def explanation_chart(explanation: "Explanation") -> theme.Chart:
+def explanation_chart(explanation: "Explanation") -> theme.AnyChart:
     notes = textwrap.wrap(" ".join(explanation.notes), 95)
     if explanation.is_fleet:
         panels = _matrices(explanation) or [_runs_by_rate(explanation)]
     else:
-        panels = [panel for run in explanation.runs for panel in _panels(run)]
-    chart: theme.Chart = alt.vconcat(*panels).resolve_scale(color="independent")
+        panels = [panel for run in explanation.runs for panel in _panels_of_run(run)]
+    chart: theme.AnyChart = alt.vconcat(*panels).resolve_scale(color="independent")
     return theme.finish(chart, explanation.headline, notes)
 
 
-def _matrices(explanation: "Explanation") -> list[theme.Chart]:
-    """For each operation, the rate of every pair. Hosts are in order of their group."""
-    pairs, order = explanation.pairs, explanation.hosts["host"].to_list()
+def _matrices(explanation: "Explanation") -> list[theme.AnyChart]:
+    """Draws the bandwidth of every pair of hosts, in a matrix for each operation.
+
+    Hosts of the same group are next to each other.
+    """
+    pairs = explanation.pairs
+    order = explanation.hosts["host"].to_list()
     both_ways = pl.concat(
         [pairs, pairs.rename({"host": "peer", "peer": "host"})], how="diagonal"
     ).with_columns(rate=pl.col("busbw") / 1e9)
-    side = min(18 * len(order), _WIDEST_MATRIX)
-    hosts, labels = alt.Scale(domain=order), alt.Axis(labelOverlap=True, ticks=False)
-    panels: list[theme.Chart] = []
-    for (op,), own in both_ways.group_by("op", maintain_order=True):
-        cells = alt.Chart(theme.inline(own), width=side, height=side).encode(
+    side = min(18 * len(order), _MAX_MATRIX_PIXELS)
+    hosts = alt.Scale(domain=order)
+    labels = alt.Axis(labelOverlap=True, ticks=False)
+    panels: list[theme.AnyChart] = []
+    for (op,), op_pairs in both_ways.group_by("op", maintain_order=True):
+        cells = alt.Chart(theme.inline(op_pairs), width=side, height=side).encode(
             x=alt.X("peer:N", title=None, scale=hosts, axis=labels),
             y=alt.Y("host:N", title=None, scale=hosts, axis=labels),
             tooltip=["host:N", "peer:N", _BUSBW.tooltip(), "failed:N"],
@@ -47,13 +53,15 @@ def _matrices(explanation: "Explanation") -> list[theme.Chart]:
         shades = alt.Color("rate:Q", title="Bus bandwidth (GB/s)", scale=alt.Scale(zero=True))
         rates = cells.transform_filter("datum.rate != null").mark_rect().encode(color=shades)
         failures = cells.transform_filter("datum.failed").mark_text(text="×", color=theme.RED)
-        marks = "A cross is a run that failed" if own["failed"].any() else ""
-        panels.append(alt.layer(rates, failures, title=alt.Title(op, subtitle=marks, fontSize=12)))
+        subtitle = "A cross is a run that failed" if op_pairs["failed"].any() else ""
+        panels.append(
+            alt.layer(rates, failures, title=alt.Title(op, subtitle=subtitle, fontSize=12))
+        )
     return panels
 
 
-def _runs_by_rate(explanation: "Explanation") -> theme.Chart:
-    """Where no run is of a pair: the runs that fall furthest short."""
+def _runs_by_rate(explanation: "Explanation") -> theme.AnyChart:
+    """Draws the runs that fall furthest short of their predictions, for logs that have no pairs."""
     runs = explanation.verdicts.select(
         "status",
         label=pl.format("{} (run {})", "file", "run"),
@@ -61,21 +69,23 @@ def _runs_by_rate(explanation: "Explanation") -> theme.Chart:
     )
     worst = runs.sort("share", maintain_order=True).head(_MAX_BARS)
     return theme.bars(
-        worst, "label", Axis("share", "Of the predicted rate", "share"), color="status"
+        worst, "label", Axis("share", "Share of the predicted bandwidth", "share"), color="status"
     )
 
 
-def _panels(run: "Diagnosis") -> list[theme.Chart]:
+def _panels_of_run(run: "Diagnosis") -> list[theme.AnyChart]:
     heading = alt.Title(run.title, subtitle=textwrap.wrap(run.verdict, 95), fontSize=12)
     if run.table.is_empty():
         return [alt.Chart(run.table, title=heading, height=1).mark_point()]
     rates = run.table.select("size", *_RATES).rename(_RATES).unpivot(index="size")
-    curves = theme.lines(rates, SIZE, Axis("value", "Bus bandwidth", "bandwidth"), color="variable")
+    curves = theme.lines(
+        rates, _SIZE, Axis("value", "Bus bandwidth", "bandwidth"), color="variable"
+    )
     panel = curves.properties(title=heading)
     return [panel] if run.causes.is_empty() else [panel, _causes(run)]
 
 
-def _causes(run: "Diagnosis") -> theme.Chart:
+def _causes(run: "Diagnosis") -> theme.AnyChart:
     table = run.causes.with_columns(
         verdict=pl.col("fits").replace_strict({True: "fits", False: "does not fit"})
     )

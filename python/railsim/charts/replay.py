@@ -1,4 +1,4 @@
-"""Pictures of a trace on several networks."""
+"""Charts of a trace that is replayed on several networks."""
 
 import altair as alt
 import polars as pl
@@ -8,6 +8,7 @@ from railsim.charts.theme import Axis, bars, finish
 
 
 def steps_chart(steps: pl.DataFrame) -> alt.Chart:
+    """Charts the step time on each network, beside the recorded time if there is one."""
     best = steps.sort("predicted_step", maintain_order=True).row(0, named=True)
     title = f"A step takes {format_time(best['predicted_step'])} on {best['network']}"
     table = steps.select("network", time="predicted_step")
@@ -20,6 +21,7 @@ def steps_chart(steps: pl.DataFrame) -> alt.Chart:
 
 
 def communication_chart(kinds: pl.DataFrame) -> alt.Chart:
+    """Charts how much of each kind of collective is exposed, and how much compute hides."""
     worst = kinds.sort("exposed", descending=True, maintain_order=True).row(0, named=True)
     table = (
         kinds.sort("kind", maintain_order=True)

@@ -7,25 +7,29 @@ from railsim.charts.runs import link_use_chart
 from railsim.charts.theme import PALETTE, Axis, finish, inline
 from railsim.synthesis import Synthesis
 
-MAX_LINKS = 80
-MAX_BARS = 12_000
+_MAX_LINKS = 80
+_MAX_BARS = 12_000
 
 
 def timeline(result: Synthesis) -> alt.Chart:
-    """The busiest links, as many as stay legible. A built-in algorithm has no sends to draw."""
+    """Draws the sends on the busiest links, for as many links as stay legible.
+
+    If a built-in algorithm won the search, there are no sends, so its link use is drawn instead.
+    """
     if result.chunks is None:
         return link_use_chart(result.link_use(), result._title())
     sends = result.sends.explode("links").rename({"links": "link"})
     used = sends.group_by("link").len().join(result.links, on="link")
-    busiest = used.sort("utilization", "link", descending=[True, False]).head(MAX_LINKS)
-    fits = (pl.col("len").cum_sum() <= MAX_BARS) | (pl.int_range(pl.len()) == 0)
+    busiest = used.sort("utilization", "link", descending=[True, False]).head(_MAX_LINKS)
+    fits = (pl.col("len").cum_sum() <= _MAX_BARS) | (pl.int_range(pl.len()) == 0)
     ends = pl.format("{} → {}", "src", "dst")
     name = pl.when(ends.is_duplicated()).then(pl.format("{} ({})", ends, "link")).otherwise(ends)
     rows = busiest.filter(fits).select("link", name=name)
-    drawn = sends.join(rows, on="link").sort("start", "link").head(MAX_BARS)
-    # Neighbouring chunks share a shard, and a colour.
+    drawn = sends.join(rows, on="link").sort("start", "link").head(_MAX_BARS)
+    # The chunks of a shard have consecutive numbers, and get the same colour.
     drawn = drawn.with_columns(shade=pl.col("chunk") // result.chunks % len(PALETTE))
-    start, sent = Axis("start", "Time", "seconds"), Axis("sent", "Sent by", "seconds")
+    start = Axis("start", "Time", "seconds")
+    sent = Axis("sent", "Sent by", "seconds")
     chart: alt.Chart = (
         alt.Chart(inline(drawn.drop("link", "arrived")), height=alt.Step(11))
         .mark_bar(stroke="white", strokeWidth=0.4 if drawn.height < 100 * rows.height else 0)

@@ -1,4 +1,4 @@
-"""A shared cluster over time."""
+"""A chart of how a shared cluster's GPUs are used over time."""
 
 import altair as alt
 import polars as pl
@@ -6,16 +6,18 @@ import polars as pl
 from railsim.charts.theme import BLUE, ORANGE, RED, Axis, finish
 from railsim.tenancy import Tenancy
 
+_SECONDS_IN = {"hours": 3600, "days": 86_400}
 _SHADES = {"working": BLUE, "slowed": ORANGE, "stranded": RED, "idle": "#E4E4E4"}
 
 
 def timeline_chart(tenancy: Tenancy) -> alt.Chart:
-    unit, seconds = ("days", 86_400) if tenancy.time > 2 * 86_400 else ("hours", 3600)
-    uses = tenancy.timeline.with_columns(pl.col("time") / seconds).unpivot(
+    unit = "days" if tenancy.time > 2 * _SECONDS_IN["days"] else "hours"
+    uses = tenancy.timeline.with_columns(pl.col("time") / _SECONDS_IN[unit]).unpivot(
         index="time", variable_name="use", value_name="gpus"
     )
     order = pl.col("use").replace_strict([*_SHADES], range(len(_SHADES)))
-    time, gpus = Axis("time", f"Time ({unit})"), Axis("gpus", "GPUs", "count")
+    time = Axis("time", f"Time ({unit})")
+    gpus = Axis("gpus", "GPUs", "count")
     areas: alt.Chart = (
         alt.Chart(uses.with_columns(order=order))
         .mark_area()
@@ -32,5 +34,5 @@ def timeline_chart(tenancy: Tenancy) -> alt.Chart:
     return finish(
         areas,
         f"{tenancy.cluster.name}: {tenancy.efficiency:.1%} of the GPU time claimed is work",
-        "Slowed: lost to the network. Stranded: free, but of no use to the next job.",
+        "Slowed time is lost to the network. Stranded GPUs are free but unusable by the next job.",
     )

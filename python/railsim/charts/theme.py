@@ -1,7 +1,7 @@
-"""One look for every chart, applied chart by chart, so that users' own Altair settings stay.
+"""One look for every chart. It is applied chart by chart, so users' own Altair settings stay.
 
-`lines` and `bars` give a finished chart when they have a title. Without one they give a part,
-to layer with `+` or set beside others with `|` and then pass to `finish`.
+`lines` and `bars` return a finished chart if they are given a title. Without a title they return
+a part, which can be layered with `+` or set beside others with `|`, and then passed to `finish`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,18 +12,27 @@ import altair as alt
 import polars as pl
 
 from railsim._base.text import printable
-from railsim.charts.embedding import escaping
+from railsim.charts.embedding import with_escaping
 
-Chart = alt.Chart | alt.LayerChart | alt.FacetChart | alt.HConcatChart | alt.VConcatChart
-AnyChart = TypeVar("AnyChart", bound=Chart)
-Unit = Literal["number", "count", "bytes", "seconds", "bandwidth", "dollars", "watts", "share"]
+AnyChart = alt.Chart | alt.LayerChart | alt.FacetChart | alt.HConcatChart | alt.VConcatChart
+ChartT = TypeVar("ChartT", bound=AnyChart)
+AxisUnit = Literal["number", "count", "bytes", "seconds", "bandwidth", "dollars", "watts", "share"]
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
-BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
-SKY, PINK, YELLOW, BLACK, GREY = "#56B4E9", "#CC79A7", "#F0E442", "#222222", "#8A8A8A"
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+RED = "#D55E00"
+SKY = "#56B4E9"
+PINK = "#CC79A7"
+YELLOW = "#F0E442"
+BLACK = "#222222"
+GREY = "#8A8A8A"
 PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK, BLACK, YELLOW, GREY)
 NETWORK_COLORS = {"rail-only": BLUE, "rail-optimized": ORANGE, "fat-tree": GREEN}
-WIDTH, HEIGHT = 520, 280
+WIDTH = 520
+HEIGHT = 280
+_ALTAIR_MAX_ROWS = 5000
 
 _TEXT = {"labelFontSize": 11, "titleFontSize": 12, "titleFontWeight": "normal"}
 CONFIG: dict[str, Any] = {
@@ -41,7 +50,7 @@ CONFIG: dict[str, Any] = {
 
 
 def _in_units(units: dict[str, float]) -> str:
-    """A Vega expression that writes a tick in the largest unit that it fills."""
+    """Makes a Vega expression that labels a tick in the largest unit that the tick reaches."""
     cases = "".join(
         f"abs(datum.value) >= {size * 0.9999!r} ? "
         f"format(datum.value / {size!r}, '.4~r') + ' {name}' : "
@@ -50,7 +59,7 @@ def _in_units(units: dict[str, float]) -> str:
     return cases + "format(datum.value, '~g')"
 
 
-_TICKS: dict[Unit, dict[str, Any]] = {
+_TICKS: dict[AxisUnit, dict[str, Any]] = {
     "number": {},
     "count": {"format": ",.0f", "tickMinStep": 1},
     "share": {"format": ".3~%"},
@@ -61,25 +70,28 @@ _TICKS: dict[Unit, dict[str, Any]] = {
     "seconds": {"labelExpr": _in_units({"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9})},
 }
 _BINARY_TICKS = _in_units({"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "B": 1})
-_TOOLTIPS: dict[Unit, tuple[str, str]] = {
-    "number": (",.4~r", ""),
-    "count": (",.0f", ""),
-    "share": (".3~%", ""),
-    "dollars": ("$,.0f", ""),
-    "watts": (".4~s", " (W)"),
-    "bytes": (".4~s", " (B)"),
-    "bandwidth": (".4~s", " (B/s)"),
-    "seconds": (".4~s", " (s)"),
+_TOOLTIP_FORMATS: dict[AxisUnit, str] = {
+    "number": ",.4~r",
+    "count": ",.0f",
+    "share": ".3~%",
+    "dollars": "$,.0f",
+}
+"""Tooltips write the other units with an SI prefix, and name the unit in a suffix to the title."""
+_TOOLTIP_SUFFIXES: dict[AxisUnit, str] = {
+    "watts": " (W)",
+    "bytes": " (B)",
+    "bandwidth": " (B/s)",
+    "seconds": " (s)",
 }
 
 
 @dataclass(frozen=True)
 class Axis:
-    """A column of numbers, its title and its unit. Logarithmic bytes and counts go in twos."""
+    """How to show a column of numbers. A logarithmic axis of bytes or counts has base 2."""
 
     column: str
     title: str
-    unit: Unit = "number"
+    unit: AxisUnit = "number"
     log: bool = False
     zero: bool = True
 
@@ -90,10 +102,9 @@ class Axis:
         return alt.Y(**self._encoding() | options)
 
     def tooltip(self) -> alt.Tooltip:
-        style, unit = _TOOLTIPS[self.unit]
-        return alt.Tooltip(
-            field=self.column, type="quantitative", title=self.title + unit, format=style
-        )
+        title = self.title + _TOOLTIP_SUFFIXES.get(self.unit, "")
+        style = _TOOLTIP_FORMATS.get(self.unit, ".4~s")
+        return alt.Tooltip(field=self.column, type="quantitative", title=title, format=style)
 
     def _encoding(self) -> dict[str, Any]:
         ticks: dict[str, Any] = {"labelOverlap": True, "labelSeparation": 6, "tickCount": 7}
@@ -101,9 +112,10 @@ class Axis:
         scale = alt.Scale(type="log") if self.log else alt.Scale(zero=self.zero)
         if self.log and self.unit in ("bytes", "count"):
             scale = alt.Scale(type="log", base=2, nice=False)
-            ticks |= {"labelExpr": _BINARY_TICKS} if self.unit == "bytes" else {}
+            if self.unit == "bytes":
+                ticks["labelExpr"] = _BINARY_TICKS
         elif self.log:
-            # Vega leaves the minor ticks of a decade unlabelled; they need no grid line either.
+            # Vega gives the minor ticks of a decade no label, so they get no grid line either.
             ticks["labelExpr"] = f"datum.label ? ({ticks.get('labelExpr', 'datum.label')}) : ''"
             ticks["gridOpacity"] = {"expr": "datum.label ? 1 : 0"}
         return {
@@ -115,24 +127,18 @@ class Axis:
         }
 
 
-def finish(chart: AnyChart, title: str, subtitle: str | Sequence[str] | None = None) -> AnyChart:
-    """The chart in the theme, under a title that states its finding."""
+def finish(chart: ChartT, title: str, subtitle: str | Sequence[str] | None = None) -> ChartT:
+    """Applies the theme to a chart, and gives it a title that should state its finding."""
     heading = alt.Title(title, subtitle=subtitle) if subtitle else alt.Title(title)
-    return escaping(cast(AnyChart, chart.properties(title=heading, config=alt.Config(**CONFIG))))
-
-
-def unfinished(chart: AnyChart) -> AnyChart:
-    """A finished chart as a part again: Altair combines only charts that have no theme."""
-    part = cast(AnyChart, chart.copy(deep=False))
-    part["config"] = alt.Undefined
-    return part
+    return with_escaping(cast(ChartT, chart.properties(title=heading, config=alt.Config(**CONFIG))))
 
 
 def inline(table: pl.DataFrame) -> Any:
-    """The table as a chart's data, past Altair's limit of 5,000 rows too."""
-    if table.height <= 5000:
+    """Turns a table into a chart's data, even if it has more rows than Altair accepts."""
+    if table.height <= _ALTAIR_MAX_ROWS:
         return table
-    # A finished chart spells out control codes everywhere but in this text, and the two must match.
+    # A finished chart spells out the control codes in its strings, but not inside this JSON text.
+    # Names in the data must match those in the scales, so they are spelled out here too.
     texts = [column for column in table if column.dtype == pl.String]
     spelled = [
         column.replace({text: printable(text) for text in column.drop_nulls().unique()})
@@ -142,7 +148,7 @@ def inline(table: pl.DataFrame) -> Any:
 
 
 def color_scale(names: Iterable[object]) -> alt.Scale:
-    """Colours in the order given. The three kinds of network always keep their own."""
+    """Gives each name a colour, in order. Each of the three Clos networks has a fixed colour."""
     labels: list[Any] = list(dict.fromkeys(names))
     fixed = {label: NETWORK_COLORS[label] for label in labels if label in NETWORK_COLORS}
     free = [shade for shade in PALETTE if shade not in fixed.values()]
@@ -167,7 +173,7 @@ def lines(
     title: str | None = None,
     subtitle: str | Sequence[str] | None = None,
 ) -> alt.Chart:
-    """A line for each value of the columns `color` and `dash`."""
+    """Draws a line for each combination of values in the columns `color` and `dash`."""
     channels: dict[str, Any] = {"x": x.x(), "y": y.y(), "tooltip": _tooltips([color, dash], x, y)}
     if color:
         channels["color"] = colors(table, color)
@@ -188,7 +194,10 @@ def bars(
     title: str | None = None,
     subtitle: str | Sequence[str] | None = None,
 ) -> alt.Chart:
-    """Level bars in the table's order. Those of one category are stacked, or set side by side."""
+    """Draws horizontal bars in the table's order.
+
+    The bars of one `category` are stacked, or set side by side if `stack` is False.
+    """
     order = table[category].unique(maintain_order=True).to_list()
     channels: dict[str, Any] = {
         "y": alt.Y(field=category, type="nominal", title=None, sort=order),
@@ -216,13 +225,13 @@ def bars(
 
 
 def rule(*, x: float | None = None, y: float | None = None, label: str = "") -> alt.LayerChart:
-    """A dashed line at one value, such as a bound or a published figure, to layer on a part."""
+    """Draws a dashed line at one value, such as a bound, to layer on an unfinished chart."""
     base: alt.Chart = alt.Chart(pl.DataFrame({"label": [label]}))
-    at: dict[str, Any] = {"y": alt.datum(y)} if x is None else {"x": alt.datum(x)}
+    position: dict[str, Any] = {"y": alt.datum(y)} if x is None else {"x": alt.datum(x)}
     edge: dict[str, Any] = {"x": alt.value(0)} if x is None else {"y": alt.value(0)}
-    line = base.mark_rule(color=BLACK, strokeDash=[4, 3]).encode(**at)
+    line = base.mark_rule(color=BLACK, strokeDash=[4, 3]).encode(**position)
     text = base.mark_text(color=BLACK, align="left", baseline="bottom", dx=4, dy=-3)
-    return alt.LayerChart(layer=[line, text.encode(text="label:N", **at, **edge)])
+    return alt.LayerChart(layer=[line, text.encode(text="label:N", **position, **edge)])
 
 
 def _tooltips(labels: list[str | None], *axes: Axis) -> list[alt.Tooltip]:

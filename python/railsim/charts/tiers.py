@@ -13,41 +13,48 @@ from railsim.fabric import Cluster
 from railsim.fabric.graph import tier_name
 from railsim.fabric.topologies.design import Design
 
-# In pixels. The totals are written to the right of the boxes.
-_WIDTH, _BOXES_WIDTH, _ROW, _BOX_HEIGHT, _GAP = 640, 400, 70, 30, 12
-_MOST_COLUMNS = 4
-Shape = dict[str, Any]
+# These sizes are in pixels. The totals are written in the space to the right of the boxes.
+_WIDTH = 640
+_BOXES_WIDTH = 400
+_ROW_HEIGHT = 70
+_BOX_HEIGHT = 30
+_GAP = 12
+_MAX_COLUMNS = 4
+_MarkRow = dict[str, Any]
 
 
 def tiers_chart(cluster: Cluster) -> alt.LayerChart:
-    """For a cluster from `rail_only`, `rail_optimized` or `fat_tree`."""
+    """Draws a cluster that `rail_only`, `rail_optimized` or `fat_tree` built."""
     design = cluster.design
     assert design is not None
-    tiers, names = len(design.clos.tiers), _network_names(design)
-    count = design.copies_per_plane * design.planes
-    are_shared = cluster.switches.height < count
+    n_tiers = len(design.clos.tiers)
+    names = _network_names(design)
+    n_networks = design.copies_per_plane * design.planes
+    share_switches = cluster.switches.height < n_networks
     width = (_BOXES_WIDTH + _GAP) / len(names) - _GAP
 
-    def height_of(tier: float) -> float:
-        return (tiers - tier) * _ROW + _BOX_HEIGHT
+    def y_of_tier(tier: float) -> float:
+        return (n_tiers - tier) * _ROW_HEIGHT + _BOX_HEIGHT
 
     servers = f"{design.n_domains:,} × {design.domain.name}"
-    boxes = [_box(0, _BOXES_WIDTH, height_of(0), servers)]
-    cables, captions = list[Shape](), list[Shape]()
+    boxes = [_box(0, _BOXES_WIDTH, y_of_tier(0), servers)]
+    cables: list[_MarkRow] = []
+    captions: list[_MarkRow] = []
     for column, name in enumerate(names):
         left = column * (width + _GAP)
         captions.append({"x": left + width / 2, "y": 4, "text": name})
         for level, tier in enumerate(design.clos.tiers, start=1):
-            text = "part of a leaf" if are_shared else f"{tier.switches:,} × {tier_name(level)}"
-            boxes.append(_box(left, width, height_of(level), text))
-            ends = {"y": height_of(level), "y2": height_of(level - 1)}
+            text = "part of a leaf" if share_switches else f"{tier.switches:,} × {tier_name(level)}"
+            boxes.append(_box(left, width, y_of_tier(level), text))
+            ends = {"y": y_of_tier(level), "y2": y_of_tier(level - 1)}
             cables.append({"x": left + width / 2, **ends})
-    totals = [{"y": height_of(tier), "text": text} for tier, text in _totals(cluster).items()]
+    totals = [{"y": y_of_tier(tier), "text": text} for tier, text in _totals(cluster).items()]
 
-    def layer(shapes: list[Shape]) -> alt.Chart:
+    def layer(shapes: list[_MarkRow]) -> alt.Chart:
         return alt.Chart(inline(pl.DataFrame(shapes)))
 
-    x, y = alt.X("x:Q", scale=None), alt.Y("y:Q", scale=None)
+    x = alt.X("x:Q", scale=None)
+    y = alt.Y("y:Q", scale=None)
     layers = [
         layer(cables).mark_rule(color=GREY, strokeWidth=3).encode(x, y, y2="y2:Q"),
         layer(boxes)
@@ -59,29 +66,30 @@ def tiers_chart(cluster: Cluster) -> alt.LayerChart:
         .mark_text(color=BLACK, align="left")
         .encode(y, x=alt.value(_BOXES_WIDTH + 2 * _GAP), text="text:N"),
     ]
-    caption = f"{count:,} networks that no cable joins" if count > 1 else "One network"
-    chart = alt.LayerChart(layer=layers, width=_WIDTH, height=height_of(0) + _BOX_HEIGHT / 2)
+    caption = f"{n_networks:,} networks that no cable joins" if n_networks > 1 else "One network"
+    chart = alt.LayerChart(layer=layers, width=_WIDTH, height=y_of_tier(0) + _BOX_HEIGHT / 2)
     return finish(chart, cluster.name, f"{caption}. The totals are on the right.")
 
 
-def _box(left: float, width: float, middle: float, text: str) -> Shape:
+def _box(left: float, width: float, middle: float, text: str) -> _MarkRow:
     edges = {"top": middle - _BOX_HEIGHT / 2, "bottom": middle + _BOX_HEIGHT / 2}
     edges |= {"left": float(left), "right": float(left + width)}
     return edges | {"x": left + width / 2, "y": middle, "text": text}
 
 
 def _network_names(design: Design) -> list[str]:
-    """Of the first few of the separate networks, and of the last."""
+    """Names the first few of the separate networks, and the last."""
     planes = [f"plane {n}" for n in range(design.planes)] if design.planes > 1 else [""]
     copies = design.copies_per_plane
     rails = [f"rail {n}" for n in range(copies)] if copies > 1 else [""]
     names = [", ".join(filter(None, pair)) for pair in product(planes, rails)]
-    return names if len(names) <= _MOST_COLUMNS else [*names[: _MOST_COLUMNS - 1], f"… {names[-1]}"]
+    return names if len(names) <= _MAX_COLUMNS else [*names[: _MAX_COLUMNS - 1], f"… {names[-1]}"]
 
 
 def _totals(cluster: Cluster) -> dict[float, str]:
-    """By tier. The cables lie half a tier below the switches that they climb to."""
-    fabric, totals = cluster.fabric, {0.0: f"{cluster.n_gpus:,} GPUs"}
+    """Describes the totals by tier. Cables count as half a tier below the switches above them."""
+    fabric = cluster.fabric
+    totals = {0.0: f"{cluster.n_gpus:,} GPUs"}
     by_tier = cluster.switches.group_by("tier").agg(pl.len(), pl.max("radix"))
     for tier, count, radix in by_tier.sort("tier").rows():
         links = np.flatnonzero(fabric.climbs & (fabric.link_tier == tier))

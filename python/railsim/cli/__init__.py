@@ -25,7 +25,7 @@ from railsim.cli import (
 )
 
 app = typer.Typer(
-    help="What a GPU cluster's network costs, draws and delivers.",
+    help="Simulate a GPU cluster's network: its cost, its power and its speed.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -51,6 +51,7 @@ for command in (
 
 
 def main() -> None:
+    """Runs the command line. Bad input ends with one line on standard error, and exit code 2."""
     try:
         app()
     except RailsimError as error:

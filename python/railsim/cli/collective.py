@@ -1,37 +1,50 @@
-"""`railsim collective`."""
+"""`railsim collective`: times one collective."""
 
-from pathlib import Path
 from typing import Annotated
 
 import polars as pl
-import typer
 
 from railsim import workloads
+from railsim._base.choices import AlgorithmName
 from railsim._base.units import format_bandwidth, format_size, format_time
 from railsim.cli import options
-from railsim.cli.output import show
+from railsim.cli.clusters import ClusterOptions, with_cluster_options
+from railsim.cli.output import ColumnFormats, Printer
 
-_FORMATS = {"size": format_size, "time": format_time, "lower_bound": format_time}
-_FORMATS |= {"algbw": format_bandwidth, "busbw": format_bandwidth}
+_FIGURES = ("op", "size", "algorithm", "time", "lower_bound", "algbw", "busbw", "bottleneck")
+_FORMATS: ColumnFormats = {
+    "size": format_size,
+    "time": format_time,
+    "lower_bound": format_time,
+    "algbw": format_bandwidth,
+    "busbw": format_bandwidth,
+}
 
 
-@options.with_cluster_options
+@with_cluster_options
 def collective(
-    given: options.ClusterOptions,
-    op: options.Op,
-    size: options.Size = "1GiB",
-    ranks: options.Ranks = None,
-    root: options.Root = 0,
-    algorithm: Annotated[str, typer.Option(help="ring, tree, direct and so on.")] = "auto",
-    routing: options.Routing = None,
-    seed: options.Seed = 0,
-    tolerance: options.Tolerance = None,
-    trace: Annotated[Path | None, typer.Option(help="Write a Perfetto trace here.")] = None,
-    as_json: options.Json = False,
-    as_csv: options.Csv = False,
+    cluster_options: ClusterOptions,
+    op: options.OpArgument,
+    size: options.SizeArgument = "1GiB",
+    ranks: options.RanksOption = None,
+    root: options.RootOption = 0,
+    algorithm: Annotated[
+        AlgorithmName,
+        options.choice("The algorithm. auto picks the software's fastest.", AlgorithmName),
+    ] = "auto",
+    routing: options.RoutingOption = None,
+    seed: options.SeedOption = 0,
+    tolerance: options.ToleranceOption = None,
+    perfetto: options.PerfettoOption = None,
+    as_json: options.JsonOption = False,
+    as_csv: options.CsvOption = False,
 ) -> None:
-    """Time one collective."""
-    cluster = given.one()
+    """Time one collective on one cluster.
+
+    The network is rail-only unless --network or --cluster names another.
+    """
+    printer = Printer(as_json, as_csv)
+    cluster = cluster_options.cluster(seed)
     result = workloads.collective(
         cluster,
         op,
@@ -43,16 +56,8 @@ def collective(
         seed=seed,
         tolerance=tolerance,
     )
-    if trace:
-        result.to_perfetto(trace)
-    figures = ("op", "size", "algorithm", "time", "lower_bound", "algbw", "busbw", "bottleneck")
+    written = [result.to_perfetto(perfetto)] if perfetto else []
     row = {"cluster": cluster.name, "ranks": result.schedule.n_ranks}
-    table = pl.DataFrame([row | {name: getattr(result, name) for name in figures}])
-    show(
-        table,
-        as_json=as_json,
-        as_csv=as_csv,
-        formats=_FORMATS,
-        sideways=True,
-        notes=result.notes,
-    )
+    row |= {name: getattr(result, name) for name in _FIGURES}
+    printer.table(pl.DataFrame([row]), title=result._title(), formats=_FORMATS, sideways=True)
+    printer.notes(result.notes, written=written)

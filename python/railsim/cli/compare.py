@@ -1,81 +1,87 @@
-"""`railsim compare`."""
+"""`railsim compare`: sets several clusters side by side."""
 
-from pathlib import Path
 from typing import Annotated
 
-import typer
+import polars as pl
 
 from railsim._base.units import format_size, parse_size
 from railsim.cli import options
-from railsim.cli.output import show
+from railsim.cli.clusters import ClusterOptions, with_cluster_options
+from railsim.cli.output import Printer
 from railsim.explore import compare as comparison
 from railsim.workloads import Settings
 
 
-@options.with_cluster_options
+@with_cluster_options
 def compare(
-    given: options.ClusterOptions,
+    cluster_options: ClusterOptions,
     model: Annotated[
-        str | None, typer.Option(help="Train this too: a catalogue name or a config.json.")
+        str | None, options.variant(options.ModelOption, "It adds the best training step.")
     ] = None,
-    global_batch: options.GlobalBatch = 4096,
-    seq_len: options.SeqLen = None,
-    size: Annotated[str, typer.Option(help="Of the collectives.")] = "1GiB",
-    prices: options.PricesFile = None,
-    routing: options.Routing = None,
-    seed: options.Seed = 0,
-    draws: options.Draws = 3,
-    tolerance: options.Tolerance = None,
-    report: Annotated[Path | None, typer.Option(help="Also write an HTML report here.")] = None,
-    as_json: options.Json = False,
-    as_csv: options.Csv = False,
+    global_batch: options.GlobalBatchOption = 4096,
+    seq_len: options.SeqLenOption = None,
+    size: options.SizeOption = "1GiB",
+    prices: options.PricesOption = None,
+    routing: options.RoutingOption = None,
+    seed: options.SeedOption = 0,
+    tolerance: options.ToleranceOption = None,
+    draws: options.SpannedDrawsOption = 3,
+    report: options.ReportOption = None,
+    as_json: options.JsonOption = False,
+    as_csv: options.CsvOption = False,
 ) -> None:
-    """Set rail-only, rail-optimized and fat-tree side by side, or your own clusters."""
+    """Compare the cost, power and speed of several networks.
+
+    They are rail-only, rail-optimized and fat-tree, unless you repeat --cluster with your own.
+    """
     from railsim.reports.comparison import FORMATS, write_comparison
 
-    built = given.built()
-    clusters = given.drawn(built, seed)
-    shape = None if model is None else options.model_from(model, seq_len)
-    is_hashed = any(map(Settings.checked(routing).is_hashed_on, built))
-    seeds, drawn = options.seeds_shown(
-        seed,
-        draws,
-        is_drawn=is_hashed or bool(given.faults),
-        is_printed=not (as_json or as_csv or report),
-    )
-    table, *others = (
-        comparison.compare(
-            clusters if one == seed else given.drawn(built, one),
-            shape,
+    printer = Printer(as_json, as_csv)
+    as_wired = cluster_options.as_wired()
+    clusters = cluster_options.with_faults(as_wired, seed)
+    trained_model = None if model is None else options.model_from(model, seq_len)
+    is_hashed = any(map(Settings.checked(routing).is_hashed_on, as_wired))
+    is_random = is_hashed or bool(cluster_options.faults)
+    is_printed = not (printer.is_for_programs or report)
+    seeds = options.seeds_to_run(seed, draws, is_random=is_random, is_printed=is_printed)
+    notes: list[str] = []
+
+    def compared_with(draw_seed: int) -> pl.DataFrame:
+        table = comparison.compare(
+            clusters if draw_seed == seed else cluster_options.with_faults(as_wired, draw_seed),
+            trained_model,
             global_batch=global_batch,
             size=size,
             prices=prices,
             routing=routing,
-            seed=one,
+            seed=draw_seed,
             tolerance=tolerance,
         )
-        for one in seeds
-    )
-    unit = clusters[0].domain
-    title = (
-        "Your clusters"
-        if given.files
-        else f"{given.gpus:,} GPUs in {unit.name} domains of {unit.size}"
-    )
-    title += f"; collectives of {format_size(parse_size('size', size))}"
-    title += f"; {shape.name} at a batch of {global_batch:,}" if shape else ""
-    title += "; hashed routing" * is_hashed
-    title += f"; {given.faults:.1%} of the parts dead" * bool(given.faults) + drawn
-    notes = [*dict.fromkeys(note for one in (table, *others) for note in one["notes"] if note)]
-    if report:
-        notes.append(f"Wrote {write_comparison(report, title, clusters, table, prices)}")
-    show(
-        table if as_json or as_csv else table.drop("notes"),
-        as_json=as_json,
-        as_csv=as_csv,
+        notes.extend(table["notes"].drop_nulls())
+        return table
+
+    table, *other_draws = map(compared_with, seeds)
+    domain = clusters[0].domain
+    if cluster_options.files:
+        clauses = ["Your clusters"]
+    else:
+        clauses = [f"{cluster_options.gpus:,} GPUs in {domain.name} domains of {domain.size}"]
+    clauses.append(f"collectives of {format_size(parse_size('size', size))}")
+    if trained_model:
+        clauses.append(f"{trained_model.name} at a batch of {global_batch:,}")
+    if is_hashed:
+        clauses.append("hashed routing")
+    if cluster_options.faults:
+        clauses.append(f"{cluster_options.faults:.1%} of the parts dead")
+    if is_random:
+        clauses.append(options.describe_seeds(seeds))
+    title = "; ".join(clauses)
+    written = [write_comparison(report, title, clusters, table, notes, prices)] if report else []
+    printer.table(
+        table if printer.is_for_programs else table.drop("notes"),
         title=title,
         formats=FORMATS,
         sideways=True,
-        notes=notes,
-        other_draws=others,
+        other_draws=other_draws,
     )
+    printer.notes(notes, written=written)

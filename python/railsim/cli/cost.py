@@ -1,44 +1,44 @@
-"""`railsim cost`."""
-
-from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated
-
-import typer
+"""`railsim cost`: prints the bill of a network."""
 
 from railsim import pricing
+from railsim._base.notes import EvidenceNote
 from railsim._base.units import format_dollars, format_watts
 from railsim.cli import options
-from railsim.cli.output import show
+from railsim.cli.clusters import ClusterOptions, with_cluster_options
+from railsim.cli.output import ColumnFormats, Printer, summary_lines
 
-_FORMATS: dict[str, Callable[[float], str]] = {
-    "dollars": format_dollars,
+_FORMATS: ColumnFormats = {
     "unit_dollars": format_dollars,
+    "unit_watts": format_watts,
+    "dollars": format_dollars,
+    "watts": format_watts,
 }
-_FORMATS |= {"watts": format_watts, "unit_watts": format_watts}
-_SHOWN = ("count", "unit_dollars", "unit_watts", "dollars", "watts")
+_PRINTED_COLUMNS = ("where", "item", "count", *_FORMATS)
 
 
-@options.with_cluster_options
+@with_cluster_options
 def cost(
-    given: options.ClusterOptions,
-    prices: options.PricesFile = None,
-    cables: Annotated[
-        Path | None, typer.Option(help="Also write each cable's ends and length here, as CSV.")
-    ] = None,
-    as_json: options.Json = False,
-    as_csv: options.Csv = False,
+    cluster_options: ClusterOptions,
+    prices: options.PricesOption = None,
+    cables: options.CablesOption = None,
+    as_json: options.JsonOption = False,
+    as_csv: options.CsvOption = False,
 ) -> None:
-    """Itemize what a network costs and draws."""
-    cluster = given.one()
-    bill = pricing.cost(cluster, prices=prices)
-    if cables is not None:
-        bill.cables_to_csv(cables)
-    sources = [f"Prices: {source}." for source in bill.table["source"].unique(maintain_order=True)]
-    show(
-        bill.table if as_json or as_csv else bill.table.select("where", "item", *_SHOWN),
-        as_json=as_json,
-        as_csv=as_csv,
-        formats=_FORMATS,
-        notes=[repr(bill), *sources, *bill.substitutions],
+    """List what the parts of a network cost, and the power that they draw.
+
+    The network is rail-only unless --network or --cluster names another.
+    """
+    printer = Printer(as_json, as_csv)
+    # Failed parts were paid for, so the seed that draws them cannot change the bill.
+    bill = pricing.cost(cluster_options.cluster(seed=0), prices=prices)
+    written = [bill.cables_to_csv(cables)] if cables else []
+    printer.text(*summary_lines(bill))
+    table = bill.table if printer.is_for_programs else bill.table.select(_PRINTED_COLUMNS)
+    printer.table(table, formats=_FORMATS)
+    # The bill's notes already describe each price that is assumed.
+    sources = (
+        EvidenceNote(f"Prices: {source}.")
+        for source in bill.table["source"]
+        if not any(source in note for note in bill.notes)
     )
+    printer.notes(bill.notes, sources, written=written)

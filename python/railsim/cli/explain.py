@@ -1,7 +1,6 @@
-"""`railsim explain`: a log of nccl-tests beside the prediction."""
+"""`railsim explain`: sets a log of nccl-tests beside railsim's prediction."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,60 +11,67 @@ from rich.console import Console
 from rich.table import Table
 
 import railsim as rs
+from railsim._base.choices import OperationName
 from railsim._base.units import format_bandwidth, format_size, format_time
 from railsim.calibration.measurements import Given
 from railsim.cli import options
-from railsim.cli.output import show
+from railsim.cli.options import CLUSTER_PANEL, option, variant
+from railsim.cli.output import Printer, summary_lines
 from railsim.diagnosis.explanation import Explanation, explain_on
 from railsim.diagnosis.gpu_names import Hardware
 from railsim.diagnosis.verdict import Diagnosis
 
-_BAR = 12
+_FULL_BAR_CHARACTERS = 12
 _MAX_HOSTS_PRINTED = 40
 
 
 def explain(
     log: Annotated[
-        Path, typer.Argument(help="The output of nccl-tests or rccl-tests, or a folder of such.")
+        Path,
+        typer.Argument(help="The output of nccl-tests or rccl-tests, or a folder of such logs."),
     ],
+    op: Annotated[
+        OperationName | None, variant(options.OpOption, "Give it if the log does not say.")
+    ] = None,
+    ranks: Annotated[int | None, option("The number of ranks, if the log does not say.")] = None,
+    hosts: Annotated[
+        int | None, option("The number of hosts, if the run did not use all of their GPUs.")
+    ] = None,
     domain: Annotated[
-        str | None, typer.Option(help="A catalogue name, where the log names no GPU: dgx-h100.")
+        str | None, variant(options.DomainOption, "Give it if the log names no GPU.")
     ] = None,
-    cluster: Annotated[
-        Path | None, typer.Option(help="A cluster file, ibnetdiscover's output or a topology.conf.")
+    domain_size: options.DomainSizeOption = None,
+    nics: Annotated[
+        int | None, option("The number of NICs in a domain.", panel=CLUSTER_PANEL)
     ] = None,
-    op: Annotated[str | None, typer.Option(help="Where the log does not say.")] = None,
-    ranks: Annotated[int | None, typer.Option(help="Where the log does not say.")] = None,
-    hosts: Annotated[int | None, typer.Option(help="Where hosts were not full.")] = None,
-    domain_size: Annotated[int | None, typer.Option(help="GPUs a domain, if not its own.")] = None,
-    nics: Annotated[int | None, typer.Option(help="NICs in a domain.")] = None,
-    nic_bandwidth: Annotated[str | None, typer.Option(help="Of one NIC: 200Gb/s.")] = None,
-    check: Annotated[bool, typer.Option("--check", help="Exit with 1 unless healthy.")] = False,
-    report: Annotated[Path | None, typer.Option(help="Write an HTML page with charts.")] = None,
-    as_json: options.Json = False,
-    as_csv: options.Csv = False,
+    nic_bandwidth: options.NicBandwidthOption = None,
+    cluster_file: Annotated[Path | None, variant(options.ClusterFilesOption)] = None,
+    technology: options.TechnologyOption = None,
+    queue_pairs: options.QueuePairsOption = None,
+    check: options.CheckOption = False,
+    report: options.ReportOption = None,
+    as_json: options.JsonOption = False,
+    as_csv: options.CsvOption = False,
 ) -> None:
     """Say whether benchmark runs are healthy, and which causes or hosts are to blame."""
+    printer = Printer(as_json, as_csv)
     changes = {"size": domain_size, "nics": nics, "nic_bandwidth": nic_bandwidth}
-    if report and _is_an_input(report, log, cluster):
+    if report and _is_an_input(report, log, cluster_file):
         raise rs.InputError(f"--report {report} would overwrite an input. Name another file.")
-    given: rs.Cluster | rs.Domain | None = None if domain is None else rs.domain(domain)
-    if cluster:
-        given = _cluster_in(cluster, domain, changes)
-    explanation = explain_on(Hardware(given, changes), log, Given.checked(op, ranks, hosts))
-    _refuse_other_hardware(explanation, "--cluster" if cluster and not domain else "--domain")
-    notes = [*explanation.notes]
-    if report:
-        notes.append(f"Wrote {_write_report(report, log.resolve().name, explanation)}")
-    if not (as_json or as_csv):
-        (_print_fleet if explanation.is_fleet else _print)(explanation, notes)
-    elif explanation.is_fleet:
-        show(
-            explanation.verdicts, as_json=as_json, as_csv=as_csv, notes=_summary(explanation, notes)
-        )
+    hardware: rs.Cluster | rs.Domain | None = None if domain is None else rs.domain(domain)
+    if cluster_file:
+        cluster = _read_cluster(cluster_file, domain, changes)
+        hardware = cluster.with_technology(technology, queue_pairs=queue_pairs)
+    elif technology or queue_pairs is not None:
+        raise rs.InputError("--technology and --queue-pairs change a --cluster. Add that option.")
+    explanation = explain_on(Hardware(hardware, changes), log, Given.checked(op, ranks, hosts))
+    _refuse_other_hardware(explanation, "--cluster" if cluster_file and not domain else "--domain")
+    written = [_write_report(report, log.resolve().name, explanation)] if report else []
+    if explanation.is_fleet:
+        _print_fleet(printer, explanation)
     else:
-        verdicts = [line for run in explanation.runs for line in (run.verdict, *_advice(run))]
-        show(explanation.table, as_json=as_json, as_csv=as_csv, notes=[*verdicts, *notes])
+        _print_runs(printer, explanation)
+    printer.notes(explanation.notes, written=written)
     # A log without times ends the command as any other unusable input does.
     if explanation.table.is_empty():
         raise typer.Exit(2)
@@ -73,84 +79,96 @@ def explain(
         raise typer.Exit(1)
 
 
-def _cluster_in(path: Path, domain: str | None, changes: Mapping[str, object]) -> rs.Cluster:
-    """An operator's file does not name its servers, so only there --domain may."""
+def _read_cluster(path: Path, domain: str | None, changes: Mapping[str, object]) -> rs.Cluster:
+    """Reads `--cluster`, and refuses the options that the file makes needless.
+
+    An operator's file does not name its servers, so `--domain` is allowed only with such a file.
+    """
     if all(value is None for value in changes.values()):
         like = rs.domain(domain or "dgx-h100")
         cluster = rs.read_cluster(path, like=like)
         if domain is None or (cluster.inventory and cluster.domain.name == like.name):
             return cluster
     raise rs.InputError(
-        "--cluster says what --domain, --domain-size, --nics and --nic-bandwidth would. "
-        "Give the file or those."
+        "--cluster already sets what --domain, --domain-size, --nics and --nic-bandwidth would. "
+        "Give either the file or those options."
     )
 
 
-def _is_an_input(report: Path, log: Path, cluster: Path | None) -> bool:
+def _is_an_input(report: Path, log: Path, cluster_file: Path | None) -> bool:
     target = report.resolve()
-    # An earlier report may lie among the logs, and be written again.
-    among_logs = target.is_relative_to(log.resolve()) and target.suffix.lower() != ".html"
-    return target in (log.resolve(), cluster and cluster.resolve()) or among_logs
+    inputs = [path.resolve() for path in (log, cluster_file) if path]
+    # An HTML file among the logs is an earlier report, which may be written again.
+    is_among_logs = target.is_relative_to(log.resolve()) and target.suffix.lower() != ".html"
+    return target in inputs or is_among_logs
 
 
-def _refuse_other_hardware(explanation: Explanation, option: str) -> None:
-    """In a fleet, a few hosts of another kind are a finding and not a mistake."""
+def _refuse_other_hardware(explanation: Explanation, flag: str) -> None:
+    """Refuses an option that contradicts most of the logs.
+
+    If only a few hosts of a fleet are of another kind, the user made no mistake and should see it.
+    """
     judged = [run for run in explanation.runs if run.busbw]
-    others = [run for run in judged if run.status == "mismatched"]
-    if others and len(others) > len(judged) / 2:
+    mismatched = [run for run in judged if run.status == "mismatched"]
+    if mismatched and len(mismatched) > len(judged) / 2:
         raise rs.InputError(
-            f"{option} contradicts the log. Correct it, or leave it out. {others[0].verdict}"
+            f"{flag} contradicts the log. Correct it, or leave it out. {mismatched[0].verdict}"
         )
 
 
-def _print(explanation: Explanation, notes: list[str]) -> None:
+def _print_runs(printer: Printer, explanation: Explanation) -> None:
+    """Prints the verdict on each run of one log, and then that run's measurements."""
+    if printer.is_for_programs:
+        printer.table(explanation.table)
+        for run in explanation.runs:
+            printer.text(run.verdict, *_likely_causes(run))
+        return
     console = Console(markup=False, highlight=False, emoji=False)
     for run in explanation.runs:
         console.print(run.title, style="bold")
-        if not run.table.is_empty():
-            console.print(_terminal_table(run))
-        for line in [run.verdict, *_advice(run), ""]:
-            console.print(line, soft_wrap=True)
-    for note in filter(None, notes):
-        console.print(note, soft_wrap=True)
+        printer.text(run.verdict, *_likely_causes(run))
+        console.print("" if run.table.is_empty() else _terminal_table(run))
 
 
-def _print_fleet(explanation: Explanation, notes: list[str]) -> None:
-    order = explanation.hosts["host"].to_list()
-    if len(order) > _MAX_HOSTS_PRINTED:
-        notes = (
-            [*notes, "--report draws the matrix of pairs."] if explanation.pairs.height else notes
-        )
-    else:
+def _print_fleet(printer: Printer, explanation: Explanation) -> None:
+    """Prints the verdict on a folder of logs, and then the bandwidth of each pair of hosts."""
+    printer.text(*summary_lines(explanation))
+    if printer.is_for_programs:
+        printer.table(explanation.verdicts)
+        return
+    hosts = explanation.hosts["host"].to_list()
+    if len(hosts) <= _MAX_HOSTS_PRINTED:
         for (op,), pairs in explanation.pairs.group_by("op", maintain_order=True):
-            typer.echo(
-                "\n".join([f"{op}: busbw in GB/s, x if it failed", *_matrix(pairs, order), ""])
-            )
-    typer.echo("\n".join(_summary(explanation, notes)))
+            printer.text("", f"{op}: busbw in GB/s, x if it failed", *_matrix(pairs, hosts))
+    elif explanation.pairs.height:
+        printer.text("There are too many hosts to print each pair. --report draws their matrix.")
 
 
-def _matrix(pairs: pl.DataFrame, order: list[str]) -> list[str]:
-    """Its columns are the hosts too, by their number."""
+def _matrix(pairs: pl.DataFrame, hosts: list[str]) -> list[str]:
+    """Returns the lines of a matrix of hosts. Each column is headed by the number of its row."""
     cells = {}
     for host, peer, busbw, failed in pairs.select("host", "peer", "busbw", "failed").iter_rows():
-        text = "x" if failed else f"{busbw / 1e9:.{int(busbw < 9.95e9)}f}"
-        cells[host, peer] = cells[peer, host] = text
-    width, places = max(map(len, order)), range(1, len(order) + 1)
-    rows = [("", "", places)] + [
-        (str(place), host, [cells.get((host, peer), ".") for peer in order])
-        for place, host in zip(places, order, strict=True)
+        cells[host, peer] = cells[peer, host] = "x" if failed else _short_gigabytes(busbw)
+    name_width = max(map(len, hosts))
+
+    def line(number: str, host: str, texts: list[str]) -> str:
+        return f"{number:>2} {host:<{name_width}}" + "".join(f" {text:>3}" for text in texts)
+
+    numbers = [str(number) for number in range(1, len(hosts) + 1)]
+    rows = [
+        line(number, host, [cells.get((host, peer), ".") for peer in hosts])
+        for number, host in zip(numbers, hosts, strict=True)
     ]
-    return [
-        f"{place:>2} {host:<{width}}" + "".join(f" {cell:>3}" for cell in row)
-        for place, host, row in rows
-    ]
+    return [line("", "", numbers), *rows]
 
 
-def _summary(explanation: Explanation, notes: list[str]) -> list[str]:
-    return [*repr(replace(explanation, notes=())).split("\n"), *notes]
+def _short_gigabytes(bandwidth: float) -> str:
+    """Writes a bandwidth in GB/s, with a decimal only if that fits in three characters."""
+    return f"{bandwidth / 1e9:.1f}" if bandwidth < 9.95e9 else f"{bandwidth / 1e9:.0f}"
 
 
 def _readable(run: Diagnosis) -> pl.DataFrame:
+    """Writes a run's figures as text, each in its unit."""
     return pl.DataFrame(
         {
             "size": format_size(row["size"]),
@@ -164,39 +182,45 @@ def _readable(run: Diagnosis) -> pl.DataFrame:
 
 
 def _terminal_table(run: Diagnosis) -> Table:
-    readable, table = _readable(run), Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=0)
+    readable = _readable(run)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=0)
     for name in readable.columns:
         table.add_column(name, justify="right", no_wrap=True, min_width=10)
     table.add_column(" of predicted rate", no_wrap=True)
     shares = run.table["predicted_time"] / run.table["time"]
     for cells, share in zip(readable.iter_rows(), shares, strict=True):
-        table.add_row(*cells, f"{share:5.0%} {'#' * round(min(share, 1.25) * _BAR)}")
+        bar = "#" * round(min(share, 1.25) * _FULL_BAR_CHARACTERS)
+        table.add_row(*cells, f"{share:5.0%} {bar}")
     return table
 
 
-def _advice(run: Diagnosis) -> list[str]:
-    """The causes that fit. If none does and none was ruled out, the two that come nearest."""
-    shown, lines = run.causes.filter("fits"), []
-    if shown.is_empty() and not run.causes["evidence"].count():
-        shown = run.causes[:2]
-    for cause, least, most, fits, check, _ in shown.rows():
-        span = " to ".join(dict.fromkeys(map(format_bandwidth, (least, most))))
-        lines.append(f"  {'' if fits else 'Nearest: '}{cause} would give {span}. {check}")
+def _likely_causes(run: Diagnosis) -> list[str]:
+    """Describes the causes that fit, or the two nearest if none fits and none was ruled out."""
+    causes = run.causes.filter("fits")
+    if causes.is_empty() and not run.causes["evidence"].count():
+        causes = run.causes.head(2)
+    lines = []
+    for cause in causes.iter_rows(named=True):
+        ends = (format_bandwidth(cause[end]) for end in ("least_busbw", "most_busbw"))
+        bandwidths = " to ".join(dict.fromkeys(ends))
+        prefix = "" if cause["fits"] else "Nearest: "
+        lines.append(f"  {prefix}{cause['cause']} would give {bandwidths}. {cause['check']}")
     return lines
 
 
 def _write_report(path: Path, name: str, explanation: Explanation) -> Path:
     from railsim.charts.measurements import explanation_chart
-    from railsim.reports.blocks import Block, Heading
+    from railsim.reports.blocks import Heading, ReportBlock
     from railsim.reports.page import write_page
 
-    blocks: list[Block] = [explanation_chart(explanation)]
+    blocks: list[ReportBlock] = [explanation_chart(explanation)]
     if explanation.is_fleet:
-        blocks += ["\n".join(_summary(explanation, [])[1:]), Heading("Hosts"), explanation.hosts]
+        _, *facts = summary_lines(explanation)
+        blocks += ["\n".join(facts), Heading("Hosts"), explanation.hosts]
         runs = explanation.verdicts.filter(pl.col("status") != "healthy")
         if runs.height:
             blocks += [Heading("Runs that are not healthy"), runs.select("file", "op", "verdict")]
     else:
         for run in explanation.runs:
-            blocks += [Heading(run.title), run.verdict, *_advice(run), _readable(run)]
+            blocks += [Heading(run.title), run.verdict, *_likely_causes(run), _readable(run)]
     return write_page(path, f"{name}, explained", blocks)

@@ -1,52 +1,63 @@
-"""`railsim failures`."""
+"""`railsim failures`: what one failed part does, and the goodput of a long run."""
 
 from typing import Annotated
 
 import polars as pl
-import typer
 
+from railsim._base.choices import SparePolicy
 from railsim.cli import options
-from railsim.cli.output import show
+from railsim.cli.clusters import ClusterOptions, with_cluster_options
+from railsim.cli.output import Printer
 from railsim.reliability import blast_radius, goodput
 from railsim.training.search.ranking import best_step
 
-_RUN = "Long run"
+_LONG_RUN = "Long run, with --model"
 _FORMATS = dict.fromkeys(["all_reduce", "all_to_all", "step"], "×{:.3f}".format)
 
 
-@options.with_cluster_options
+@with_cluster_options
 def failures(
-    given: options.ClusterOptions,
+    cluster_options: ClusterOptions,
     model: Annotated[
-        str | None, typer.Option(help="Add the step and goodput: a name or a config.json.")
+        str | None, options.variant(options.ModelOption, "It adds a training step and goodput.")
     ] = None,
-    global_batch: options.GlobalBatch = 4096,
-    seq_len: options.SeqLen = None,
-    size: Annotated[str, typer.Option(help="Of the collectives.")] = "1GiB",
+    global_batch: options.GlobalBatchOption = 4096,
+    seq_len: options.SeqLenOption = None,
+    size: options.SizeOption = "1GiB",
     policy: Annotated[
-        str, typer.Option(help="spare_domain, same_rail, any_gpu, optical or drop_replica.")
+        SparePolicy, options.choice("How a job goes on after it loses a GPU.", SparePolicy)
     ] = "spare_domain",
-    recover: Annotated[bool, typer.Option(help="Rebalance traffic around a fault.")] = True,
-    days: Annotated[float, typer.Option(help="How long.", rich_help_panel=_RUN)] = 30,
-    trials: Annotated[int, typer.Option(help="How many times.", rich_help_panel=_RUN)] = 200,
+    recover: Annotated[
+        bool, options.option("Whether the software rebalances traffic around a fault.")
+    ] = True,
+    days: Annotated[float, options.variant(options.DaysOption, panel=_LONG_RUN)] = 30,
+    trials: Annotated[int, options.option("The number of runs to average.", panel=_LONG_RUN)] = 200,
     spares: Annotated[
-        int | None, typer.Option(help="Spare domains, if limited.", rich_help_panel=_RUN)
+        int | None,
+        options.option("The number of spare domains. By default it is unlimited.", panel=_LONG_RUN),
     ] = None,
-    seed: options.Seed = 0,
-    as_json: options.Json = False,
-    as_csv: options.Csv = False,
+    seed: options.SeedOption = 0,
+    as_json: options.JsonOption = False,
+    as_csv: options.CsvOption = False,
 ) -> None:
     """Show what the loss of each kind of part does, and the goodput of a long run."""
-    clusters = given.several()
-    shape = None if model is None else options.model_from(model, seq_len)
-    tables, notes = [], []
+    printer = Printer(as_json, as_csv)
+    clusters = cluster_options.clusters(seed)
+    trained_model = None if model is None else options.model_from(model, seq_len)
+    tables = []
+    goodput_lines = []
+    notes = [note for cluster in clusters for note in cluster.notes]
     for cluster in clusters:
-        plan = best_step(cluster, shape, global_batch=global_batch).plan if shape else None
-        table = blast_radius(cluster, shape, plan, size=size, policy=policy, recover=recover)
-        if shape and plan:
+        plan = None
+        if trained_model:
+            plan = best_step(cluster, trained_model, global_batch=global_batch).plan
+        table = blast_radius(
+            cluster, trained_model, plan, size=size, policy=policy, recover=recover
+        )
+        if trained_model and plan:
             runs = goodput(
                 cluster,
-                shape,
+                trained_model,
                 plan,
                 days=days,
                 trials=trials,
@@ -56,19 +67,14 @@ def failures(
                 recover=recover,
             )
             means = runs.mean().row(0, named=True)
-            table = table.with_columns(goodput=means["goodput"]) if as_json or as_csv else table
-            notes.append(
+            if printer.is_for_programs:
+                table = table.with_columns(goodput=means["goodput"])
+            goodput_lines.append(
                 f"{cluster.name}: goodput {means['goodput']:.1%} over {days:g} days, with "
                 f"{means['stops']:,.0f} stops (the mean of {trials:,} trials)."
             )
         tables.append(table.select(pl.lit(cluster.name).alias("cluster"), pl.all()))
-    notes += dict.fromkeys(note for cluster in clusters for note in cluster.notes)
-    title = "One part fails: GPUs lost, and time over the healthy time"
-    show(
-        pl.concat(tables),
-        as_json=as_json,
-        as_csv=as_csv,
-        title=title,
-        formats=_FORMATS,
-        notes=notes,
-    )
+    printer.text(*goodput_lines)
+    title = "If one part fails: the GPUs lost, and times as multiples of the healthy time"
+    printer.table(pl.concat(tables), title=title, formats=_FORMATS)
+    printer.notes(notes)

@@ -1,7 +1,9 @@
-"""Tables for people, or JSON and CSV for programs."""
+"""Prints a command's result, as text and tables for people or as JSON or CSV for programs."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -11,77 +13,126 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from railsim._base.display import Summarized
 from railsim._base.errors import InputError
+from railsim._base.notes import merge_notes
 from railsim._base.sheets import csv_text
 from railsim._base.text import printable
 
-Formats = Mapping[str, Callable[[Any], str]]
+ColumnFormats = Mapping[str, Callable[[Any], str]]
+"""The function that writes each column's cells for people, for the columns that need one."""
 _WIDTH_IN_A_FILE = 200
 
 
-def show(
-    table: pl.DataFrame,
-    *,
-    as_json: bool,
-    as_csv: bool,
-    title: str = "",
-    formats: Formats | None = None,
-    sideways: bool = False,
-    notes: Sequence[str] = (),
-    other_draws: Sequence[pl.DataFrame] = (),
-) -> None:
-    """JSON is a list of rows and CSV a plain table, in plain units; their notes go to stderr.
+@dataclass(frozen=True)
+class Printer:
+    """Prints in the format that a command line chose.
 
-    `sideways` makes a column of each row, under its first cell. A printed cell spans its values in
-    the `other_draws` of the table.
+    A command prints its answer first, with `text` and `table`, and ends with `notes`. Under
+    `--json` or `--csv`, standard output gets only the table, and all text goes to standard error.
     """
-    if as_json and as_csv:
-        raise InputError("--json and --csv are two formats. Choose one.")
-    if as_json:
-        typer.echo(json.dumps(table.to_dicts(), indent=2))
-    elif as_csv:
-        typer.echo(csv_text(table), nl=False)
-    else:
-        _print(_cells([table, *other_draws], formats or {}, sideways), title)
-    for note in filter(None, notes):
-        typer.echo(printable(note), err=as_json or as_csv)
+
+    as_json: bool
+    as_csv: bool
+
+    def __post_init__(self) -> None:
+        if self.as_json and self.as_csv:
+            raise InputError("--json and --csv are two formats. Choose one.")
+
+    @property
+    def is_for_programs(self) -> bool:
+        return self.as_json or self.as_csv
+
+    def text(self, *lines: str) -> None:
+        for line in lines:
+            typer.echo(printable(line), err=self.is_for_programs)
+
+    def table(
+        self,
+        table: pl.DataFrame,
+        *,
+        title: str = "",
+        formats: ColumnFormats | None = None,
+        sideways: bool = False,
+        other_draws: Sequence[pl.DataFrame] = (),
+    ) -> None:
+        """Prints a table. JSON is a list of its rows, and JSON and CSV keep plain units.
+
+        Args:
+            table: The rows to print. The other arguments apply only to a table for people.
+            title: A line to print above the table.
+            formats: How to write the cells of each column.
+            sideways: Whether to print each row as a column, headed by the row's first cell.
+            other_draws: The same table from other seeds. Each cell spans its values in them all.
+        """
+        if self.as_json:
+            typer.echo(json.dumps(table.to_dicts(), indent=2))
+        elif self.as_csv:
+            typer.echo(csv_text(table), nl=False)
+        else:
+            _print_cells(_cells([table, *other_draws], formats or {}, sideways), title)
+
+    def notes(self, *groups: Iterable[str], written: Iterable[Path] = ()) -> None:
+        """Prints each note once, the most important first, and then the files that were written."""
+        self.text(*filter(None, merge_notes(*groups)))
+        self.text(*(f"Wrote {path}" for path in written))
 
 
-def _cells(draws: list[pl.DataFrame], formats: Formats, sideways: bool) -> list[list[str]]:
+def summary_lines(result: Summarized) -> list[str]:
+    """Returns the lines of a result's `repr` without its notes, which a command prints last."""
+    facts = result._facts()
+    width = max(map(len, facts), default=0)
+    return [result._title(), *(f"  {label:<{width}}  {text}" for label, text in facts.items())]
+
+
+def span(
+    values: Sequence[Any], format_value: Callable[[Any], str] | None, between: str = " to "
+) -> str:
+    """Writes the range of some numbers. If any value is not a number, it lists them all instead.
+
+    Example:
+        >>> span([3, 1, 2], "{} ms".format), span(["ring", "tree", "ring"], None)
+        ('1 to 3 ms', 'ring or tree')
+    """
+    if not all(isinstance(value, int | float) for value in values):
+        return " or ".join(dict.fromkeys(_cell(value, format_value) for value in values))
+    lowest = _cell(min(values), format_value)
+    highest = _cell(max(values), format_value)
+    if lowest == highest:
+        return highest
+    _, _, unit = highest.partition(" ")
+    return lowest.removesuffix(f" {unit}") + between + highest
+
+
+def _cells(draws: list[pl.DataFrame], formats: ColumnFormats, sideways: bool) -> list[list[str]]:
+    """Returns the text of each cell, row by row. The first row has the headings."""
     columns = []
     for name in draws[0].columns:
-        by_row = zip(*(table[name] for table in draws), strict=True)
-        columns.append([name.replace("_", " "), *(span(row, formats.get(name)) for row in by_row)])
+        values_by_row = zip(*(table[name] for table in draws), strict=True)
+        texts = [span(values, formats.get(name)) for values in values_by_row]
+        columns.append([name.replace("_", " "), *texts])
     return columns if sideways else [list(row) for row in zip(*columns, strict=True)]
 
 
-def span(values: Sequence[Any], written: Callable[[Any], str] | None, between: str = " to ") -> str:
-    """The least and the most of some numbers, or each of several other values."""
-    if not all(isinstance(value, int | float) for value in values):
-        return " or ".join(dict.fromkeys(_cell(value, written) for value in values))
-    least, most = (_cell(end(values), written) for end in (min, max))
-    unit = " " + most.partition(" ")[2]
-    return most if least == most else least.removesuffix(unit) + between + most
-
-
-def _cell(value: object, written: Callable[[Any], str] | None) -> str:
+def _cell(value: object, format_value: Callable[[Any], str] | None) -> str:
     if value is None:
         return "–"
-    if written:
-        return written(value)
+    if format_value:
+        return format_value(value)
     if isinstance(value, float):
         return f"{value:,.4g}"
     return f"{value:,}" if type(value) is int else str(value)
 
 
-def _print(rows: list[list[str]], title: str) -> None:
-    # Text keeps rich from reading users' names as markup.
+def _print_cells(cells: list[list[str]], title: str) -> None:
+    headings, *rows = cells
+    # Wrapping each string in `Text` keeps rich from reading users' names as markup.
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for place, heading in enumerate(rows[0]):
+    for position, heading in enumerate(headings):
         table.add_column(
-            Text(printable(heading)), justify="right" if place else "left", overflow="fold"
+            Text(printable(heading)), justify="left" if position == 0 else "right", overflow="fold"
         )
-    for row in rows[1:]:
+    for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()
     if not console.is_terminal:

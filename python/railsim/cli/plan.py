@@ -1,123 +1,183 @@
-"""`railsim plan`."""
+"""`railsim plan`: searches for the fastest training plans."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import polars as pl
 import typer
 
-from railsim._base.checks import whole_number
+from railsim._base.choices import (
+    CudaGraphScope,
+    ParallelismKind,
+    StepMethod,
+    TrainingDispatch,
+    TrainingPrecision,
+    TrainingSoftware,
+)
 from railsim._base.errors import InputError
 from railsim.cli import options
-from railsim.cli.job import FORMATS, job_from, plan_job
-from railsim.cli.output import show
+from railsim.cli.clusters import ClusterOptions, with_cluster_options
+from railsim.cli.job import FORMATS, print_job_advice, read_job_file
+from railsim.cli.output import Printer
 from railsim.formats.jobs.megatron.flags import megatron_flags
 from railsim.training import Model, Plan, best_plans
 
-_PLAN = "Plan"
-_CHOICES = ["tp", "pp", "dp", "cp", "ep", "microbatch", "interleave", "recompute", "zero"]
-_SHOWN_IF_SET: dict[str, Any] = {"etp": None, "dp_shard": None, "dispatch": "all_to_all"}
-_SHOWN_IF_SET |= {"cuda_graphs": "none", "fused_experts": False, "schedule": "1f1b"}
-_OF_A_JOB = ["model", "global_batch", "seq_len", "tp", "pp", "dp", "cp", "ep", "zero", "precision"]
-_OF_A_JOB += ["overlap", "efficiency", "software", "cuda_graphs", "dispatch"]
+_JOB = "An existing job, in place of --model"
+_FIXED = "Parts of the plan to hold fixed"
+_ALWAYS_PRINTED = ["tp", "pp", "dp", "cp", "ep", "microbatch", "interleave", "recompute", "zero"]
+_PRINTED_UNLESS_EQUAL_TO: dict[str, Any] = {
+    "etp": None,
+    "dp_shard": None,
+    "dispatch": "all_to_all",
+    "cuda_graphs": "none",
+    "fused_experts": False,
+    "schedule": "1f1b",
+}
 
-_Fixed = Annotated[int | None, typer.Option(help="Hold it fixed.", rich_help_panel=_PLAN)]
 
-
-@options.with_cluster_options
+@with_cluster_options
 def plan(
-    given: options.ClusterOptions,
+    cluster_options: ClusterOptions,
     context: typer.Context,
-    model: Annotated[
-        str | None, typer.Option(help="A catalogue name, or a Hugging Face config.json.")
+    model: options.ModelOption = None,
+    global_batch: options.GlobalBatchOption = 4096,
+    seq_len: options.SeqLenOption = None,
+    top: options.TopOption = 10,
+    method: Annotated[
+        StepMethod,
+        options.choice("Whether steps are played on the engine or timed by formula.", StepMethod),
+    ] = "simulate",
+    skew: options.SkewOption = 0.0,
+    domains_per_token: Annotated[
+        int | None, options.option("The most domains that hold the experts of one token.")
     ] = None,
     job: Annotated[
-        Path | None, typer.Option(help="Megatron-LM's log or launch script, in place of --model.")
+        Path | None, options.option("The log or launch script of a Megatron-LM job.", panel=_JOB)
     ] = None,
     arg: Annotated[
-        list[str] | None, typer.Option(help="An argument of the --job script. Repeat it in order.")
+        list[str] | None,
+        options.option("An argument of the launch script. Repeat it, in order.", panel=_JOB),
     ] = None,
     env: Annotated[
-        list[str] | None, typer.Option(help="A variable of the --job script, as NAME=VALUE.")
+        list[str] | None,
+        options.option("A variable that the launch script reads, as NAME=VALUE.", panel=_JOB),
     ] = None,
-    global_batch: options.GlobalBatch = 4096,
-    seq_len: options.SeqLen = None,
-    top: Annotated[int, typer.Option(help="How many plans, or changes, to list.")] = 10,
-    method: Annotated[str, typer.Option(help="simulate or analytic.")] = "simulate",
-    tp: _Fixed = None,
-    pp: _Fixed = None,
-    dp: _Fixed = None,
-    cp: _Fixed = None,
-    ep: _Fixed = None,
-    zero: _Fixed = None,
+    tp: Annotated[int | None, options.variant(options.TpOption, panel=_FIXED)] = None,
+    pp: Annotated[
+        int | None, options.option("The number of pipeline stages.", panel=_FIXED)
+    ] = None,
+    dp: Annotated[int | None, options.variant(options.DpOption, panel=_FIXED)] = None,
+    cp: Annotated[
+        int | None, options.option("The degree of context parallelism.", panel=_FIXED)
+    ] = None,
+    ep: Annotated[int | None, options.variant(options.EpOption, panel=_FIXED)] = None,
+    zero: Annotated[
+        int | None, options.option("The ZeRO stage, from 0 to 3.", panel=_FIXED)
+    ] = None,
     precision: Annotated[
-        str, typer.Option(help="bf16, fp8 or fp4.", rich_help_panel=_PLAN)
+        TrainingPrecision, options.variant(options.TrainingPrecisionOption, panel=_FIXED)
     ] = "bf16",
     overlap: Annotated[
         str | None,
-        typer.Option(help="Hold the traffic beside compute, as in tp,dp.", rich_help_panel=_PLAN),
+        options.option(
+            "The kinds of traffic that overlap with compute, as in tp,dp. Any of: "
+            f"{', '.join(get_args(ParallelismKind))}.",
+            panel=_FIXED,
+        ),
     ] = None,
     cuda_graphs: Annotated[
-        str | None, typer.Option(help="Hold at none, partial or full.", rich_help_panel=_PLAN)
+        CudaGraphScope | None,
+        options.choice("How much of a layer runs as a CUDA graph.", CudaGraphScope, panel=_FIXED),
     ] = None,
     dispatch: Annotated[
-        str | None,
-        typer.Option(help="Hold at all_to_all, deepep or hybridep.", rich_help_panel=_PLAN),
+        TrainingDispatch | None,
+        options.choice("How tokens reach their experts.", TrainingDispatch, panel=_FIXED),
     ] = None,
     efficiency: Annotated[
-        float, typer.Option(help="Your kernels' speed, up to 1.", rich_help_panel=_PLAN)
+        float,
+        options.option("Your kernels' speed as a share of the usual speed, up to 1.", panel=_FIXED),
     ] = 1.0,
     software: Annotated[
-        str, typer.Option(help="megatron, fsdp or torchtitan.", rich_help_panel=_PLAN)
+        TrainingSoftware, options.choice("The training framework.", TrainingSoftware, panel=_FIXED)
     ] = "megatron",
-    skew: Annotated[float, typer.Option(help="How unevenly tokens go to experts.")] = 0.0,
-    domains_per_token: Annotated[
-        int | None, typer.Option(help="The most domains that a token visits.")
-    ] = None,
-    routing: options.Routing = None,
-    as_json: options.Json = False,
-    as_csv: options.Csv = False,
+    routing: options.RoutingOption = None,
+    seed: options.SeedOption = 0,
+    tolerance: options.ToleranceOption = None,
+    as_json: options.JsonOption = False,
+    as_csv: options.CsvOption = False,
 ) -> None:
-    """Find the fastest ways to train a model on a cluster, or what to change in a job."""
-    step = {"skew": skew, "domains_per_token": domains_per_token, "routing": routing}
+    """Find the fastest ways to train a model on a cluster, or what to change in a job.
+
+    By default the network is rail-only for --model, and rail-optimized for --job.
+    """
+    printer = Printer(as_json, as_csv)
+    step_options: dict[str, Any] = {
+        "method": method,
+        "skew": skew,
+        "domains_per_token": domains_per_token,
+        "routing": routing,
+        "seed": seed,
+        "tolerance": tolerance,
+    }
+    degrees = {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep, "zero": zero}
+    fixed: dict[str, Any] = {
+        "precision": precision,
+        "overlap": overlap,
+        "efficiency": efficiency,
+        "software": software,
+        "cuda_graphs": cuda_graphs,
+        "dispatch": dispatch,
+    }
     if job is not None:
-        options.refuse_given(context, _OF_A_JOB, "--job says what --{} would. Drop one of the two.")
-        read = job_from(job, given.gpus, arg or [], env or [])
-        plan_job(given, read, whole_number("--top", top), as_json, as_csv, method=method, **step)
+        options.refuse_given(
+            context,
+            ["model", "global_batch", "seq_len", *degrees, *fixed],
+            "--job already sets what --{} would. Drop one of the two.",
+        )
+        training_job = read_job_file(job, cluster_options.gpus, arg or [], env or [])
+        print_job_advice(printer, cluster_options, training_job, top, step_options)
         return
     options.refuse_given(context, ["arg", "env"], "--{} is for a launch script. Give --job too.")
     if model is None:
         raise InputError("Which model? Give --model, as in --model llama3-70b, or --job train.log.")
-    shape = options.model_from(model, seq_len)
-    given, racks = given.in_powers_of_two()
-    cluster = given.one()
-    degrees = {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep, "zero": zero}
-    fixed: dict[str, Any] = {name: value for name, value in degrees.items() if value is not None}
-    fixed |= {"precision": precision, "overlap": overlap, "efficiency": efficiency}
-    fixed |= {"software": software, "cuda_graphs": cuda_graphs, "dispatch": dispatch, **step}
-    best = best_plans(cluster, shape, global_batch=global_batch, top=top, method=method, **fixed)
-    title = f"{shape.name} on {cluster.n_gpus:,} GPUs of {cluster.name}, "
-    title += f"batch {global_batch:,} of {shape.seq_len:,} tokens"
-    notes = [*racks, best["notes"][0] or "", *_flags(shape, Plan.from_row(best.row(0, named=True)))]
-    if not as_json:
-        best = best.with_columns(pl.col("overlap").list.join(" "))
-    if as_csv:
-        best = best.drop("layers_per_stage")
-    elif not as_json:
-        best = _for_people(best)
-    show(best, as_json=as_json, as_csv=as_csv, title=title, formats=FORMATS, notes=notes)
+    trained_model = options.model_from(model, seq_len)
+    cluster_options, rack_notes = cluster_options.with_partly_used_racks()
+    cluster = cluster_options.cluster(seed)
+    fixed |= {name: degree for name, degree in degrees.items() if degree is not None}
+    plans = best_plans(
+        cluster, trained_model, global_batch=global_batch, top=top, **step_options, **fixed
+    )
+    title = (
+        f"{trained_model.name} on {cluster.n_gpus:,} GPUs of {cluster.name}, with a batch of "
+        f"{global_batch:,} sequences of {trained_model.seq_len:,} tokens"
+    )
+    printer.table(_table_to_print(plans, printer), title=title, formats=FORMATS)
+    best = plans.row(0, named=True)
+    printer.text(*_megatron_lines(trained_model, Plan.from_row(best)))
+    printer.notes([best["notes"] or ""], rack_notes)
 
 
-def _for_people(best: pl.DataFrame) -> pl.DataFrame:
-    """The columns that say something. The MFU is Megatron's, which counts no masked scores."""
-    unusual = [name for name, usual in _SHOWN_IF_SET.items() if best[name].ne_missing(usual).any()]
-    shown = [*_CHOICES, "overlap", *unusual, "placement", "gpus", "time", "mfu", "memory"]
-    return best.with_columns(mfu="causal_mfu").select(shown)
+def _table_to_print(plans: pl.DataFrame, printer: Printer) -> pl.DataFrame:
+    """Fits the table to its format. CSV cannot hold lists, and people need fewer columns."""
+    if printer.as_json:
+        return plans
+    plans = plans.with_columns(pl.col("overlap").list.join(" "))
+    if printer.as_csv:
+        return plans.drop("layers_per_stage")
+    unusual = [
+        column
+        for column, usual in _PRINTED_UNLESS_EQUAL_TO.items()
+        if plans[column].ne_missing(usual).any()
+    ]
+    columns = [*_ALWAYS_PRINTED, "overlap", *unusual, "placement", "gpus", "time", "mfu", "memory"]
+    # People compare with the MFU that Megatron logs, which does not count masked attention scores.
+    return plans.with_columns(mfu="causal_mfu").select(columns)
 
 
-def _flags(model: Model, plan: Plan) -> list[str]:
+def _megatron_lines(model: Model, plan: Plan) -> list[str]:
+    """Returns Megatron's flags for a plan, or nothing if Megatron cannot run the plan."""
     try:
         flags = megatron_flags(model, plan)
     except InputError:
-        return []  # Megatron cannot run this plan.
-    return ["Megatron's flags for the first plan:", *flags.splitlines()]
+        return []
+    return ["Megatron's flags for the first plan:", *flags.splitlines(), ""]

@@ -1,4 +1,4 @@
-"""`railsim replay`: a recorded step beside its prediction on each network."""
+"""`railsim replay`: sets a recorded step beside its prediction on each network."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +8,8 @@ import typer
 
 from railsim._base.errors import InputError
 from railsim.cli import options
-from railsim.cli.output import show
+from railsim.cli.clusters import ClusterOptions, with_cluster_options
+from railsim.cli.output import Printer
 from railsim.diagnosis.gpu_names import Hardware, domain_of
 from railsim.formats.nccl_tests.statements import Device
 from railsim.formats.traces.runs import write_ops
@@ -18,69 +19,75 @@ from railsim.traces.trace import Trace
 from railsim.workloads import simulate
 
 
-@options.with_cluster_options
+@with_cluster_options
 def replay(
-    given: options.ClusterOptions,
+    cluster_options: ClusterOptions,
     context: typer.Context,
     trace: Annotated[
-        Path, typer.Argument(help="PyTorch profiler, Chakra or SimAI: a file, folder or archive.")
+        Path,
+        typer.Argument(
+            help="A trace from PyTorch's profiler, Chakra or SimAI, as a file, folder or archive."
+        ),
     ],
-    dp: Annotated[int | None, typer.Option(help="Replicas, if not those recorded.")] = None,
-    routing: options.Routing = None,
-    seed: options.Seed = 0,
-    tolerance: options.Tolerance = None,
-    report: Annotated[Path | None, typer.Option(help="Also write an HTML report here.")] = None,
-    perfetto: Annotated[
-        Path | None, typer.Option("--perfetto", "--trace", help="Write a Perfetto trace here.")
+    dp: Annotated[
+        int | None, options.variant(options.DpOption, "By default it is the recorded number.")
     ] = None,
-    as_json: options.Json = False,
-    as_csv: options.Csv = False,
+    routing: options.RoutingOption = None,
+    seed: options.SeedOption = 0,
+    tolerance: options.ToleranceOption = None,
+    report: options.ReportOption = None,
+    perfetto: options.PerfettoOption = None,
+    as_json: options.JsonOption = False,
+    as_csv: options.CsvOption = False,
 ) -> None:
     """Play a recorded trace on each network, and say how much communication is exposed.
 
     The servers are those of the GPU that the trace names, unless --domain or --cluster is given.
     """
-    from railsim.reports.replay import FORMATS, Replay
+    from railsim.reports.replay import FORMATS, ReplayReport
 
-    _check_outputs([trace, *(given.files or ())], [path for path in (report, perfetto) if path])
+    printer = Printer(as_json, as_csv)
+    outputs = [path for path in (report, perfetto) if path]
+    _refuse_unsafe_outputs(trace, cluster_options.files or [], outputs)
     workload = read_trace(trace, dp=dp)
-    of_the_gpu: list[str] = []
-    if not given.files and not options.is_given(context, "domain"):
-        given, of_the_gpu = _with_the_traces_gpu(given, workload)
-    clusters = given.holding(workload.n_gpus).several()
-    if (fewest := min(cluster.n_gpus for cluster in clusters)) < workload.n_gpus:
+    notes: list[str] = []
+    if not cluster_options.files and not options.is_given(context, "domain"):
+        cluster_options, notes = _with_the_traces_gpu(cluster_options, workload)
+    clusters = cluster_options.sized_for(workload.n_gpus).clusters(seed)
+    fewest_gpus = min(cluster.n_gpus for cluster in clusters)
+    if fewest_gpus < workload.n_gpus:
         raise InputError(
-            f"The trace needs {workload.n_gpus:,} GPUs, and the cluster has {fewest:,}. Use a "
-            "larger one, or fewer replicas with --dp."
+            f"The trace needs {workload.n_gpus:,} GPUs, and the cluster has {fewest_gpus:,}. Use a "
+            "larger cluster, or fewer replicas with --dp."
         )
     runs = [
         simulate(cluster, workload, routing=routing, seed=seed, tolerance=tolerance)
         for cluster in clusters
     ]
-    played = Replay(workload, runs)
-    notes = [*of_the_gpu, *played.notes]
-    if fewest >= 2 * workload.n_gpus and given.gpus:
+    replayed = ReplayReport(workload, runs)
+    if fewest_gpus >= 2 * workload.n_gpus and cluster_options.gpus:
         notes.append(f"The job uses {workload.n_gpus:,} of the GPUs. Widen it with --dp.")
+    written = []
     if report:
-        notes.append(f"Wrote {played.write(report)}")
+        written.append(replayed.write(report))
     if perfetto:
-        notes.append(f"Wrote {write_ops(perfetto, dict(zip(played.names, runs, strict=True)))}")
-    if as_json or as_csv:
-        table = played.steps.join(played.kinds, "network", "left", maintain_order="left")
-        show(table, as_json=as_json, as_csv=as_csv, notes=[played.caveat, *notes])
-        return
-    steps = played.steps.select(one for one in played.steps if not one.is_null().all())
-    caveats = [played.caveat]
-    show(steps, as_json=False, as_csv=False, title=played.title, formats=FORMATS, notes=caveats)
+        written.append(write_ops(perfetto, dict(zip(replayed.names, runs, strict=True))))
+    # The caveat overrides the tables, so it is part of the answer and not a note.
+    if replayed.caveat:
+        printer.text(replayed.caveat)
+    if printer.is_for_programs:
+        printer.table(replayed.steps.join(replayed.kinds, "network", "left", maintain_order="left"))
+    else:
+        steps = replayed.steps.select(
+            column for column in replayed.steps if not column.is_null().all()
+        )
+        printer.table(steps, title=replayed.title, formats=FORMATS)
+        printer.table(replayed.kinds, title="Communication of one GPU in one step", formats=FORMATS)
+    printer.notes(notes, replayed.notes, written=written)
 
-    title = "Communication of one GPU in one step"
-    show(played.kinds, as_json=False, as_csv=False, title=title, formats=FORMATS, notes=notes)
 
-
-def _with_the_traces_gpu(
-    given: options.ClusterOptions, trace: Trace
-) -> tuple[options.ClusterOptions, list[str]]:
-    """The options with the catalogue's entry for that GPU, and a note on the choice."""
+def _with_the_traces_gpu(given: ClusterOptions, trace: Trace) -> tuple[ClusterOptions, list[str]]:
+    """Sets `domain` to the catalogue's entry for the trace's GPU, and returns a note on that."""
     taken = f"so the servers are {given.domain}. Give others with --domain."
     if trace.gpu is None:
         return given, [f"The trace names no GPU, {taken}"]
@@ -99,13 +106,20 @@ def _with_the_traces_gpu(
     return replace(given, domain=name), [note]
 
 
-def _check_outputs(inputs: list[Path], outputs: list[Path]) -> None:
-    """A file in a trace's folder might be a rank's, or be read as one the next time."""
-    taken = [path.resolve() for path in inputs]
+def _refuse_unsafe_outputs(trace: Path, cluster_files: list[Path], outputs: list[Path]) -> None:
+    """Refuses an output that would overwrite an input or another output, or lie in the trace.
+
+    A file in a trace's folder might be the trace of a rank, or be read as such the next time.
+    """
+    taken = [path.resolve() for path in (trace, *cluster_files)]
     for path in outputs:
         target = path.resolve()
-        is_in_the_trace = target.parent == taken[0] and target.suffix != ".html"
-        is_linked = target.exists() and any(one.exists() and target.samefile(one) for one in taken)
-        if target in taken or is_in_the_trace or is_linked:
-            raise InputError(f"{path} is an input, another output, or in the trace. Name another.")
+        is_in_the_trace = target.parent == trace.resolve() and target.suffix != ".html"
+        is_hard_link = target.exists() and any(
+            other.exists() and target.samefile(other) for other in taken
+        )
+        if target in taken or is_in_the_trace or is_hard_link:
+            raise InputError(
+                f"{path} is an input, another output, or in the trace's folder. Name another file."
+            )
         taken.append(target)

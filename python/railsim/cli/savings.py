@@ -1,15 +1,16 @@
-"""`railsim map`."""
+"""`railsim map`: the sizes at which rail-only saves money, and what it costs in time."""
 
 from typing import Annotated
 
 import polars as pl
-import typer
 
+from railsim import hardware
+from railsim._base.choices import TechnologyName
 from railsim.cli import options
-from railsim.cli.output import show, span
+from railsim.cli.output import Printer, span
 from railsim.explore.rail_only_map import TIMES, rail_only_map
-from railsim.hardware.technology import technology_of
 
+_DEFAULT_DOMAINS = ("dgx-h100", "gb200-nvl72")
 _HEADINGS = {
     "saved_paper": "saves,\npaper",
     "saved_shop": "saves,\nshop",
@@ -18,43 +19,63 @@ _HEADINGS = {
     "all_to_all": "all-\nto-all",
     "all_to_all_nic_down": "NIC\ndown",
 }
-_NOTE = """\
-Saves: the share of the network's cost, at the paper's prices and at a shop's.
-The rest is extra time with the software that ships: a step of Llama 3 70B and
-of Qwen3-235B, and an all-to-all of 1 MiB a pair, also with one NIC down.
-A row spans the sizes that need the same tiers. --csv lists those tried."""
+_LEGEND = """\
+"Saves" is the share of the network's cost, at the paper's prices and a shop's.
+The other columns are rail-only's extra time with the software that ships: for
+a step of Llama 3 70B (dense) and of Qwen3-235B (MoE), and for an all-to-all of
+1 MiB a pair, healthy and with one NIC down. A row spans the sizes that need
+the same tiers of switches. --csv lists each size that was tried."""
 
 
 def map_savings(
     domain: Annotated[
-        list[str] | None, typer.Option(help="Catalogue entries; by default H100 and GB200.")
+        list[str] | None,
+        options.variant(
+            options.DomainOption,
+            f"Repeat it for several. The defaults are {' and '.join(_DEFAULT_DOMAINS)}.",
+        ),
     ] = None,
-    radix: Annotated[int, typer.Option(help="Ports a switch.")] = 64,
-    technology: Annotated[str, typer.Option(help=options.TECHNOLOGY)] = "infiniband",
-    queue_pairs: Annotated[int | None, typer.Option(help=options.QUEUE_PAIRS)] = None,
-    as_json: options.Json = False,
-    as_csv: options.Csv = False,
+    gpus: Annotated[
+        list[int] | None,
+        options.variant(options.GpusOption, "Repeat it for several. By default many are tried."),
+    ] = None,
+    domain_size: options.DomainSizeOption = None,
+    nic_bandwidth: options.NicBandwidthOption = None,
+    radix: options.RadixOption = 64,
+    technology: Annotated[TechnologyName, options.variant(options.TechnologyOption)] = "infiniband",
+    queue_pairs: options.QueuePairsOption = None,
+    as_json: options.JsonOption = False,
+    as_csv: options.CsvOption = False,
 ) -> None:
     """Show at which sizes rail-only saves money, and what it costs in time."""
-    chosen = technology_of(technology).name
+    printer = Printer(as_json, as_csv)
     tables = [
-        rail_only_map(name, radix=radix, technology=chosen, queue_pairs=queue_pairs)
-        for name in domain or ["dgx-h100", "gb200-nvl72"]
+        rail_only_map(
+            hardware.domain(name, size=domain_size, nic_bandwidth=nic_bandwidth),
+            gpus=gpus or None,
+            radix=radix,
+            technology=technology,
+            queue_pairs=queue_pairs,
+        )
+        for name in domain or _DEFAULT_DOMAINS
     ]
-    if as_json or as_csv:
-        show(pl.concat(tables), as_json=as_json, as_csv=as_csv)
+    if printer.is_for_programs:
+        printer.table(pl.concat(tables))
         return
     for table in tables:
         title = f"{table['domain'][0]}: rail-only against rail-optimized, on {radix}-port switches"
-        show(_by_tiers(table), as_json=False, as_csv=False, title=title)
-    typer.echo(_NOTE)
+        printer.table(_by_tiers(table), title=title)
+    printer.text(_LEGEND)
 
 
 def _by_tiers(table: pl.DataFrame) -> pl.DataFrame:
+    """Merges the sizes that need the same tiers into one row, which shows their worst times."""
     rows = []
-    for _, alike in table.group_by("tiers", "tiers_with_spine", maintain_order=True):
-        row = {"GPUs": span(alike["gpus"].to_list(), None, "–")}
-        for name in ("saved_paper", "saved_shop"):
-            row[_HEADINGS[name]] = span(alike[name].to_list(), "{:z.0%}".format)
-        rows.append(row | {_HEADINGS[one]: format(alike[one].max(), "+z.0%") for one in TIMES})
+    for _, sizes in table.group_by("tiers", "tiers_with_spine", maintain_order=True):
+        row = {"GPUs": span(sizes["gpus"].to_list(), None, "–")}
+        for column in ("saved_paper", "saved_shop"):
+            row[_HEADINGS[column]] = span(sizes[column].to_list(), "{:z.0%}".format)
+        for column in TIMES:
+            row[_HEADINGS[column]] = format(sizes[column].max(), "+z.0%")
+        rows.append(row)
     return pl.DataFrame(rows)

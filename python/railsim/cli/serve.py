@@ -1,6 +1,5 @@
-"""`railsim serve`."""
+"""`railsim serve`: searches for the best deployments of a model, or times one deployment."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,143 +7,183 @@ import polars as pl
 import typer
 
 from railsim import serving
+from railsim._base.choices import CachePrecision, EngineName, ServingDispatch, WeightPrecision
 from railsim._base.files import write_atomically
 from railsim._base.sheets import csv_text
 from railsim._base.units import format_time
 from railsim.cli import options
-from railsim.cli.output import show
+from railsim.cli.clusters import ClusterOptions, with_cluster_options
+from railsim.cli.options import choice, option, variant
+from railsim.cli.output import ColumnFormats, Printer
+from railsim.fabric import Cluster
 from railsim.serving import Deployment
 
-_NETWORK = "rail-optimized"
-_REQUESTS, _SEARCH = "Requests to draw, if there is no file", "Search, without --tp"
-_ONE, _ENGINE = "One deployment, with --tp", "Engine"
-_FORMATS: dict[str, Callable[[Any], str]] = {
+_RANDOM = "Random requests, if there is no file"
+_SEARCH = "Search, without --tp"
+_ONE = "One deployment, with --tp"
+_ENGINE = "Serving engine"
+_FORMATS: ColumnFormats = {
+    **dict.fromkeys(["tokens_per_second", "tokens_per_gpu"], "{:,.0f}".format),
     **dict.fromkeys(["ttft", "tpot"], format_time),
-    **dict.fromkeys(["tokens_per_second", "tokens_per_gpu", "tokens_per_user"], "{:,.0f}".format),
     "dollars_per_million_tokens": "${:,.3f}".format,
     "rate": "{:,.1f}/s".format,
 }
-_SHOWN = ["deployment", "tokens_per_second", "tokens_per_gpu", "ttft", "tpot"]
-_SHOWN += ["dollars_per_million_tokens", "rate"]
-_DRAWING = ["count", "input_tokens", "output_tokens", "rate"]
-_SEARCHING = ["ttft", "tpot", "top"]
-_OF_ONE = ["ep", "attention_dp", "replicas", "prefill_tp", "prefill_attention_dp"]
-_OF_ONE += ["prefill_replicas", "concurrency", "output", "rate"]
+_FOR_RANDOM_REQUESTS = ["count", "input_tokens", "output_tokens", "rate"]
+_FOR_A_SEARCH = ["ttft", "tpot", "top"]
+_FOR_A_PREFILL_POOL = ["prefill_attention_dp", "prefill_replicas"]
+_FOR_ONE_DEPLOYMENT = [
+    "ep",
+    "attention_dp",
+    "replicas",
+    "prefill_tp",
+    *_FOR_A_PREFILL_POOL,
+    "concurrency",
+    "output",
+    "rate",
+]
 
 
-def _option(panel: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel)
-
-
-@options.with_cluster_options
+@with_cluster_options
 def serve(
-    given: options.ClusterOptions,
+    cluster_options: ClusterOptions,
     context: typer.Context,
-    model: Annotated[str, typer.Option(help="A catalogue name, or a Hugging Face config.json.")],
-    requests: Annotated[
-        Path | None, typer.Argument(help="A CSV file, or Azure's, Mooncake's or BurstGPT's trace.")
+    model: Annotated[str, variant(options.ModelOption)],
+    requests: Annotated[Path | None, typer.Argument(help=options.REQUESTS_HELP)] = None,
+    count: Annotated[int, option("The number of requests.", panel=_RANDOM)] = 2000,
+    input_tokens: Annotated[int, option("The mean tokens in a prompt.", panel=_RANDOM)] = 1024,
+    output_tokens: Annotated[int, option("The mean tokens in an answer.", panel=_RANDOM)] = 512,
+    rate: Annotated[
+        float | None, option("Requests per second. By default all arrive at once.", panel=_RANDOM)
     ] = None,
-    count: Annotated[int, _option(_REQUESTS, "How many.")] = 2000,
-    input_tokens: Annotated[int, _option(_REQUESTS, "The mean prompt.")] = 1024,
-    output_tokens: Annotated[int, _option(_REQUESTS, "The mean answer.")] = 512,
-    rate: Annotated[float | None, _option(_REQUESTS, "A second. Unset, all at once.")] = None,
-    ttft: Annotated[str, _option(_SEARCH, "The limit on the mean time to a first token.")] = "2s",
-    tpot: Annotated[str, _option(_SEARCH, "The limit on the mean time per token.")] = "50ms",
-    top: Annotated[int, typer.Option(min=1, help="Rows to show.", rich_help_panel=_SEARCH)] = 5,
-    tp: Annotated[int | None, _option(_ONE, "The GPUs of a replica.")] = None,
-    ep: Annotated[int | None, _option(_ONE, "The groups that share out the experts.")] = None,
+    ttft: Annotated[str, variant(options.TtftOption, panel=_SEARCH)] = "2s",
+    tpot: Annotated[str, variant(options.TpotOption, panel=_SEARCH)] = "50ms",
+    top: Annotated[int, variant(options.TopOption, panel=_SEARCH)] = 5,
+    tp: Annotated[
+        int | None, variant(options.TpOption, "It is the GPUs of one replica.", panel=_ONE)
+    ] = None,
+    ep: Annotated[int | None, variant(options.EpOption, panel=_ONE)] = None,
     attention_dp: Annotated[
-        bool, _option(_ONE, "Each GPU has its own requests.", "--attention-dp")
+        bool, option("Give each GPU of a replica its own requests.", "--attention-dp", panel=_ONE)
     ] = False,
-    replicas: Annotated[int, _option(_ONE, "Copies of the model.")] = 1,
-    prefill_tp: Annotated[int | None, _option(_ONE, "The same for a separate pool.")] = None,
-    prefill_attention_dp: Annotated[bool, _option(_ONE, "", "--prefill-attention-dp")] = False,
-    prefill_replicas: Annotated[int, _option(_ONE, "")] = 1,
-    concurrency: Annotated[int | None, _option(_ONE, "The clients of a closed loop.")] = None,
-    output: Annotated[
-        Path | None, _option(_ONE, "Write each request's times here, as CSV.")
+    replicas: Annotated[int, option("The number of copies of the model.", panel=_ONE)] = 1,
+    prefill_tp: Annotated[
+        int | None, option("Add a separate prefill pool, with this as its --tp.", panel=_ONE)
     ] = None,
-    precision: Annotated[str, _option(_ENGINE, "bf16, fp8, fp4 or int4.")] = "fp8",
-    kv_precision: Annotated[str | None, _option(_ENGINE, "bf16 or fp8.")] = None,
-    software: Annotated[str, _option(_ENGINE, "sglang, vllm or trtllm.")] = "sglang",
+    prefill_attention_dp: Annotated[
+        bool,
+        option("Use --attention-dp in the prefill pool.", "--prefill-attention-dp", panel=_ONE),
+    ] = False,
+    prefill_replicas: Annotated[
+        int, option("The number of copies of the model in the prefill pool.", panel=_ONE)
+    ] = 1,
+    concurrency: Annotated[
+        int | None,
+        option("The number of clients, each of which waits for its last answer.", panel=_ONE),
+    ] = None,
+    output: Annotated[Path | None, variant(options.RowsFileOption, panel=_ONE)] = None,
+    precision: Annotated[
+        WeightPrecision, choice("The number format of the weights.", WeightPrecision, panel=_ENGINE)
+    ] = "fp8",
+    kv_precision: Annotated[
+        CachePrecision | None,
+        choice("The number format of the KV cache.", CachePrecision, panel=_ENGINE),
+    ] = None,
+    software: Annotated[
+        EngineName, choice("The serving engine.", EngineName, panel=_ENGINE)
+    ] = "sglang",
     dispatch: Annotated[
-        str | None, _option(_ENGINE, "all_gather, all_to_all, deepep or deepep_v1.")
+        ServingDispatch | None,
+        choice("How tokens reach their experts.", ServingDispatch, panel=_ENGINE),
     ] = None,
-    skew: Annotated[float, _option(_ENGINE, "How unevenly tokens go to experts.")] = 0.0,
-    speculation: Annotated[float, _option(_ENGINE, "Drafted tokens accepted a step.")] = 0.0,
-    prefix_hits: Annotated[float, _option(_ENGINE, "The share of a prompt that is cached.")] = 0.0,
+    skew: Annotated[float, variant(options.SkewOption, panel=_ENGINE)] = 0.0,
+    speculation: Annotated[
+        float, option("The drafted tokens that are accepted in each step.", panel=_ENGINE)
+    ] = 0.0,
+    prefix_hits: Annotated[
+        float, option("The share of each prompt that is already cached.", panel=_ENGINE)
+    ] = 0.0,
     gpu_hour_dollars: Annotated[
-        float | None, typer.Option(help="If not the cost of owning.")
+        float | None, option("The price of a GPU for an hour, in place of the cost of owning it.")
     ] = None,
-    prices: options.PricesFile = None,
-    routing: options.Routing = None,
-    seed: options.Seed = 0,
-    as_json: options.Json = False,
-    as_csv: options.Csv = False,
+    prices: options.PricesOption = None,
+    routing: options.RoutingOption = None,
+    seed: options.SeedOption = 0,
+    as_json: options.JsonOption = False,
+    as_csv: options.CsvOption = False,
 ) -> None:
-    """Find the best ways to serve a model on a cluster, or time one deployment."""
-    if requests:
-        options.refuse_given(
-            context, _DRAWING, "The file of requests says what --{} would. Drop one of the two."
-        )
-    if tp is None:
-        options.refuse_given(
-            context, _OF_ONE, "--{} is for one deployment. Add --tp, or drop it to search."
-        )
-    else:
-        options.refuse_given(context, _SEARCHING, "--{} is for a search. Drop it, or drop --tp.")
-    shape = options.model_from(model)
-    load = requests or serving.request_mix(
+    """Find the best ways to serve a model on a cluster, or time one deployment.
+
+    The network is rail-optimized unless --network or --cluster names another.
+    """
+    printer = Printer(as_json, as_csv)
+    _refuse_unused_options(context, has_file=bool(requests), is_search=tp is None)
+    served_model = options.model_from(model)
+    traffic = requests or serving.request_mix(
         count=count, input_tokens=input_tokens, output_tokens=output_tokens, rate=rate, seed=seed
     )
-    engine: dict[str, Any] = {"precision": precision, "kv_precision": kv_precision}
-    engine |= {"software": software, "dispatch": dispatch}
-    common: dict[str, Any] = {"skew": skew, "speculation": speculation, "prefix_hits": prefix_hits}
-    common |= {
+    engine: dict[str, Any] = {
+        "precision": precision,
+        "kv_precision": kv_precision,
+        "software": software,
+        "dispatch": dispatch,
+    }
+    conditions: dict[str, Any] = {
+        "skew": skew,
+        "speculation": speculation,
+        "prefix_hits": prefix_hits,
         "gpu_hour_dollars": gpu_hour_dollars,
         "prices": prices,
         "routing": routing,
         "seed": seed,
     }
+
+    def title_on(cluster: Cluster, outcome: str) -> str:
+        return f"{served_model.name} on {cluster.n_gpus:,} GPUs of {cluster.name}, {outcome}"
+
     if tp is None:
-        cluster = given.one(_NETWORK, seed)
-        best = serving.best_deployments(
-            cluster, shape, load, ttft=ttft, tpot=tpot, **engine, **common
+        cluster = cluster_options.cluster(seed, default_network="rail-optimized")
+        found = serving.best_deployments(
+            cluster, served_model, traffic, ttft=ttft, tpot=tpot, **engine, **conditions
         )
-        table = best.unique("deployment", keep="first", maintain_order=True).head(top)
-        title, notes = f"within {ttft} to the first token and {tpot} a token", [table["notes"][0]]
-        table = table if as_json or as_csv else table.select(_SHOWN)
+        best = found.unique("deployment", keep="first", maintain_order=True).head(top)
+        printer.table(
+            best if printer.is_for_programs else best.select("deployment", *_FORMATS),
+            title=title_on(cluster, f"within {ttft} to the first token and {tpot} a token"),
+            formats=_FORMATS,
+        )
+        printer.notes(best["notes"].head(1).drop_nulls())
+        return
+    prefill = None
+    if prefill_tp is None:
+        options.refuse_given(context, _FOR_A_PREFILL_POOL, "--{} needs --prefill-tp. Add it.")
     else:
-        if prefill_tp is None:
-            options.refuse_given(
-                context,
-                ["prefill_attention_dp", "prefill_replicas"],
-                "--{} needs --prefill-tp. Add it.",
-            )
-            prefill = None
-        else:
-            prefill = Deployment(
-                tp=prefill_tp, attention_dp=prefill_attention_dp, replicas=prefill_replicas
-            )
-        deployment = Deployment(
-            tp=tp, ep=ep, attention_dp=attention_dp, replicas=replicas, prefill=prefill, **engine
+        prefill = Deployment(
+            tp=prefill_tp, attention_dp=prefill_attention_dp, replicas=prefill_replicas
         )
-        cluster = given.holding(deployment.n_gpus).one(_NETWORK, seed)
-        served = serving.serve(cluster, shape, deployment, load, concurrency=concurrency, **common)
-        table, notes = _summary(served), [*served.notes]
-        title = f"{served.requests.height:,} requests in {format_time(served.time)}"
-        if output:
-            notes.append(f"Wrote {write_atomically(output, csv_text(served.requests))}")
-    title = f"{shape.name} on {cluster.n_gpus:,} GPUs of {cluster.name}, {title}"
-    show(
-        table,
-        as_json=as_json,
-        as_csv=as_csv,
-        title=title,
-        formats=_FORMATS,
-        sideways=tp is not None,
-        notes=notes,
+    deployment = Deployment(
+        tp=tp, ep=ep, attention_dp=attention_dp, replicas=replicas, prefill=prefill, **engine
     )
+    cluster = cluster_options.sized_for(deployment.n_gpus).cluster(
+        seed, default_network="rail-optimized"
+    )
+    served = serving.serve(
+        cluster, served_model, deployment, traffic, concurrency=concurrency, **conditions
+    )
+    written = [write_atomically(output, csv_text(served.requests))] if output else []
+    title = title_on(cluster, f"{served.requests.height:,} requests in {format_time(served.time)}")
+    printer.table(_summary(served), title=title, formats=_FORMATS, sideways=True)
+    printer.notes(served.notes, written=written)
+
+
+def _refuse_unused_options(context: typer.Context, *, has_file: bool, is_search: bool) -> None:
+    if has_file:
+        message = "The file of requests already sets what --{} would. Drop one of the two."
+        options.refuse_given(context, _FOR_RANDOM_REQUESTS, message)
+    if is_search:
+        message = "--{} is for one deployment. Add --tp, or drop it to search."
+        options.refuse_given(context, _FOR_ONE_DEPLOYMENT, message)
+    else:
+        options.refuse_given(context, _FOR_A_SEARCH, "--{} is for a search. Drop it, or drop --tp.")
 
 
 def _summary(served: serving.Served) -> pl.DataFrame:

@@ -1,30 +1,32 @@
-"""`railsim tenants`."""
+"""`railsim tenants`: plays many jobs that share a cluster."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import polars as pl
 import typer
 
 from railsim import tenancy
-from railsim._base.checks import one_of
+from railsim._base.choices import DeepEpVersion
 from railsim._base.errors import InputError
 from railsim._base.files import write_atomically
 from railsim._base.sheets import csv_text
 from railsim._base.units import format_share, format_time
 from railsim.cli import options
-from railsim.cli.output import show, span
+from railsim.cli.clusters import ClusterOptions, with_cluster_options
+from railsim.cli.output import ColumnFormats, Printer, span
 from railsim.pricing import load_prices
 from railsim.tenancy.calls import played
 from railsim.tenancy.jobs import check_jobs
-from railsim.tenancy.placement import PLACEMENTS
 from railsim.tenancy.reference import Reference
 from railsim.tenancy.sites import Sites
 from railsim.workloads import Settings
 
-_DRAWN = "Jobs to draw, if there is no file"
-_FORMATS: dict[str, Callable[[Any], str]] = {
+_RANDOM_JOBS = "Random jobs, if there is no file"
+_DEFAULT_DAYS = 7
+_DEFAULT_LOAD = 0.9
+_FORMATS: ColumnFormats = {
     **dict.fromkeys(["utilization", "efficiency", "share"], format_share),
     "wait": format_time,
     "slowdown": "{:.3f}".format,
@@ -32,95 +34,113 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
 }
 
 
-@options.with_cluster_options
+@with_cluster_options
 def tenants(
-    given: options.ClusterOptions,
-    jobs: Annotated[
-        Path | None, typer.Argument(help="A CSV file, or the output of sacct --parsable2.")
-    ] = None,
-    placement: options.Placement = "packed",
+    cluster_options: ClusterOptions,
+    jobs: Annotated[Path | None, typer.Argument(help=options.JOBS_HELP)] = None,
+    placement: options.PlacementOption = "packed",
     reference: Annotated[
         str | None,
-        typer.Option(help="The catalogue's domain on which durations hold."),
+        options.option(
+            "The catalogue name of the servers on which the jobs take their stated durations. "
+            "By default they are the first cluster's servers."
+        ),
     ] = None,
-    deepep: Annotated[str, typer.Option(help="Serving's kernels: v2, or v1 across rails.")] = "v2",
-    days: Annotated[float, typer.Option(rich_help_panel=_DRAWN)] = 7,
-    load: Annotated[float, typer.Option(rich_help_panel=_DRAWN)] = 0.9,
-    largest: Annotated[int | None, typer.Option(help="In GPUs.", rich_help_panel=_DRAWN)] = None,
-    by_kind: Annotated[bool, typer.Option("--by-kind", help="A row a kind and size.")] = False,
-    output: Annotated[Path | None, typer.Option(help="Write each job's fate here, as CSV.")] = None,
-    prices: options.PricesFile = None,
-    routing: options.Routing = None,
-    seed: options.Seed = 0,
-    draws: options.Draws = 3,
-    as_json: options.Json = False,
-    as_csv: options.Csv = False,
+    deepep: Annotated[
+        DeepEpVersion,
+        options.choice(
+            "The release of DeepEP that serving jobs use. The older one sends across rails.",
+            DeepEpVersion,
+        ),
+    ] = "v2",
+    days: Annotated[float, options.variant(options.DaysOption, panel=_RANDOM_JOBS)] = _DEFAULT_DAYS,
+    load: Annotated[
+        float,
+        options.option("The share of the GPUs' time that jobs ask for.", panel=_RANDOM_JOBS),
+    ] = _DEFAULT_LOAD,
+    largest: Annotated[
+        int | None, options.option("The most GPUs that one job asks for.", panel=_RANDOM_JOBS)
+    ] = None,
+    prices: options.PricesOption = None,
+    routing: options.RoutingOption = None,
+    seed: options.SeedOption = 0,
+    draws: options.SpannedDrawsOption = 3,
+    by_kind: Annotated[
+        bool,
+        options.option(
+            "Print a row for each kind and size of job.", "--by-kind", panel=options.OUTPUT_PANEL
+        ),
+    ] = False,
+    output: options.RowsFileOption = None,
+    as_json: options.JsonOption = False,
+    as_csv: options.CsvOption = False,
 ) -> None:
-    """Share a cluster among many jobs, and see what each network wastes."""
-    built = given.built()
-    if jobs and (days, load, largest) != (7, 0.9, None):
-        raise InputError("--days, --load and --largest draw jobs. Leave them out, or the file.")
-    placement, priced = one_of("placement", placement, PLACEMENTS), load_prices(prices)
-    gpus = min(cluster.n_gpus for cluster in built)
-    from_file = check_jobs(jobs, gpus) if jobs else None
-    common = Reference.of(reference, given.drawn(built, seed)[0])
-
-    def draw(seed: int) -> list[tenancy.Tenancy]:
-        clusters, settings = given.drawn(built, seed), Settings.checked(routing, seed)
-        mix = from_file or tenancy.job_mix(
-            gpus=gpus, days=days, load=load, seed=seed, largest=largest
+    """Share a cluster among many jobs, and show how much GPU time each network wastes."""
+    printer = Printer(as_json, as_csv)
+    as_wired = cluster_options.as_wired()
+    if jobs and (days, load, largest) != (_DEFAULT_DAYS, _DEFAULT_LOAD, None):
+        raise InputError(
+            "--days, --load and --largest describe random jobs. Drop them, or drop the file."
         )
-        checked = check_jobs(mix, gpus).with_deepep(deepep)
-        return [
-            played(
-                one,
-                checked,
-                Sites(one, settings.fair_to(one), common),
-                placement,
-                settings.seed,
-                prices=priced,
+    price_list = load_prices(prices)
+    gpus = min(cluster.n_gpus for cluster in as_wired)
+    jobs_from_file = check_jobs(jobs, gpus) if jobs else None
+    shared_reference = Reference.of(reference, cluster_options.with_faults(as_wired, seed)[0])
+
+    def run_on_each_cluster(draw_seed: int) -> list[tenancy.Tenancy]:
+        settings = Settings.checked(routing, draw_seed)
+        mix = jobs_from_file or tenancy.job_mix(
+            gpus=gpus, days=days, load=load, seed=draw_seed, largest=largest
+        )
+        checked_jobs = check_jobs(mix, gpus).with_deepep(deepep)
+        runs = []
+        for cluster in cluster_options.with_faults(as_wired, draw_seed):
+            sites = Sites(cluster, settings.fair_to(cluster), shared_reference)
+            runs.append(
+                played(cluster, checked_jobs, sites, placement, settings.seed, prices=price_list)
             )
-            for one in clusters
-        ]
+        return runs
 
-    is_hashed = any(map(Settings.checked(routing).is_hashed_on, built))
-    is_random = placement == "random" or is_hashed or bool(given.faults)
-    seeds, drawn = options.seeds_shown(
-        seed,
-        draws,
-        is_drawn=is_random or not jobs,
-        is_printed=not (as_json or as_csv or output or by_kind),
-    )
-    runs, *others = every = [draw(one) for one in seeds]
-    notes = [*dict.fromkeys(note for some in every for run in some for note in run.notes)]
+    is_hashed = any(map(Settings.checked(routing).is_hashed_on, as_wired))
+    is_random = not jobs or placement == "random" or is_hashed or bool(cluster_options.faults)
+    is_printed = not (printer.is_for_programs or output or by_kind)
+    seeds = options.seeds_to_run(seed, draws, is_random=is_random, is_printed=is_printed)
+    all_draws = [run_on_each_cluster(draw_seed) for draw_seed in seeds]
+    runs, *other_draws = all_draws
+    written = []
     if output:
-        fates = _stacked(runs, lambda run: run.jobs.drop("ranks"))
-        notes.append(f"Wrote {write_atomically(output, csv_text(fates))}")
-    count = span([some[0].jobs.height for some in every], None)
-    relay = runs[0].cluster.relay
-    title = f"{count} jobs on {gpus:,} GPUs; {placement}; relay {relay.replace('domain', 'job')}"
-    show(
-        _stacked(runs, (lambda run: run.summary) if by_kind else _totals),
-        as_json=as_json,
-        as_csv=as_csv,
-        title=f"{title}; DeepEP {deepep}{drawn}",
-        formats=_FORMATS | {"work_per_dollar": f"{{:.4f}} {runs[0].work_unit}".format},
+        job_rows = _by_cluster(runs, lambda run: run.jobs.drop("ranks"))
+        written.append(write_atomically(output, csv_text(job_rows)))
+    n_jobs = span([draw[0].jobs.height for draw in all_draws], None)
+    # On a shared cluster, only a job's own GPUs forward its traffic.
+    relay = runs[0].cluster.relay.replace("domain", "job")
+    title = f"{n_jobs} jobs on {gpus:,} GPUs; {placement}; relay {relay}; DeepEP {deepep}"
+    if is_random:
+        title += f"; {options.describe_seeds(seeds)}"
+    work_unit = runs[0].work_unit
+    printer.table(
+        _by_cluster(runs, (lambda run: run.summary) if by_kind else _totals),
+        title=title,
+        formats={**_FORMATS, "work_per_dollar": lambda work: f"{work:.4f} {work_unit}"},
         sideways=not by_kind,
-        notes=notes,
-        other_draws=[_stacked(some, _totals) for some in others],
+        other_draws=[_by_cluster(draw, _totals) for draw in other_draws],
     )
+    printer.notes(*(run.notes for draw in all_draws for run in draw), written=written)
 
 
-def _stacked(
-    runs: list[tenancy.Tenancy], table_of: Callable[[tenancy.Tenancy], pl.DataFrame]
+def _by_cluster(
+    runs: list[tenancy.Tenancy], make_table: Callable[[tenancy.Tenancy], pl.DataFrame]
 ) -> pl.DataFrame:
+    """Joins a table from each run, with the name of the run's cluster in the first column."""
     return pl.concat(
-        table_of(run).select(pl.lit(run.cluster.name).alias("cluster"), pl.all()) for run in runs
+        make_table(run).select(pl.lit(run.cluster.name).alias("cluster"), pl.all()) for run in runs
     )
 
 
 def _totals(run: tenancy.Tenancy) -> pl.DataFrame:
-    work = pl.col("gpus") * pl.col("duration") * pl.col("start").is_not_null()
+    """Sums up a run in one row. The mean slowdown weighs each job that ran by its GPU time."""
+    was_placed = pl.col("start").is_not_null()
+    work = pl.col("gpus") * pl.col("duration") * was_placed
     return run.jobs.select(
         utilization=run.utilization,
         efficiency=run.efficiency,

@@ -1,9 +1,10 @@
-"""Synthesized schedules beside TE-CCL's published ones."""
+"""railsim's synthesized schedules beside those that TE-CCL's authors published."""
 
 from collections.abc import Iterable
 
 import polars as pl
 
+from railsim._base.choices import AlgorithmName
 from railsim._base.resources import data_table
 from railsim.papers.synthesis_graphs import topology
 from railsim.synthesis import synthesize
@@ -11,12 +12,12 @@ from railsim.synthesis.search import SMALLEST_CHUNK
 from railsim.workloads import collective
 
 GIGABYTE = 1e9
-QUICK_CHUNKS = {"all_gather": 8, "all_to_all": 1}
-"""Counts with which the whole published table takes seconds."""
+_QUICK_CHUNKS = {"all_gather": 8, "all_to_all": 1}
+"""The chunks per shard with which the whole published table takes only seconds to synthesize."""
 
 
 def teccl_times() -> pl.DataFrame:
-    """TE-CCL's and TACCL's times in seconds, by topology, op and size."""
+    """Returns TE-CCL's and TACCL's times in seconds, by topology, operation and size."""
     return data_table("teccl_results.csv").select(
         "topology",
         "op",
@@ -32,41 +33,51 @@ def teccl_times() -> pl.DataFrame:
 def against_published(
     sizes: Iterable[float] | None = None, *, quick: bool = False, time_limit: float = 10
 ) -> pl.DataFrame:
-    """`teccl_times`, at some of its sizes or at all, with our time, the bound and a baseline.
+    """Adds railsim's time, the lower bound and a baseline to the rows of `teccl_times`.
 
-    The baseline is a ring, or for all-to-all the direct exchange. `over_target` is our time over
-    TE-CCL's, or over the bound where that is higher. `quick` fixes the chunk counts.
+    The baseline is a ring for an all-gather, and the direct exchange for an all-to-all. The column
+    `over_target` is railsim's time divided by TE-CCL's, or by the bound where that is higher.
+
+    Args:
+        sizes: The sizes to keep, in bytes. By default all are kept.
+        quick: Whether to use only the greedy method, with a fixed number of chunks.
+        time_limit: The seconds that each search may take.
     """
     table = teccl_times()
-    table = table if sizes is None else table.filter(pl.col("size").is_in([*map(float, sizes)]))
-    clusters, rows = {name: topology(name) for name in table["topology"].unique()}, []
+    if sizes is not None:
+        table = table.filter(pl.col("size").is_in([float(size) for size in sizes]))
+    clusters = {name: topology(name) for name in table["topology"].unique()}
+    rows = []
     for name, op, size in table.select("topology", "op", "size").rows():
-        most = max(int(size / clusters[name].n_gpus / SMALLEST_CHUNK), 1)
-        ours = synthesize(
-            clusters[name],
+        cluster = clusters[name]
+        max_chunks = max(int(size / cluster.n_gpus / SMALLEST_CHUNK), 1)
+        synthesized = synthesize(
+            cluster,
             op,
             size,
             method="greedy" if quick else "auto",
-            chunks=min(QUICK_CHUNKS[op], most) if quick else None,
+            chunks=min(_QUICK_CHUNKS[op], max_chunks) if quick else None,
             time_limit=time_limit,
         )
-        algorithm = "ring" if op == "all_gather" else "direct"
-        baseline = collective(clusters[name], op, size, algorithm=algorithm)
+        algorithm: AlgorithmName = "ring" if op == "all_gather" else "direct"
+        baseline = collective(cluster, op, size, algorithm=algorithm)
         rows.append(
-            {"ours": ours.time, "bound": ours.lower_bound, "baseline": baseline.time}
-            | {
-                "link_bytes": link_bytes(ours.links),
-                "baseline_link_bytes": link_bytes(baseline.links),
-            }
-            | {
-                name: getattr(ours, name)
-                for name in ("bytes_sent", "chunks", "method", "solve_time")
+            {
+                "ours": synthesized.time,
+                "bound": synthesized.lower_bound,
+                "baseline": baseline.time,
+                "link_bytes": _bytes_out_of_gpus(synthesized.links),
+                "baseline_link_bytes": _bytes_out_of_gpus(baseline.links),
+                "bytes_sent": synthesized.bytes_sent,
+                "chunks": synthesized.chunks,
+                "method": synthesized.method,
+                "solve_time": synthesized.solve_time,
             }
         )
     target = pl.max_horizontal("teccl", "bound")
     return table.hstack(pl.DataFrame(rows)).with_columns(over_target=pl.col("ours") / target)
 
 
-def link_bytes(links: pl.DataFrame) -> float:
-    """The bytes that GPUs put on their links, those that they only forward included."""
+def _bytes_out_of_gpus(links: pl.DataFrame) -> float:
+    """Sums the bytes that GPUs put on their links, including the bytes that they only forward."""
     return float(links.filter(pl.col("src").str.starts_with("gpu"))["bytes"].sum())

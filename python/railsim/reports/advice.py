@@ -23,11 +23,22 @@ from railsim.explore.advise.advice import Advice
 from railsim.explore.advise.appraisal import Appraisal
 from railsim.pricing import cost
 from railsim.pricing.ownership import Ownership
-from railsim.reports.blocks import Block, Bullets, Download, Facts, Heading, Part, Table, Verdict
+from railsim.reports.blocks import (
+    Bullets,
+    Callout,
+    Download,
+    FactList,
+    Heading,
+    PartHeading,
+    ReportBlock,
+    ReportTable,
+)
 from railsim.reports.page import write_page
 
-_SHOWN_OF_A_KIND, _MOST_ATTACHED_CABLES = 4, 250_000
-_COUNT, _WHOLE_DOLLARS = "{:,}".format, "${:,.0f}".format
+_CABLES_SHOWN_PER_KIND = 4
+_MAX_ATTACHED_CABLES = 250_000
+_COUNT = "{:,}".format
+_WHOLE_DOLLARS = "${:,.0f}".format
 
 
 def write_advice(path: FilePath, designs: Designs, advice: Advice) -> Path:
@@ -39,33 +50,35 @@ def write_advice(path: FilePath, designs: Designs, advice: Advice) -> Path:
     return write_page(path, "Which design should this cluster have?", blocks)
 
 
-def _for_the_buyer(designs: Designs, advice: Advice) -> Iterator[Block]:
-    yield Verdict(tuple(filter(None, [advice.recommendation, advice.margin])))
+def _for_the_buyer(designs: Designs, advice: Advice) -> Iterator[ReportBlock]:
+    yield Callout(tuple(filter(None, [advice.recommendation, advice.margin])))
     yield Bullets(advice.cautions)
     yield Heading("What was asked")
-    yield Facts(dict(_inputs(advice)))
+    yield FactList(dict(_inputs(advice)))
     yield margins_chart(designs)
     yield Heading("What it costs and draws")
-    yield Facts(_totals(advice.first))
+    yield FactList(_totals(advice.first))
     if advice.changes:
         yield Heading("What would change the answer")
         changes = {"with": [*advice.changes], "the_design": [*advice.changes.values()]}
         yield pl.DataFrame(changes)
-        yield "Each price can also move alone, until another design wins."
+        yield "This is how far each price can move on its own before another design wins."
         yield Bullets(advice.price_flips)
     yield Heading("Which prices are assumptions")
-    yield _sources(advice.first)
+    yield _price_sources(advice.first)
     yield (
-        "Which GPU wins follows largely from the GPUs' prices and watts, and none of those watts "
-        "has a source. Cooling, buildings, storage and staff are left out."
+        "The choice of GPU depends largely on the GPUs' prices and watts, and railsim has no "
+        "source for those watts. Cooling, buildings, storage and staff are left out."
     )
 
 
 def _inputs(advice: Advice) -> Iterator[tuple[str, str]]:
-    brief, limits = advice.first.brief, advice.limits
+    """Yields a label and a text for each thing that the user asked for."""
+    brief = advice.first.brief
+    limits = advice.limits
     for kind, share in brief.mix.shares.items():
         label = kind.capitalize() + (f", {share:.0%} of the time" if share < 1 else "")
-        yield label, "; ".join(str(one) for one in brief.mix.amounts if one.kind == kind)
+        yield label, "; ".join(str(amount) for amount in brief.mix.amounts if amount.kind == kind)
     if limits.gpus:
         yield "GPUs", f"up to {limits.gpus:,}, in whole servers or racks"
     if limits.budget < math.inf:
@@ -78,7 +91,9 @@ def _inputs(advice: Advice) -> Iterator[tuple[str, str]]:
 
 
 def _totals(first: Appraisal) -> dict[str, str]:
-    mix, ownership, bill = first.brief.mix, first.brief.ownership, first.bill
+    mix = first.brief.mix
+    ownership = first.brief.ownership
+    bill = first.bill
     return {
         "GPUs and their servers": format_dollars(first.gpu_dollars),
         "NICs and network": format_dollars(first.network_dollars),
@@ -86,39 +101,43 @@ def _totals(first: Appraisal) -> dict[str, str]:
         "Power": format_watts(bill.watts),
         f"Electricity for {ownership.years:g} years": format_dollars(first.electricity_dollars),
         "Price and electricity": format_dollars(first.lifetime_dollars),
-        "Output for a dollar": f"{_figure(first.value)} {mix.unit}",
-        f"Time for {_figure(mix.output)} {mix.unit}": format_time(first.performance.seconds),
+        "Output for a dollar": f"{_in_words(first.value)} {mix.unit}",
+        f"Time for {_in_words(mix.output)} {mix.unit}": format_time(first.performance.seconds),
     }
 
 
-def _figure(amount: float) -> str:
+def _in_words(amount: float) -> str:
+    """Writes a large number in words, as in "1.5 billion"."""
     for name, size in {"trillion": 1e12, "billion": 1e9, "million": 1e6}.items():
         if amount >= size:
             return f"{amount / size:,.3g} {name}"
     return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
 
 
-def _sources(first: Appraisal) -> pl.DataFrame:
-    """Each price, with the words that say where it is from."""
+def _price_sources(first: Appraisal) -> pl.DataFrame:
+    """Tabulates each price with its source."""
     rows = {
         line["item"]: (_WHOLE_DOLLARS(line["unit_dollars"]), line["source"])
         for line in first.bill.lines
     }
     tariff = first.brief.ownership.dollars_per_kwh
-    is_usual = tariff == Ownership.checked().dollars_per_kwh
-    rows["electricity, a kWh"] = f"${tariff:.2f}", "assumed" if is_usual else "given by the user"
+    is_default = tariff == Ownership.checked().dollars_per_kwh
+    rows["electricity, per kWh"] = (
+        f"${tariff:.2f}",
+        "assumed" if is_default else "given by the user",
+    )
     listed = [(item, *price) for item, price in rows.items()]
     return pl.DataFrame(listed, schema=["item", "price", "source"], orient="row")
 
 
-def _for_the_network_team(designs: Designs, advice: Advice) -> Iterator[Block]:
+def _for_the_network_team(designs: Designs, advice: Advice) -> Iterator[ReportBlock]:
     cluster = designs.cluster()
     network = cost(cluster, prices=advice.first.brief.prices)
-    yield Part("For the network team")
+    yield PartHeading("For the network team")
     yield tiers_chart(cluster) if cluster.design else topology(cluster)
     yield Heading("Bill of materials")
     bill = pl.DataFrame(advice.first.bill.lines)
-    yield Table(
+    yield ReportTable(
         bill.select("item", "where", "count", each="unit_dollars", price="dollars", power="watts"),
         {"count": _COUNT, "each": _WHOLE_DOLLARS, "price": _WHOLE_DOLLARS, "power": format_watts},
     )
@@ -129,26 +148,26 @@ def _for_the_network_team(designs: Designs, advice: Advice) -> Iterator[Block]:
     yield Bullets(advice.layouts)
 
 
-def _cables(cables: pl.DataFrame) -> Iterator[Block]:
-    sorts = ["kind", "speed", "medium", "length"]
+def _cables(cables: pl.DataFrame) -> Iterator[ReportBlock]:
+    cable_type = ["kind", "speed", "medium", "length"]
     formats = {"speed": lambda speed: format_gigabits(speed, "G"), "length": "{:g} m".format}
-    yield "The lengths follow from an assumed floor plan, unless the price list has your own."
-    yield Table(cables.group_by(sorts).agg(cables=pl.len()).sort(sorts), formats)
-    sample = cables.group_by("kind", maintain_order=True).head(_SHOWN_OF_A_KIND)
+    yield "The lengths come from an assumed floor plan, unless your price list describes the floor."
+    yield ReportTable(cables.group_by(cable_type).agg(cables=pl.len()).sort(cable_type), formats)
+    sample = cables.group_by("kind", maintain_order=True).head(_CABLES_SHOWN_PER_KIND)
     yield "These are the first cables of each kind."
     ends = {"src": "from", "src_port": "from_port", "dst": "to", "dst_port": "to_port"}
-    yield Table(sample.select("cable", *ends, *sorts).rename(ends), formats)
-    if cables.height <= _MOST_ATTACHED_CABLES:
+    yield ReportTable(sample.select("cable", *ends, *cable_type).rename(ends), formats)
+    if cables.height <= _MAX_ATTACHED_CABLES:
         yield Download(f"All {cables.height:,} cables, as CSV", "cables.csv", csv_text(cables))
     else:
         yield f"railsim advise --cables FILE writes all {cables.height:,} cables as CSV."
 
 
-def _on_the_search(designs: Designs, advice: Advice) -> Iterator[Block]:
-    yield Part("How the answer was found")
+def _on_the_search(designs: Designs, advice: Advice) -> Iterator[ReportBlock]:
+    yield PartHeading("How the answer was found")
     yield Bullets([*advice.method, *advice.first.notes])
     yield Heading("The designs that were timed")
-    yield Table(
+    yield ReportTable(
         designs.select(
             "design",
             GPUs="gpus",

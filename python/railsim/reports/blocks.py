@@ -1,4 +1,4 @@
-"""The pieces of a report, each with its HTML. Their text is plain text."""
+"""The pieces of a report. Each takes plain text, and escapes it when it writes its HTML."""
 
 import base64
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,12 +8,12 @@ from typing import Any
 
 import polars as pl
 
-from railsim.charts.theme import Chart
+from railsim.charts.theme import AnyChart
 
 
 @dataclass(frozen=True)
-class Part:
-    """A heading that starts a new sheet of paper."""
+class PartHeading:
+    """A top-level heading, which starts a new sheet when the report is printed."""
 
     text: str
 
@@ -30,13 +30,13 @@ class Heading:
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """Sentences that stand out."""
+class Callout:
+    """Sentences that stand out from the page, such as a report's answer."""
 
     sentences: Sequence[str]
 
     def html(self) -> str:
-        return f'<div class="verdict">{_each("p", self.sentences)}</div>'
+        return f'<div class="verdict">{_elements("p", self.sentences)}</div>'
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,20 @@ class Bullets:
     lines: Sequence[str]
 
     def html(self) -> str:
-        return f"<ul>{_each('li', self.lines)}</ul>" if self.lines else ""
+        return f"<ul>{_elements('li', self.lines)}</ul>" if self.lines else ""
 
 
 @dataclass(frozen=True)
-class Facts:
+class FactList:
+    """A table with a label and a value in each row."""
+
     by_label: Mapping[str, str]
 
     def html(self) -> str:
-        rows = (_each("th", [label]) + _each("td", [text]) for label, text in self.by_label.items())
+        rows = (
+            _elements("th", [label]) + _elements("td", [text])
+            for label, text in self.by_label.items()
+        )
         return f'<table class="facts">{"".join(f"<tr>{row}</tr>" for row in rows)}</table>'
 
 
@@ -71,34 +76,62 @@ class Download:
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
-    """A column named `step_time` is headed "Step time"."""
+class ReportTable:
+    """A table for people. A column named `step_time` gets the heading "Step time"."""
 
     rows: pl.DataFrame
     formats: Mapping[str, Callable[[Any], str]] = field(default_factory=dict)
+    """The function that writes each column's cells, for the columns that need one."""
+    small_print: Mapping[str, str] = field(default_factory=dict)
+    """Maps a column to another column, whose text is shown in small print under its cells."""
 
     def html(self) -> str:
-        names = self.rows.columns
-        styles = [' class="number"' if kind.is_numeric() else "" for kind in self.rows.dtypes]
+        columns = [name for name in self.rows.columns if name not in self.small_print.values()]
+        attributes = {
+            column: ' class="number"' if self.rows.schema[column].is_numeric() else ""
+            for column in columns
+        }
+        head = "".join(
+            f"<th{attributes[column]}>{escape(_column_heading(column))}</th>" for column in columns
+        )
+        body = []
+        for row in self.rows.iter_rows(named=True):
+            cells = (f"<td{attributes[name]}>{self._cell_html(row, name)}</td>" for name in columns)
+            body.append(f"<tr>{''.join(cells)}</tr>")
+        table = f"<table><thead><tr>{head}</tr></thead>{''.join(body)}</table>"
+        return f'<div class="table">{table}</div>'
 
-        def row_html(tag: str, texts: Iterable[str]) -> str:
-            cells = zip(styles, map(escape, texts), strict=True)
-            return f"<tr>{''.join(f'<{tag}{style}>{text}</{tag}>' for style, text in cells)}</tr>"
-
-        head = row_html("th", (name[:1].upper() + name[1:].replace("_", " ") for name in names))
-        body = "".join(row_html("td", map(self._text, names, row)) for row in self.rows.iter_rows())
-        return f'<div class="table"><table><thead>{head}</thead>{body}</table></div>'
+    def _cell_html(self, row: Mapping[str, Any], column: str) -> str:
+        html = escape(self._text(column, row[column]))
+        if column in self.small_print and (detail := row[self.small_print[column]]):
+            html += f"<small>{escape(detail)}</small>"
+        return html
 
     def _text(self, column: str, cell: object) -> str:
         return "" if cell is None else self.formats.get(column, _cell_text)(cell)
 
 
-Block = Part | Heading | Verdict | Bullets | Facts | Download | Table | str | pl.DataFrame | Chart
-"""A string is a paragraph."""
+ReportBlock = (
+    PartHeading
+    | Heading
+    | Callout
+    | Bullets
+    | FactList
+    | Download
+    | ReportTable
+    | str
+    | pl.DataFrame
+    | AnyChart
+)
+"""Anything that a page can hold. A string becomes a paragraph."""
 
 
-def _each(tag: str, texts: Iterable[str]) -> str:
+def _elements(tag: str, texts: Iterable[str]) -> str:
     return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
+
+
+def _column_heading(column: str) -> str:
+    return column[:1].upper() + column[1:].replace("_", " ")
 
 
 def _cell_text(cell: object) -> str:

@@ -1,4 +1,4 @@
-"""A report on the user's own clusters."""
+"""The report of `railsim compare`."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from railsim._base.files import FilePath
+from railsim._base.notes import merge_notes
 from railsim._base.units import format_dollars, format_share, format_time, format_watts
 from railsim.fabric import Cluster
 from railsim.pricing import PricesLike, cost
@@ -21,21 +22,26 @@ FORMATS: dict[str, Callable[[Any], str]] = {
 
 
 def write_comparison(
-    path: FilePath, title: str, clusters: Sequence[Cluster], table: pl.DataFrame, prices: PricesLike
+    path: FilePath,
+    title: str,
+    clusters: Sequence[Cluster],
+    table: pl.DataFrame,
+    notes: Sequence[str],
+    prices: PricesLike,
 ) -> Path:
-    """Writes the report on some clusters. `table` is what `compare` gave for them."""
+    """Writes the report on some clusters. `table` is what `compare` returned for them."""
     # Altair takes a second or more to import, and a table in a terminal needs only `FORMATS`.
     from railsim.charts.comparison import comparison_chart
     from railsim.charts.topology import topology
-    from railsim.reports.blocks import Block, Heading, Table
+    from railsim.reports.blocks import Heading, ReportBlock, ReportTable
     from railsim.reports.page import write_page
 
-    blocks: list[Block] = [
+    blocks: list[ReportBlock] = [
         comparison_chart(table, "Side by side"),
-        Table(table.drop("notes"), FORMATS),
-        "Cost and power are the network's alone. Headroom is how many more GPUs fit before it "
-        "needs another tier.",
-        *table["notes"].drop_nulls().unique(maintain_order=True),
+        ReportTable(table.drop("notes"), FORMATS),
+        "Cost and power are those of the network alone. Headroom is how many more GPUs fit before "
+        "the network needs another tier of switches.",
+        *merge_notes(notes),
     ]
     for cluster in clusters:
         blocks += [Heading(cluster.name), topology(cluster), cost(cluster, prices=prices).table]

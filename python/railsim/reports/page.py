@@ -1,4 +1,4 @@
-"""One HTML file from headings, text, tables and charts. It asks the network for nothing."""
+"""Writes headings, text, tables and charts as one HTML file that needs no network."""
 
 import base64
 import hashlib
@@ -15,8 +15,8 @@ import polars as pl
 
 from railsim._base.files import FilePath, write_atomically
 from railsim._base.text import printable, safe_in_script
-from railsim.charts.converter import NoAddressSpaceError, converted
-from railsim.reports.blocks import Block, Table
+from railsim.charts.converter import NoAddressSpaceError, call_vl_convert
+from railsim.reports.blocks import ReportBlock, ReportTable
 
 _STYLE = """
 body { font: 15px/1.5 Helvetica, Arial, sans-serif; color: #222; background: white;
@@ -30,6 +30,7 @@ table { border-collapse: collapse; font-size: 13px }
 th, td { padding: .3rem .6rem; border-bottom: 1px solid #ddd; text-align: left;
          vertical-align: top }
 thead th { border-bottom: 2px solid #888 } .facts th { white-space: nowrap }
+td small { display: block; color: #666; max-width: 44rem; white-space: pre-line }
 .number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
 @page { margin: 16mm }
 @media print {
@@ -41,7 +42,7 @@ thead th { border-bottom: 2px solid #888 } .facts th { white-space: nowrap }
   th, td { padding: .15rem .5rem } .download { display: none }
 }
 """
-_DRAW = """
+_DRAW_CHARTS = """
 for (const box of document.querySelectorAll(".chart")) {
   const spec = JSON.parse(box.firstElementChild.textContent);
   vegaEmbed(box, spec, { renderer: "svg", actions: false }).catch(console.error);
@@ -49,20 +50,27 @@ for (const box of document.querySelectorAll(".chart")) {
 """
 
 
-def write_page(path: FilePath, title: str, blocks: Iterable[Block]) -> Path:
+def write_page(path: FilePath, title: str, blocks: Iterable[ReportBlock]) -> Path:
     return write_atomically(path, page_html(title, blocks))
 
 
-def page_html(title: str, blocks: Iterable[Block]) -> str:
-    """Where the charts' scripts cannot be had, the page and standard error both say so."""
-    blocks, title = list(blocks), printable(title)
-    others = [block for block in blocks if not isinstance(block, alt.TopLevelMixin)]
+def page_html(title: str, blocks: Iterable[ReportBlock]) -> str:
+    """Returns the HTML of a page.
+
+    If the scripts that draw charts cannot be loaded, the charts are left out, and both the page
+    and standard error say so.
+    """
+    blocks = list(blocks)
+    title = printable(title)
+    non_charts = [block for block in blocks if not isinstance(block, alt.TopLevelMixin)]
     try:
-        scripts = [_vega(), _DRAW] if len(others) < len(blocks) else []
+        scripts = [_vega_scripts(), _DRAW_CHARTS] if len(non_charts) < len(blocks) else []
     except NoAddressSpaceError as error:
-        print(note := f"This report has no charts: {error}", file=sys.stderr)
-        blocks, scripts = [note, *others], []
-    # The browser itself then refuses any request, and any script but these.
+        note = f"This report has no charts: {error}"
+        print(note, file=sys.stderr)
+        blocks = [note, *non_charts]
+        scripts = []
+    # With this policy, the browser refuses every request and runs no script except these.
     allowed = " ".join(f"'sha256-{_digest(script)}'" for script in scripts)
     policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
     policy += f"script-src 'unsafe-eval' {allowed}"
@@ -80,11 +88,11 @@ def page_html(title: str, blocks: Iterable[Block]) -> str:
     )
 
 
-def _block_html(block: Block) -> str:
+def _block_html(block: ReportBlock) -> str:
     if isinstance(block, str):
         return f"<p>{escape(block)}</p>"
     if isinstance(block, pl.DataFrame):
-        return Table(block).html()
+        return ReportTable(block).html()
     if not isinstance(block, alt.TopLevelMixin):
         return block.html()
     with alt.data_transformers.enable("default", max_rows=None):
@@ -93,10 +101,10 @@ def _block_html(block: Block) -> str:
 
 
 @cache
-def _vega() -> str:
-    """Vega, Vega-Lite and Vega-Embed, with nothing in them that would end their element."""
+def _vega_scripts() -> str:
+    """Bundles Vega, Vega-Lite and Vega-Embed, escaping anything that would end a script element."""
     version = alt.SCHEMA_VERSION.rpartition(".")[0]
-    bundle = converted("javascript_bundle", vl_version=version)
+    bundle = call_vl_convert("javascript_bundle", vl_version=version)
     return re.sub(r"<(?=/script|!--)", r"\\x3c", bundle, flags=re.IGNORECASE)
 
 

@@ -9,11 +9,12 @@ from typing import Any
 import polars as pl
 
 from railsim._base.files import FilePath
+from railsim._base.notes import merge_notes
 from railsim._base.text import made_unique
 from railsim._base.units import format_size, format_time
 from railsim.charts.replay import communication_chart, steps_chart
 from railsim.charts.runs import ops_chart
-from railsim.reports.blocks import Block, Heading
+from railsim.reports.blocks import Heading, ReportBlock
 from railsim.reports.page import write_page
 from railsim.traces.trace import Trace
 from railsim.workloads import Run
@@ -22,13 +23,15 @@ _TIMES = ("recorded_step", "predicted_step", "recorded", "time", "hidden", "expo
 FORMATS: dict[str, Callable[[Any], str]] = {
     "difference": "{:+.1%}".format,
     "bytes": format_size,
-    # Sums of many times leave crumbs of rounding, far below a nanosecond.
+    # A sum of many times has rounding errors far below a nanosecond, which should show as 0.
     **dict.fromkeys(_TIMES, lambda seconds: format_time(round(seconds, 9))),
 }
 
 
 @dataclass(frozen=True, eq=False)
-class Replay:
+class ReplayReport:
+    """A trace, and one run of it on each network."""
+
     trace: Trace
     runs: Sequence[Run]
 
@@ -38,35 +41,38 @@ class Replay:
 
     @property
     def title(self) -> str:
-        trace, domain = self.trace, self.runs[0].cluster.domain.name
+        trace = self.trace
+        domain = self.runs[0].cluster.domain.name
         steps = "one step" if trace.steps == 1 else f"the mean of {trace.steps:,} steps"
         return f"{trace.name} on {trace.n_gpus:,} GPUs of {domain}: {steps}"
 
     @cached_property
     def caveat(self) -> str:
-        """Why the runs do not compare the networks, or nothing if they do."""
-        own = self.kinds.filter(network=self.names[0])
-        if own.is_empty():
+        """Why the runs cannot compare the networks. It is empty if they can."""
+        kinds = self.kinds.filter(network=self.names[0])
+        if kinds.is_empty():
             return "The trace has no communication between GPUs, so no network changes its step."
-        unsized, sized = own.filter(pl.col("bytes").is_null()), own.drop_nulls("bytes")
-        timed = sized.select(pl.max_horizontal("recorded", "time").sum()).item()
-        if unsized["time"].sum() <= timed:
+        unsized = kinds.filter(pl.col("bytes").is_null())
+        sized = kinds.drop_nulls("bytes")
+        sized_time = sized.select(pl.max_horizontal("recorded", "time").sum()).item()
+        if unsized["time"].sum() <= sized_time:
             return ""
+        how_much = "most" if sized_time else "any"
         return (
-            f"This trace cannot compare networks: it has no sizes for {'most' if timed else 'any'} "
-            f"of its communication ({', '.join(unsized['kind'])}). Describe the job to railsim "
-            "plan instead, or see whether record_shapes=True and no CUDA graphs give the sizes."
+            f"This trace cannot compare networks: it has no sizes for {how_much} of its "
+            f"communication ({', '.join(unsized['kind'])}). Describe the job to railsim plan "
+            "instead, or try recording it with record_shapes=True and without CUDA graphs."
         )
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> tuple[str, ...]:
         where = f" on {self.trace.gpu}" if self.trace.gpu else ""
-        kept = f"Compute keeps its recorded time{where}, whichever GPU the cluster has."
-        return [kept, *dict.fromkeys(note for run in self.runs for note in run.notes)]
+        compute = f"Compute keeps its recorded time{where}, whichever GPU the cluster has."
+        return merge_notes([compute], *(run.notes for run in self.runs))
 
     @cached_property
     def steps(self) -> pl.DataFrame:
-        """A row for each network. With a `caveat`, there is no difference to state."""
+        """The step time on each network. The `difference` is null if there is a `caveat`."""
         difference = pl.col("predicted_step") / pl.col("recorded_step") - 1
         predicted = [run.time / self.trace.steps for run in self.runs]
         return (
@@ -80,14 +86,14 @@ class Replay:
 
     @cached_property
     def kinds(self) -> pl.DataFrame:
-        """A row for each network and kind of collective."""
+        """The time of each kind of collective on each network."""
         return pl.concat(
             self.trace.communication(run).select(pl.lit(name).alias("network"), pl.all())
             for name, run in zip(self.names, self.runs, strict=True)
         )
 
     def write(self, path: FilePath) -> Path:
-        blocks: list[Block] = [self.caveat or steps_chart(self.steps), _readable(self.steps)]
+        blocks: list[ReportBlock] = [self.caveat or steps_chart(self.steps), _readable(self.steps)]
         if self.kinds.height:
             blocks += [
                 Heading("Communication of one GPU in one step"),
@@ -101,6 +107,7 @@ class Replay:
 
 
 def _readable(table: pl.DataFrame) -> pl.DataFrame:
+    """Writes the figures of a table as text, each in its unit."""
     written = [
         pl.col(column).map_elements(FORMATS[column], return_dtype=pl.String)
         for column in table.columns

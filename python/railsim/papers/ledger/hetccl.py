@@ -1,59 +1,100 @@
-"""HetCCL's claims, on a setting of our own."""
+"""Recomputes HetCCL's claims, on a cluster that we chose because its testbed is not public."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
+import polars as pl
+
+from railsim._base.choices import OperationName, TransportName
 from railsim.fabric import Cluster
 from railsim.hardware import hosts
 from railsim.papers import mixed
-from railsim.papers.ledger.findings import Figure, Findings
+from railsim.papers.ledger.results import PaperResults, RecomputedFigure
 from railsim.workloads import collective
 
-_SIZES = [2.0**power for power in range(16, 33, 2)]
-_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
-_GLOO_SPAN = "The span is over the measured speeds of Gloo's I/O thread"
+_SIZES = [2.0**exponent for exponent in range(16, 33, 2)]
+_COLLECTIVES: tuple[OperationName, ...] = ("all_reduce", "all_gather", "reduce_scatter")
+_AT_THE_BORDER = (
+    "This Gloo carries only the partial sums that cross between vendors, with a thread for each "
+    "GPU."
+)
+_OVER_ALL_RANKS = "This Gloo sends the whole buffer around one ring of TCP connections."
+_ABOUT_THE_RANGE = "The range covers the measured speeds of Gloo's I/O thread."
 
 
-def findings() -> Findings:
-    summed = collective(mixed.cluster_of(mixed.FOUR_VENDORS), "all_reduce", mixed.SIZE)
-    least = 2 * mixed.SIZE * (len(mixed.FOUR_VENDORS) - 1)
-    at_the_border = "This Gloo carries only the sums that cross, with a thread for each GPU."
-    everywhere = "This Gloo sends the whole buffer round one ring of TCP connections."
+class _ClustersByGlooSpeed(NamedTuple):
+    """One cluster, with Gloo's I/O thread at its usual speed and at the measured extremes."""
+
+    usual: Cluster
+    slowest: Cluster
+    fastest: Cluster
+
+
+class _GainsByGlooSpeed(NamedTuple):
+    """HetCCL's gain in bandwidth for each of some operations, on each of those clusters."""
+
+    usual: list[float]
+    slowest: list[float]
+    fastest: list[float]
+
+    def figure(self, pick: Callable[[list[float]], float], reason: str) -> RecomputedFigure:
+        """Reduces the operations to one figure with `pick`. A faster Gloo gives a smaller gain."""
+        span = (pick(self.fastest), pick(self.slowest))
+        return RecomputedFigure(pick(self.usual), span, f"{reason} {_ABOUT_THE_RANGE}")
+
+
+def recompute_hetccl() -> PaperResults:
+    speeds = (None, *hosts.tcp_range())
+    clusters = _ClustersByGlooSpeed(
+        *(mixed.mixed_cluster(mixed.LIKE_THE_TESTBED, speed) for speed in speeds)
+    )
+    at_the_border = _gains(clusters, _COLLECTIVES, "gloo")
+    over_all_ranks = _gains(clusters, _COLLECTIVES, "torch_gloo")
+    one_send = _gains(clusters, ["send_recv"], "gloo")
     figures = {
-        "gain-least": _gain(min, _COLLECTIVES, "gloo", at_the_border),
-        "gain-most": _gain(max, _COLLECTIVES, "gloo", at_the_border),
-        "gain-least-all-ranks": _gain(min, _COLLECTIVES, "torch_gloo", everywhere),
-        "gain-most-all-ranks": _gain(max, _COLLECTIVES, "torch_gloo", everywhere),
-        "send-gain": _gain(min, ["send_recv"], "gloo", "It is a NIC's rate over one thread's."),
-        "step-saving": _saving("llama3-8b"),
-        "step-saving-3b": _saving("llama3-3b"),
-        "least-volume": Figure(sum(summed.border_bytes["sent"]) / least),
+        "gain-least": at_the_border.figure(min, _AT_THE_BORDER),
+        "gain-most": at_the_border.figure(max, _AT_THE_BORDER),
+        "gain-least-all-ranks": over_all_ranks.figure(min, _OVER_ALL_RANKS),
+        "gain-most-all-ranks": over_all_ranks.figure(max, _OVER_ALL_RANKS),
+        "send-gain": one_send.figure(min, "The gain is a NIC's speed over that of one thread."),
+        "step-saving": _step_saving(clusters, "llama3-8b"),
+        "step-saving-3b": _step_saving(clusters, "llama3-3b"),
+        "least-volume": _volume_between_vendors(),
     }
+    gains = {"op": _COLLECTIVES, "gloo": at_the_border.usual, "torch_gloo": over_all_ranks.usual}
     tables = {
-        "bandwidths": mixed.bandwidths(mixed.cluster_of(mixed.NEAREST), "all_reduce", _SIZES),
+        "gains": pl.DataFrame(gains),
+        "bandwidths": mixed.bandwidths(clusters.usual, "all_reduce", _SIZES),
         "testbed": mixed.second_testbed(),
     }
-    return Findings(figures, tables)
+    return PaperResults(figures, tables)
 
 
-def _clusters() -> list[Cluster]:
-    """At Gloo's usual speed, then at the slowest and the fastest measured."""
-    return [mixed.cluster_of(mixed.NEAREST, tcp) for tcp in (None, *hosts.tcp_range())]
-
-
-def _gain(
-    pick: Callable[[Iterable[float]], float], ops: Sequence[str], baseline: str, reason: str
-) -> Figure:
-    usual, slow, fast = (pick(mixed.gain(one, op, baseline) for op in ops) for one in _clusters())
-    return Figure(usual, (fast, slow), f"{reason} {_GLOO_SPAN}.")
-
-
-def _saving(model: str) -> Figure:
-    clusters, plan = _clusters(), mixed.REPLICAS_ACROSS
-    usual, slow, fast = (mixed.saving(one, model, plan, "gloo") for one in clusters)
-    piped = mixed.saving(clusters[0], model, mixed.PIPELINE_ACROSS, "gloo")
-    whole = mixed.saving(clusters[0], model, plan, "torch_gloo")
-    remark = (
-        f"The saving follows how much crosses: it is {piped:.1%} with the pipeline across vendors, "
-        f"and {whole:.1%} against Gloo over all ranks. {_GLOO_SPAN}."
+def _gains(
+    clusters: _ClustersByGlooSpeed, ops: Iterable[OperationName], baseline: TransportName
+) -> _GainsByGlooSpeed:
+    return _GainsByGlooSpeed(
+        *([mixed.bandwidth_gain(cluster, op, baseline) for op in ops] for cluster in clusters)
     )
-    return Figure(usual, (fast, slow), remark)
+
+
+def _step_saving(clusters: _ClustersByGlooSpeed, model: str) -> RecomputedFigure:
+    plan = mixed.REPLICAS_ACROSS_VENDORS
+    usual, slowest, fastest = (
+        mixed.step_saving(cluster, model, plan, "gloo") for cluster in clusters
+    )
+    pipelined = mixed.step_saving(clusters.usual, model, mixed.PIPELINE_ACROSS_VENDORS, "gloo")
+    over_all_ranks = mixed.step_saving(clusters.usual, model, plan, "torch_gloo")
+    remark = (
+        f"The saving grows with the traffic that Gloo carries. It is {pipelined:.1%} if only the "
+        f"pipeline crosses between vendors, and {over_all_ranks:.1%} against Gloo over all ranks. "
+        f"{_ABOUT_THE_RANGE}"
+    )
+    return RecomputedFigure(usual, (fastest, slowest), remark)
+
+
+def _volume_between_vendors() -> RecomputedFigure:
+    """Divides the bytes that an all-reduce sends between vendors by the fewest that would do."""
+    result = collective(mixed.mixed_cluster(mixed.FOUR_VENDORS), "all_reduce", mixed.SIZE)
+    fewest_bytes = 2 * mixed.SIZE * (len(mixed.FOUR_VENDORS) - 1)
+    return RecomputedFigure(sum(result.border_bytes["sent"]) / fewest_bytes)

@@ -1,99 +1,115 @@
-"""Rail-only's claims."""
+"""Recomputes the claims of the Rail-only paper."""
 
 import polars as pl
 
 from railsim import hardware
+from railsim.hardware import Domain
 from railsim.papers import all_to_all, failures, savings, training
-from railsim.papers.ledger.findings import Figure, Findings
+from railsim.papers.ledger.results import PaperResults, RecomputedFigure
 from railsim.papers.published import published
 from railsim.pricing import PricesLike
 
+_BANDWIDTH_RATIOS = [0.5, 1, 2, 4, 6, 9, 12, 18]
+_Figures = dict[str, RecomputedFigure]
 
-def findings(prices: PricesLike) -> Findings:
+
+def recompute_rail_only(prices: PricesLike) -> PaperResults:
     tables = {
-        "savings": savings.by_gpu_count(prices),
+        "savings": savings.savings_by_gpu_count(prices),
         "formula": training.formula_errors(),
-        "overhead": all_to_all.overhead_by_domain_speed(
-            "dgx-h100", 16, [0.5, 1, 2, 4, 6, 9, 12, 18]
-        ),
+        "overhead": all_to_all.overhead_by_domain_speed("dgx-h100", 16, _BANDWIDTH_RATIOS),
         "moe": training.moe_overheads(),
-        "faults": failures.blast_radii(),
+        "many_faults": failures.mean_slowdowns(),
+        "one_fault": failures.blast_radii(),
         "month": failures.month_of_training(),
     }
-    figures = _savings(prices) | _all_to_all() | _training() | _deepseek()
-    figures["iteration-model"] = _formula(tables["formula"])
-    figures["leaf-failure"] = _leaf_failure(tables["faults"])
-    return Findings(figures, tables)
+    figures = savings_figures(prices) | _all_to_all() | _training() | _deepseek()
+    figures["iteration-model"] = _formula_error(tables["formula"])
+    figures["leaf-failure"] = _leaf_failure(tables["one_fault"])
+    return PaperResults(figures, tables)
 
 
-def _savings(prices: PricesLike) -> dict[str, Figure]:
-    last, first = savings.papers_settings(prices), savings.papers_settings(savings.FIRST_PRICES)
-    ranges = {
-        "cost-{}": last["cost"],
-        "power-{}": last["power"],
-        "cost-{}-first": first["cost"],
-    }
+def savings_figures(prices: PricesLike) -> _Figures:
+    """Recomputes both ends of each range of savings that the paper prints."""
+    latest = savings.savings_at_the_papers_sizes(prices)
+    first_version = savings.savings_at_the_papers_sizes(savings.FIRST_VERSION_PRICES)
     return {
-        name.format(end): Figure(pick(shares))
-        for name, shares in ranges.items()
-        for end, pick in (("least", min), ("most", max))
+        "cost-least": RecomputedFigure(min(latest["cost"])),
+        "cost-most": RecomputedFigure(max(latest["cost"])),
+        "power-least": RecomputedFigure(min(latest["power"])),
+        "power-most": RecomputedFigure(max(latest["power"])),
+        "cost-least-first": RecomputedFigure(min(first_version["cost"])),
+        "cost-most-first": RecomputedFigure(max(first_version["cost"])),
     }
 
 
-def _all_to_all() -> dict[str, Figure]:
-    """The paper quotes the NIC's bandwidth over the domain's, exact with a domain for each rail."""
+def _all_to_all() -> _Figures:
+    """Recomputes the extra time of an all-to-all, for both versions of the paper.
+
+    We infer that the first version took NVLink's two-way bandwidth for its one-way bandwidth.
+    """
     figures = {}
     for end, name in (("least", "dgx-a100"), ("most", "dgx-h100")):
         server = hardware.domain(name)
-        two_way = hardware.domain(server, hb_bandwidth=2 * server.hb_bandwidth)
-        for version, domain in {"": server, "-first": two_way}.items():
-            ours, on_16 = (all_to_all.overhead(domain, count) for count in (domain.size, 16))
-            remark = f"On 16 servers it is {on_16:.1%}."
-            if domain is two_way:
-                remark += f" With NVLink's true speed it is {all_to_all.overhead(server, 8):.1%}."
-            figures[f"all-to-all-{end}{version}"] = Figure(ours, (on_16, ours), remark)
+        latest = _overhead(server)
+        first = _overhead(hardware.domain(server, hb_bandwidth=2 * server.hb_bandwidth))
+        remark = f"{first.remark} With NVLink's true speed it is {latest.value:.1%}."
+        figures[f"all-to-all-{end}"] = latest
+        figures[f"all-to-all-{end}-first"] = first._replace(remark=remark)
     return figures
 
 
-def _training() -> dict[str, Figure]:
+def _overhead(server: Domain) -> RecomputedFigure:
+    # The paper quotes the NIC's bandwidth divided by the domain's. That is the exact overhead only
+    # if there are as many domains as rails.
+    exact = all_to_all.overhead(server, n_domains=server.size)
+    on_16 = all_to_all.overhead(server, n_domains=16)
+    return RecomputedFigure(exact, (on_16, exact), f"On 16 servers the overhead is {on_16:.1%}.")
+
+
+def _training() -> _Figures:
     figures = {}
-    for size in (8, 256):
-        only, full = (training.best_gpt_1t_step(one).time for one in training.gh200_pair(size))
-        figures[f"step-domains-of-{size}"] = Figure(only / full)
+    for domain_size in (8, 256):
+        times = training.gpt_1t_step_times(domain_size)
+        ratio = times.without_spine / times.with_spine
+        figures[f"step-domains-of-{domain_size}"] = RecomputedFigure(ratio)
     shares = training.traffic_shares()
     return figures | {
-        "silent-pairs": Figure(shares["silent_pairs"]),
-        "tensor-bytes": Figure(shares["tp_bytes"]),
-        "cross-rail-bytes": Figure(shares["cross_rail_bytes"]),
-        "domains-of-256": Figure(training.slowdown_against_one_domain(256)),
+        "silent-pairs": RecomputedFigure(shares["silent_pairs"]),
+        "tensor-bytes": RecomputedFigure(shares["tp_bytes"]),
+        "cross-rail-bytes": RecomputedFigure(shares["cross_rail_bytes"]),
+        "domains-of-256": RecomputedFigure(training.slowdown_against_one_domain(256)),
     }
 
 
-def _deepseek() -> dict[str, Figure]:
-    only, full = training.deepseek_steps()
+def _deepseek() -> _Figures:
+    times = training.deepseek_step_times()
     measured = published("deepseek_step").filter(network="rail-only", phase="step")["time"].item()
+    remark = f"railsim gives {times.without_spine:.2f} s, and DeepSeek measured {measured:.2f} s."
     return {
-        "deepseek-networks": Figure(only / full),
-        "deepseek-step": Figure(only / measured, remark=f"{only:.2f} s against {measured:.2f} s."),
+        "deepseek-networks": RecomputedFigure(times.without_spine / times.with_spine),
+        "deepseek-step": RecomputedFigure(times.without_spine / measured, remark=remark),
     }
 
 
-def _formula(errors: pl.DataFrame) -> Figure:
-    sizes = errors["error"].abs().to_numpy()
-    by_model = errors.group_by("model", maintain_order=True).agg(pl.col("error").abs().mean())
-    each = ", ".join(f"{error:.1%} on {model}" for model, error in by_model.rows())
+def _formula_error(runs: pl.DataFrame) -> RecomputedFigure:
+    errors = runs["error"].abs().to_numpy()
+    by_model = runs.group_by("model", maintain_order=True).agg(pl.col("error").abs().mean())
+    listed = ", ".join(f"{error:.1%} on {model}" for model, error in by_model.rows())
     remark = (
-        f"It is off by {each}. It counts FLOPs alone, and narrow models spend more of their time "
-        "moving bytes. The span is over the runs."
+        f"The formula is off by {listed}. It counts only FLOPs, and narrow models spend more of "
+        "their time moving bytes. The range covers the runs."
     )
-    return Figure(float(sizes.mean()), (float(sizes.min()), float(sizes.max())), remark)
+    span = (float(errors.min()), float(errors.max()))
+    return RecomputedFigure(float(errors.mean()), span, remark)
 
 
-def _leaf_failure(radii: pl.DataFrame) -> Figure:
-    only, full = (
-        radii.filter(part="leaf switch", cluster=name).row(0, named=True)
-        for name in ("rail-only", "rail-optimized")
+def _leaf_failure(blast_radii: pl.DataFrame) -> RecomputedFigure:
+    dead_leaf = blast_radii.filter(part="leaf switch")
+    without_spine = dead_leaf.filter(cluster="rail-only").row(0, named=True)
+    with_spine = dead_leaf.filter(cluster="rail-optimized").row(0, named=True)
+    remark = (
+        f"An all-to-all then takes {without_spine['all_to_all']:.3f} times as long on rail-only, "
+        f"and {with_spine['all_to_all']:.3f} times as long on rail-optimized."
     )
-    slowdowns = " and ".join(f"{row['all_to_all']:.3f}" for row in (only, full))
-    remark = f"An all-to-all then takes {slowdowns} times as long."
-    return Figure(only["gpus_lost"] - full["gpus_lost"], remark=remark)
+    return RecomputedFigure(without_spine["gpus_lost"] - with_spine["gpus_lost"], remark=remark)

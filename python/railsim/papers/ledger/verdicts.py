@@ -1,7 +1,7 @@
-"""Each claim's status, from its published figure, ours, and a stated tolerance."""
+"""Judges each claim by its published figure, railsim's figure and a stated tolerance."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import polars as pl
 
@@ -9,36 +9,70 @@ from railsim._base.checks import one_of
 from railsim._base.choices import PaperName
 from railsim._base.progress import Progress
 from railsim._base.resources import data_table
-from railsim.papers.ledger import hetccl, rail_only, te_ccl
-from railsim.papers.ledger.findings import Figure, Findings
+from railsim.papers.ledger.hetccl import recompute_hetccl
+from railsim.papers.ledger.rail_only import recompute_rail_only
+from railsim.papers.ledger.results import PaperResults, RecomputedFigure
+from railsim.papers.ledger.te_ccl import recompute_te_ccl
 from railsim.pricing import PricesLike, load_prices
 
-_PAPERS: dict[str, Callable[[PricesLike], Findings]] = {
-    "Rail-only": rail_only.findings,
-    "HetCCL": lambda _: hetccl.findings(),
-    "TE-CCL": lambda _: te_ccl.findings(),
+_RECOMPUTE: dict[PaperName, Callable[[PricesLike], PaperResults]] = {
+    "Rail-only": recompute_rail_only,
+    "HetCCL": lambda _prices: recompute_hetccl(),
+    "TE-CCL": lambda _prices: recompute_te_ccl(),
 }
 
 
 def claims(*, paper: PaperName | None = None, prices: PricesLike = None) -> pl.DataFrame:
-    """Recomputes the claims of Rail-only, HetCCL and TE-CCL, or of one `paper`. One row each.
+    """Recomputes the claims of three papers, and sets each result beside the published figure.
 
-    `ours` is at the claim's one `setting`. `status` is "reproduced" where it passes the `test`
-    against the published figure within the `tolerance`, and "differs" where it does not. It is
-    "conditional" where it passes, but rests on something that the paper does not give. `least` and
-    `most` span other settings, and decide nothing. The `note` gives the reasons.
+    Each claim is judged at one setting. All three papers take some twenty seconds. The command
+    `railsim reproduce` also sums up the results in words and charts.
+
+    Args:
+        paper: "Rail-only" (arXiv 2307.12169), "HetCCL" (arXiv 2605.31000) or "TE-CCL" (arXiv
+            2305.13479) to recompute only that paper. By default all three are recomputed.
+        prices: The prices behind Rail-only's savings, as in `cost`. By default they are the
+            paper's own, which "paper" also names. "shop" gives retail prices.
+
+    Returns:
+        A table with a row for each claim, and these columns.
+
+        - `id` is a short name for the claim, `paper` is its paper, and `claim` describes it.
+        - `published` is the paper's figure, and `ours` is railsim's.
+        - `status` is "reproduced" if railsim's figure passes the test, and "differs" if it does
+          not. It is "conditional" if the figure passes, but rests on something that the paper does
+          not give.
+        - `note` gives the reasons for the status.
+        - `unit` is "share", "ratio" or "count".
+        - `test` is "equals", "at_least" or "at_most", and `tolerance` is its absolute margin.
+        - `known` is "printed" for a claim from an abstract or the authors' files. A "recalled" or
+          "second-hand" claim could not be checked against the paper.
+        - `setting` describes the cluster and the load at which the claim is judged.
+        - `least` and `most` span railsim's figures at other settings, or are null. They never
+          decide the status.
+
+    Example:
+        HetCCL claims to send the fewest bytes possible between vendors.
+
+        >>> table = rs.claims(paper="HetCCL")
+        >>> claim = table.filter(id="least-volume").row(0, named=True)
+        >>> claim["published"], round(claim["ours"], 3), claim["status"]
+        (1.0, 1.0, 'reproduced')
     """
-    return ledger(recomputed(paper, prices))
+    return ledger(recompute_papers(paper, prices))
 
 
 @Progress("Recomputing claims")
-def recomputed(paper: PaperName | None, prices: PricesLike) -> dict[str, Findings]:
-    names = list(_PAPERS) if paper is None else [one_of("paper", paper, _PAPERS)]
-    priced = load_prices(prices)
-    return {name: _PAPERS[name](priced) for name in names}
+def recompute_papers(paper: PaperName | None, prices: PricesLike) -> dict[PaperName, PaperResults]:
+    """Recomputes one paper, or all three if `paper` is None."""
+    known: tuple[PaperName, ...] = get_args(PaperName)
+    names = known if paper is None else [one_of("paper", paper, known)]
+    price_list = load_prices(prices)
+    return {name: _RECOMPUTE[name](price_list) for name in names}
 
 
-def ledger(papers: Mapping[str, Findings]) -> pl.DataFrame:
+def ledger(papers: Mapping[PaperName, PaperResults]) -> pl.DataFrame:
+    """Makes the table that `claims` returns."""
     rows = [
         _row(claim, papers[claim["paper"]].figures[claim["id"]])
         for claim in data_table("claims.csv").to_dicts()
@@ -47,25 +81,31 @@ def ledger(papers: Mapping[str, Findings]) -> pl.DataFrame:
     return pl.DataFrame(rows, schema_overrides=dict.fromkeys(("ours", "least", "most"), pl.Float64))
 
 
-def written(value: float, unit: str) -> str:
-    return {"share": f"{value:.1%}", "ratio": f"×{value:.4g}", "count": f"{value:,.0f}"}[unit]
-
-
-def status_of(claim: Mapping[str, Any], figure: Figure) -> str:
-    slack = claim["tolerance"] + 1e-12
-    high_enough = claim["test"] == "at_most" or figure.value >= claim["published"] - slack
-    low_enough = claim["test"] == "at_least" or figure.value <= claim["published"] + slack
-    if not (high_enough and low_enough):
+def status_of(claim: Mapping[str, Any], figure: RecomputedFigure) -> str:
+    # The small extra margin keeps rounding from failing a figure that is exactly at the limit.
+    margin = claim["tolerance"] + 1e-12
+    is_high_enough = claim["test"] == "at_most" or figure.value >= claim["published"] - margin
+    is_low_enough = claim["test"] == "at_least" or figure.value <= claim["published"] + margin
+    if not (is_high_enough and is_low_enough):
         return "differs"
     return "conditional" if claim["condition"] else "reproduced"
 
 
-def _row(claim: dict[str, Any], figure: Figure) -> dict[str, Any]:
+def _row(claim: dict[str, Any], figure: RecomputedFigure) -> dict[str, Any]:
     least, most = figure.span or (None, None)
-    return (
-        {name: claim[name] for name in ("id", "paper", "claim", "published")}
-        | {"ours": figure.value, "status": status_of(claim, figure)}
-        | {"note": " ".join(filter(None, [claim["condition"], figure.remark]))}
-        | {name: claim[name] for name in ("unit", "test", "tolerance", "known", "setting")}
-        | {"least": least, "most": most}
-    )
+    return {
+        "id": claim["id"],
+        "paper": claim["paper"],
+        "claim": claim["claim"],
+        "published": claim["published"],
+        "ours": figure.value,
+        "status": status_of(claim, figure),
+        "note": " ".join(filter(None, [claim["condition"], figure.remark])),
+        "unit": claim["unit"],
+        "test": claim["test"],
+        "tolerance": claim["tolerance"],
+        "known": claim["known"],
+        "setting": claim["setting"],
+        "least": least,
+        "most": most,
+    }
