@@ -50,6 +50,11 @@ def test_the_cost_sentence_follows_the_prices_and_names_the_sizes_that_lose():
     assert sentence.endswith("costs no more at any size tried from 1,024 to 4,096 GPUs.")
 
 
+def test_nothing_is_saved_of_a_network_that_draws_no_power():
+    results = savings_at({"switch_watts": 0, "transceiver_watts": 0}, [1024, 1032])
+    assert "finds 0.0% at the paper's sizes, and" in savings_headline(results, "power").sentence
+
+
 @pytest.mark.parametrize(("gain", "words"), [(9.0, "claim lies"), (18.0, "claim does not lie")])
 def test_hetccls_claim_is_said_to_lie_between_the_two_gloos_only_if_it_does(gain, words):
     gains = pl.DataFrame({"gloo": [5.0, gain], "torch_gloo": [100.0, 200.0]})

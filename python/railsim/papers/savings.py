@@ -22,9 +22,14 @@ def saving(gpus: int, radix: int, domain_size: int, prices: PricesLike) -> dict[
     return {
         "gpus": gpus,
         "domain_size": domain_size,
-        "cost": 1 - without_spine.dollars / with_spine.dollars,
-        "power": 1 - without_spine.watts / with_spine.watts,
+        "cost": _share_saved(without_spine.dollars, with_spine.dollars),
+        "power": _share_saved(without_spine.watts, with_spine.watts),
     }
+
+
+def _share_saved(amount: float, baseline: float) -> float:
+    """A user's price list may set every price or wattage to 0, and nothing is saved then."""
+    return 1 - amount / baseline if baseline else 0.0
 
 
 def savings_at_the_papers_sizes(prices: PricesLike = None) -> pl.DataFrame:
