@@ -1,4 +1,4 @@
-"""Executes notebooks and stores them small, repeatable and readable on a git host.
+"""Runs notebooks, and stores them in a small, repeatable form that a git host can display.
 
 python notebooks/render.py [NOTEBOOK ...]
 """
@@ -20,6 +20,7 @@ from nbformat import NotebookNode
 
 FOLDER = Path(__file__).parent
 MAX_SVG = 60_000
+_PNG_SCALE = 1.5
 _CHARTS_AS_SPECS = """
 from altair import renderers as _renderers
 _renderers.register("spec", lambda spec, **_: {"application/vnd.vegalite+json": spec})
@@ -32,7 +33,7 @@ _METADATA = {
 
 
 def executed(path: Path) -> NotebookNode:
-    """The notebook after a run in an empty folder, its charts still as Vega-Lite."""
+    """Runs a notebook in an empty folder, and returns it with its charts as Vega-Lite specs."""
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(_CHARTS_AS_SPECS))
     with tempfile.TemporaryDirectory() as folder:
@@ -43,7 +44,7 @@ def executed(path: Path) -> NotebookNode:
 
 
 def static(notebook: NotebookNode) -> NotebookNode:
-    """With pictures for charts, and nothing that differs from one run to the next."""
+    """Turns the charts into pictures, and removes what differs from one run to the next."""
     notebook.metadata = nbformat.from_dict(_METADATA)
     notebook.nbformat_minor = 5
     for place, cell in enumerate(notebook.cells):
@@ -61,13 +62,13 @@ def static(notebook: NotebookNode) -> NotebookNode:
 
 
 def _is_lasting(output: NotebookNode) -> bool:
-    """Widgets need a kernel, and progress bars and warnings speak of one run on one machine."""
+    """Rejects widgets, which need a kernel, and progress bars and warnings, which vary by run."""
     is_widget = any("widget" in kind for kind in output.get("data", {}))
     return not is_widget and output.get("name") != "stderr"
 
 
 def _joined(outputs: list[NotebookNode]) -> list[NotebookNode]:
-    """Printed text arrives in pieces that depend on timing."""
+    """Joins consecutive pieces of printed text, since timing decides where they are split."""
     joined: list[NotebookNode] = []
     for output in outputs:
         if joined and output.output_type == joined[-1].output_type == "stream":
@@ -78,6 +79,7 @@ def _joined(outputs: list[NotebookNode]) -> list[NotebookNode]:
 
 
 def _static_data(data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns an output's data and metadata. A chart becomes an SVG, or a PNG if that is large."""
     spec = next((data[kind] for kind in data if "vegalite" in kind), None)
     if spec is None:
         rich = {kind: data[kind] for kind in data if kind != "text/plain"}
@@ -85,24 +87,26 @@ def _static_data(data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     svg = vl_convert.vegalite_to_svg(spec)
     if len(svg) <= MAX_SVG:
         return {"image/svg+xml": _renumbered(svg)}, {}
-    png = _with_palette(vl_convert.svg_to_png(svg, scale=1.5))
-    width = round(int.from_bytes(png[16:20]) / 1.5)
+    png = _with_palette(vl_convert.svg_to_png(svg, scale=_PNG_SCALE))
+    width_in_pixels = int.from_bytes(png[16:20])
+    width = round(width_in_pixels / _PNG_SCALE)
     return {"image/png": base64.b64encode(png).decode()}, {"image/png": {"width": width}}
 
 
 def _renumbered(svg: str) -> str:
-    """Vega counts its clip paths and gradients on from the charts that it drew before."""
+    """Numbers clip paths and gradients from zero. Vega's numbers depend on its earlier charts."""
     seen: dict[str, str] = {}
     return re.sub(
-        r'(?:(?<=id=")|(?<=#))(clip|gradient_)\d+',
-        lambda found: seen.setdefault(found[0], f"{found[1]}{len(seen)}"),
+        r'(?:(?<=id=")|(?<=#))(?P<kind>clip|gradient_)\d+',
+        lambda match: seen.setdefault(match.group(), f"{match['kind']}{len(seen)}"),
         svg,
     )
 
 
 def _with_palette(png: bytes) -> bytes:
-    """The picture in its 256 commonest shades, which takes a tenth of the bytes."""
-    chunks, place = {}, 8
+    """Returns the picture in its 256 commonest shades, which takes a tenth of the bytes."""
+    chunks = {}
+    place = 8  # The chunks follow the file's signature.
     while place < len(png):
         length, kind = struct.unpack_from(">I4s", png, place)
         chunks[kind] = chunks.get(kind, b"") + png[place + 8 : place + 8 + length]
@@ -113,15 +117,15 @@ def _with_palette(png: bytes) -> bytes:
     if (depth, layout) != (8, 6) or (rows[:, 0] != 1).any():
         return png
     pixels = rows[:, 1:].reshape(height, width, 4).cumsum(axis=1, dtype=np.uint8)
-    found, which, counts = np.unique(
+    colours, colour_of_pixel, counts = np.unique(
         pixels.view(np.uint32), return_inverse=True, return_counts=True
     )
-    shades = found.view(np.uint8).reshape(-1, 4)[:, :3].astype(np.int32)
+    shades = colours.view(np.uint8).reshape(-1, 4)[:, :3].astype(np.int32)
     commonest = shades[np.argsort(-counts, kind="stable")]
     distinct = np.sort(np.unique(commonest // 8, axis=0, return_index=True)[1])
     palette = commonest[distinct[:256]]
     nearest = np.abs(shades[:, None] - palette).sum(axis=2).argmin(axis=1).astype(np.uint8)
-    indexed = np.pad(nearest[which].reshape(height, width), ((0, 0), (1, 0)))
+    indexed = np.pad(nearest[colour_of_pixel].reshape(height, width), ((0, 0), (1, 0)))
     bodies = [
         b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 3, 0, 0, 0),
         b"PLTE" + palette.astype(np.uint8).tobytes(),
@@ -137,7 +141,7 @@ def render(path: Path) -> None:
 
 
 def save_readme_picture() -> None:
-    """The README shows the first chart of the tour."""
+    """Saves the first chart of the tour as the picture that the README shows."""
     cells = nbformat.read(FOLDER / "01_tour.ipynb", as_version=4).cells
     shown = (output.get("data", {}) for cell in cells for output in cell.get("outputs", []))
     svg = next(data["image/svg+xml"] for data in shown if "image/svg+xml" in data)

@@ -1,6 +1,7 @@
 """Runs each notebook on its second inputs.
 
-These runs have a file of their own, so that one worker can take them while another takes the first.
+These tests are in a separate file, so that one worker can run them while another worker runs the
+notebooks on their committed inputs.
 """
 
 import pickle
@@ -19,7 +20,7 @@ def with_inputs(notebook, inputs):
 
 
 def sentences(notebook):
-    """The prose that the cells computed. The notebook's answer comes first."""
+    """Returns the prose that the cells computed. The notebook's answer comes first."""
     shown = (output.get("data", {}) for output in outputs(notebook))
     return [data["text/markdown"] for data in shown if "text/markdown" in data]
 

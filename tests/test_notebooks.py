@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import nbformat
+import polars as pl
 import pytest
 import railsim as rs
 from nbclient.exceptions import CellExecutionError
@@ -17,6 +18,16 @@ each_notebook = pytest.mark.parametrize(
 )
 
 RACK = rs.domain("gb200-nvl72")
+# A few runs inside a B200 server, and the runs across A100 servers, which the notebook quotes.
+FEW_NCCL_RUNS = pl.concat(
+    [
+        rs.published("nccl_tests")
+        .filter(domain="dgx-b200", ranks=8)
+        .filter(pl.col("op").is_in(["all_gather", "all_reduce"]))
+        .gather_every(5),
+        rs.published("nccl_tests").filter(domain="dgx-a100", ranks=16),
+    ]
+)
 # What a reader might put in each notebook's cell of inputs. These differ in kind from the committed
 # inputs, and most are smaller. test_notebook_inputs.py runs them.
 SECOND_INPUTS = {
@@ -30,10 +41,18 @@ SECOND_INPUTS = {
     "02_cost_and_power": {
         "domain_sizes": [4, 72],
         "radix": 128,
-        "doublings": range(9, 12),
+        "doublings": range(9, 11),
         "prices": {"copper": ["nic"]},
     },
-    "03_all_to_all": {"domain": RACK, "domains": 4, "size": 2**26, "ratios": [0.5, 1]},
+    "03_all_to_all": {
+        "domain": RACK,
+        "domains": 4,
+        "size": 2**26,
+        "ratios": [0.5, 1],
+        "hashed_gpus": 144,
+        "large_gpus": 2304,
+        "starts_ms": [12, 15],
+    },
     "04_traffic": {
         "domain": RACK,
         "model": rs.model("llama3-70b"),
@@ -59,12 +78,15 @@ SECOND_INPUTS = {
         "domain": rs.domain(RACK, size=16),
         "model": rs.model("qwen3-30b-a3b"),
         "plan": rs.Plan(dp=32, ep=32, global_batch=64),
+        "deepseek_cases": [("gb300-nvl72", 64, 128, 0.5)],
+        "searched_sizes": (16,),
     },
     "21_training_validation": {"domain": "dgx-b300", "example": 0},
     "20_nccl_validation": {
         "domain": rs.domain("dgx-b200"),
         "borrowed_from": rs.domain("dgx-h100"),
         "large": 2**28,
+        "measured": FEW_NCCL_RUNS,
     },
     "08_failures": {
         "domain": RACK,
@@ -72,33 +94,55 @@ SECOND_INPUTS = {
         "model": rs.model("llama3-70b"),
         "replica": rs.Plan(tp=4, pp=2, global_batch=8, zero=1),
         "days": 7,
+        "designs": {"rail-optimized, two planes": (rs.rail_optimized, 1, {"planes": 2})},
     },
     "09_mixed_vendors": {
         "parts": {"dgx-h100": 8, "mi300x": 8},
         "model": "llama3-3b",
         "global_batch": 16,
         "size": 2**26,
+        "paper_steps": {"llama3-3b": "9.1%"},
     },
-    "10_synthesis": {"size": 1e6, "time_limit": 1, "example": "dgx2x2"},
+    "10_synthesis": {
+        "published": rs.published("teccl_times").filter(
+            pl.col("size").is_in([1e3, 1e6]), topology="ndv2x2"
+        ),
+        "size": 1e6,
+        "time_limit": 0.5,
+        "example": "dgx2x2",
+        "torus_sides": (3,),
+    },
     "11_advisor": {
         "model": "qwen3-30b-a3b",
-        "gpus": 144,
-        "global_batch": 288,
-        "domains": ["gb200-nvl72"],
+        "gpus": 16,
+        "global_batch": 32,
+        "domains": ["mi300x"],
         "served_model": "llama3-8b",
-        "shared_gpus": 72,
+        "shared_gpus": 16,
     },
     "19_your_own_workload": {"domain": rs.domain("mi300x"), "servers": 5, "prompts": 2, "ranks": 8},
-    "12_real_fabrics": {"domain": "dgx-b200", "gpus": 8192},
+    "12_real_fabrics": {
+        "domain": "dgx-b200",
+        "small_gpus": 128,
+        "large_gpus": 512,
+        "most_flat_gpus_timed": 128,
+        "loads": {
+            "dense": ("llama3-70b", rs.Plan(tp=8, pp=4, global_batch=8, zero=1)),
+            "moe": ("qwen3-30b-a3b", rs.Plan(dp=32, ep=32, global_batch=64, zero=1)),
+        },
+    },
     "14_tenants": {
-        "gpus": 192,
+        "gpus": 128,
+        "large_gpus": 128,
+        "nic_gbps": (50, 400),
         "seeds": range(1),
-        "cases": [("mi300x", "v2", "packed", 32), ("dgx-b200", "v2", "first_fit", 32)],
+        "cases": [("mi300x", 192, "v2", "packed", 32), ("dgx-b200", 192, "v2", "first_fit", 32)],
     },
     "17_your_own_job": {"domain": RACK, "replicas": 128, "nic_gbps": [10, 100, 800], "buckets": 4},
     "13_infiniband_or_ethernet": {
         "domain": "gb200-nvl72",
         "gpus": 576,
+        "scattered_servers": 2,
         "seeds": range(1),
         "more_queue_pairs": (8,),
     },
@@ -146,7 +190,7 @@ def inputs_cell(notebook):
 
 
 def names(source, context):
-    """The names that a cell assigns, if `context` is `ast.Store`, or reads, if it is `ast.Load`."""
+    """Returns the names that a cell assigns (with `ast.Store`) or reads (with `ast.Load`)."""
     nodes = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name))
     return {node.id for node in nodes if isinstance(node.ctx, context)}
 
@@ -160,18 +204,19 @@ def test_second_inputs_act_as_an_edit_of_the_cell_of_inputs_would(path):
     source = inputs_cell(nbformat.read(path, as_version=4)).source
     changed = set(SECOND_INPUTS[path.stem])
     assert changed and changed <= names(source, ast.Store)
-    # Whatever the cell itself computed from a first input would outlive the override.
+    # A value that the cell computed from a committed input would not follow the override.
     assert not changed & names(source, ast.Load)
 
 
 def private_names(source):
-    """What a cell takes from railsim's modules, or from `rs`, that is not in `__all__`."""
+    """Yields the names that a cell takes from railsim and that are not in `__all__`."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            yield from (one.name for one in node.names if one.name.startswith("railsim."))
+            yield from (alias.name for alias in node.names if alias.name.startswith("railsim."))
         elif isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "railsim":
             is_top = node.module == "railsim"
-            yield from (one.name for one in node.names if not (is_top and one.name in rs.__all__))
+            imported = (alias.name for alias in node.names)
+            yield from (name for name in imported if not (is_top and name in rs.__all__))
         elif isinstance(node, ast.Attribute):
             of_railsim = isinstance(node.value, ast.Name) and node.value.id in ("rs", "railsim")
             if node.attr.startswith("_") or (of_railsim and node.attr not in rs.__all__):
