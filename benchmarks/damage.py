@@ -16,7 +16,7 @@ import railsim as rs
 import simgrid
 from railsim._base.choices import NetworkName, OperationName, RelayRule
 from railsim.engine import router_options
-from railsim.fabric.topologies.builders import build
+from railsim.fabric.topologies.builders import build_clos
 from timing import ResourceUse, in_a_fresh_process, resource_use
 
 SHARE = 0.01
@@ -84,7 +84,7 @@ def collective(name: str, network: NetworkName, op: OperationName, healthy: bool
     # With the software that ships, scattered ranks have no route unless a spine joins the rails.
     relay: RelayRule | None = "domain" if case.scattered and network == "rail-only" else None
     return lambda: simulate(
-        cluster=case.damage(build(network, case.domain, case.gpus, relay=relay))
+        cluster=case.damage(build_clos(network, case.domain, case.gpus, relay=relay))
     )
 
 
@@ -93,7 +93,7 @@ def step(network: NetworkName, healthy: bool) -> Simulation:
     plan = rs.Plan(tp=8, pp=64, dp=64, global_batch=4096)
 
     def simulate() -> rs.Step:
-        cluster = build(network, "dgx-h100", 36_864)
+        cluster = build_clos(network, "dgx-h100", 36_864)
         if not healthy:
             cluster = dead_gpus(slow_nics(dead_cables(dead_nics(cluster))))
         return rs.train_step(cluster, "gpt-1t", plan, routing="spray" if healthy else "ecmp")
@@ -125,7 +125,7 @@ def print_row(label: str, prepare: Callable[[bool], Simulation]) -> None:
 def against_simgrid(name: str, gpus: int = 128) -> None:
     """Plays a case on a fat tree small enough for SimGrid, which needs one path for each flow."""
     case = CASES[name]
-    cluster = case.damage(build("fat-tree", case.domain, gpus, radix=16)).ideal()
+    cluster = case.damage(build_clos("fat-tree", case.domain, gpus, radix=16)).ideal()
     ranks = random_subset(gpus, 0.5) if case.scattered else list(range(gpus))
     sigma = 1 if case.skewed else 0
     matrix = 1e6 * np.random.default_rng(0).lognormal(0, sigma, (len(ranks), len(ranks)))

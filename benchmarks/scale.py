@@ -11,7 +11,7 @@ from typing import get_args
 
 import railsim as rs
 from railsim._base.choices import NetworkName, OperationName
-from railsim.fabric.topologies.builders import build
+from railsim.fabric.topologies.builders import build_clos
 from timing import ResourceUse, in_a_fresh_process, resource_use
 
 GPUS = 65_536
@@ -22,7 +22,7 @@ def one_collective(network: NetworkName, gpus: int, op: OperationName) -> Resour
     """Builds a cluster and plays a collective. Returns the best time, and the highest peak."""
 
     def play() -> None:
-        assert rs.collective(build(network, "dgx-h100", gpus), op, "1GiB").lower_bound > 0
+        assert rs.collective(build_clos(network, "dgx-h100", gpus), op, "1GiB").lower_bound > 0
 
     runs = [resource_use(play) for _ in range(REPEATS)]
     fastest = min(runs, key=lambda run: run.wall_seconds)

@@ -61,12 +61,16 @@ def write_profile(path: Path, every: int, launched: bool) -> None:
 
 
 def write_chakra(path: Path, every: int) -> None:
-    compute = {"type": chakra.COMP, "duration_micros": 15, "attr": chakra.encoded(stream=7)}
+    compute = {
+        "type": chakra.COMP,
+        "duration_micros": 15,
+        "attr": chakra.encode_attributes(stream=7),
+    }
 
     def node(number: int) -> Any:
         fields = compute
         if number % every == 0:
-            facts = chakra.encoded(comm_type=0, comm_size=4 * size_of(number // every))
+            facts = chakra.encode_attributes(comm_type=0, comm_size=4 * size_of(number // every))
             fields = {"type": chakra.COMM_COLL, "attr": facts}
         return chakra.Node(
             id=number, name=KERNEL, data_deps=[number - 1] if number else [], **fields
@@ -86,7 +90,9 @@ def write_ring(folder: Path, ranks: int) -> None:
                 id=number,
                 type=kinds[number % 3],
                 data_deps=[number - 1] if number else [],
-                attr=chakra.encoded(comm_size=2**20, comm_tag=number // 3, **peers[number % 3]),
+                attr=chakra.encode_attributes(
+                    comm_size=2**20, comm_tag=number // 3, **peers[number % 3]
+                ),
             )
             for number in range(EVENTS // ranks // 3 * 3)
         )

@@ -28,10 +28,10 @@ randoms = st.integers(0, 999).map(np.random.default_rng)
 
 
 @contextmanager
-def shortcuts(least_crowd=50):
+def shortcuts(min_crowd=50):
     """Even small exchanges are summed or played in steps."""
     with mock.patch.object(router_options, "EXACT_WORK", 0):  # noqa: SIM117
-        with mock.patch.object(transfers, "LEAST_CROWD", least_crowd):
+        with mock.patch.object(transfers, "MIN_CROWD", min_crowd):
             yield
 
 

@@ -7,14 +7,14 @@ import railsim as rs
 from railsim._base.resources import data_table
 from railsim.calibration.published_serving import measured_points
 from railsim.calibration.serving import CONSTANTS, ReplayedPoint, ServingFit
-from railsim.serving.notes import FIGURES, left_out_errors
+from railsim.serving.notes import SCORED_FIGURES, left_out_serving_errors
 
 
 def test_the_stored_errors_are_those_of_todays_model():
     gaps = []
     for point, stored in zip(measured_points(), data_table("serving_errors.csv").to_dicts()):  # noqa: B905
         served = point.predicted()
-        for name in (name for name in FIGURES if point.row[name]):
+        for name in (name for name in SCORED_FIGURES if point.row[name]):
             gaps.append(
                 getattr(served, name) / point.row[name] / (1 + stored[f"fitted_{name}"]) - 1
             )
@@ -23,7 +23,7 @@ def test_the_stored_errors_are_those_of_todays_model():
 
 
 def test_families_left_out_of_the_fit_are_within_the_targets():
-    errors = {figure: np.median(left_out_errors(figure)) for figure in FIGURES}
+    errors = {figure: np.median(left_out_serving_errors(figure)) for figure in SCORED_FIGURES}
     assert errors["tpot"] < 0.14 and errors["tokens_per_second"] < 0.17 and errors["ttft"] < 0.45
 
 
@@ -49,7 +49,7 @@ def test_the_fit_finds_a_constant_that_made_up_measurements_were_made_with():
         replay.point.row.update(
             {
                 name: replay.point.row[name] * np.exp(by)
-                for name, by in zip(FIGURES, residuals, strict=True)
+                for name, by in zip(SCORED_FIGURES, residuals, strict=True)
             }
         )
     fit, every = ServingFit(replays), np.ones(3, np.bool_)

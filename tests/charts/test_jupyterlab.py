@@ -95,7 +95,7 @@ def test_charts_draw_in_jupyterlab_with_no_internet(tmp_path):
 
 def test_the_advisors_notebook_runs_with_its_widgets_in_jupyterlab(tmp_path):
     pytest.importorskip("jupyterlab")
-    notebook = nbformat.read(Path(__file__).parents[2] / "notebooks/13_advisor.ipynb", as_version=4)
+    notebook = nbformat.read(Path(__file__).parents[2] / "notebooks/11_advisor.ipynb", as_version=4)
     notebook.cells[2].source = (
         "model = served_model = 'llama3-8b'; domains = ['dgx-h100']\n"
         "gpus = global_batch = shared_gpus = 16"

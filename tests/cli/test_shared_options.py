@@ -188,6 +188,12 @@ def test_explain_takes_the_technology_of_a_cluster(tmp_path):
         railsim(line, "--technology", "roce")
 
 
+def test_compare_prints_a_problem_first_and_a_note_of_several_clusters_once():
+    printed = railsim("compare --domain gaudi3 --gpus 16 --relay none").stdout
+    assert printed.count("No measurement backs gaudi3") == 1
+    assert printed.index("There is no route") < printed.index("No measurement backs")
+
+
 def test_notebooks_lists_its_files_for_programs(tmp_path):
     assert {row["action"] for row in rows("notebooks", tmp_path)} == {"wrote"}
     assert {row["action"] for row in rows("notebooks", tmp_path)} == {"kept"}

@@ -90,7 +90,7 @@ def test_shards_that_share_trees_still_arrive(op, monkeypatch):
     monkeypatch.setattr(module, "_FEWEST_TREES", 5)
     monkeypatch.setattr(module, "_MAX_TREES", 5)
     result = rs.collective(rs.torus((3, 4), bandwidth=GB), op, GB, algorithm="spanning_trees")
-    assert not result.schedule.frugal
+    assert not result.schedule.forbids_repeats
     result.schedule.verify()
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import railsim as rs
-from railsim.llm.footprint import Footprint
+from railsim.llm.footprint import ServingMemory
 
 # Billions of parameters as published, in all and active, and a part that is approximated.
 PUBLISHED = {
@@ -56,7 +56,7 @@ def test_it_trains_and_serves_and_says_what_is_approximated(config, read, name):
 
 def test_compressed_attention_caches_only_its_compressed_keys(config, read):
     model = read(config("DeepSeek-V4"))
-    held = Footprint(model, rs.Deployment(kv_precision="fp8")).cache(1)
+    held = ServingMemory(model, rs.Deployment(kv_precision="fp8")).cache(1)
     # 21 layers keep a key and an indexer's key for every 4 tokens, and 20 a key for every 128.
     assert held == pytest.approx(21 * (512 + 128) / 4 + 20 * 512 / 128, rel=0.02)
 

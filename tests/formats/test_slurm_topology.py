@@ -2,7 +2,7 @@
 
 import pytest
 import railsim as rs
-from railsim.formats.clusters.host_lists import expand
+from railsim.formats.clusters.host_lists import expand_host_list
 
 TREE = (
     "SwitchName=s0 Nodes=n[08-11]\nSwitchName=s1 Nodes=n[12-15]\nSwitchName=top Switches=s[0-1]\n"
@@ -43,7 +43,7 @@ def test_a_tree_is_a_cluster_with_a_note_on_its_speeds(shared):
     ],
 )
 def test_host_lists_expand_as_in_slurm(text, names):
-    assert expand(text) == names.split()
+    assert expand_host_list(text) == names.split()
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ def test_a_lone_send_gains_the_nics_payload_rate_over_gloos(tcp):
     cluster = study.mixed_cluster({"dgx-h100": 8, "mi300x": 8}, tcp)
     payload = 50e9 * cluster.domain.library.efficiency_across
     # Its thread sends and receives, between a copy to the host and one from it.
-    gloo = 1 / (2 / tcp + 2 / hosts.figure("pcie_5"))
+    gloo = 1 / (2 / tcp + 2 / hosts.transport_constant("pcie_5"))
     ends = {"op": "send_recv", "size": "1GiB", "ranks": [0, 8]}
     slow, fast = (rs.collective(cluster, **ends, algorithm=name) for name in ("gloo", "hetccl"))
     assert slow.time / fast.time == pytest.approx(payload / gloo, rel=0.01)

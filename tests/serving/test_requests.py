@@ -93,15 +93,15 @@ HEADER = "arrival,input_tokens,output_tokens\n"
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (HEADER + "0,10,20\n1,many,20\n", "line 3: input_tokens='many' is no count"),
+        (HEADER + "0,10,20\n1,many,20\n", "line 3: input_tokens='many' is not a count"),
         (HEADER + "0,10,20\n\n1,10,0\n", "line 4: output_tokens=0"),
         (HEADER + "soon,10,20\n", "line 2: arrival='soon'"),
-        (HEADER + "0,10,20\n2026-01-01,10,20\n", "line 3: it mixes dates"),
+        (HEADER + "0,10,20\n2026-01-01,10,20\n", "line 3: the column mixes dates"),
         (HEADER, "no request"),
         ("timestamp," + HEADER + "0,0,1,1\n", "both 'timestamp' and 'arrival'"),
         ("a,b\n1,2\n", "no header with the columns input_tokens, output_tokens"),
         ('{"timestamp": 0, "input_length": 5}\n', "no output_tokens"),
-        ('{"timestamp": 0, "input_length": 5, "output_length": 5}\n{"time', "line 2 is no JSON"),
+        ('{"timestamp": 0, "input_length": 5, "output_length": 5}\n{"time', "line 2 is not a JSON"),
     ],
 )
 def test_a_bad_file_is_an_error_that_names_its_line(tmp_path, text, message):

@@ -90,7 +90,9 @@ def test_chunked_and_fluid_forms_load_each_link_equally(call):
     count, ranks = len(sends), np.array(call["ranks"])
     one_by_one = Flows(areas(sends.region), Hops(np.arange(count), src, dst, np.ones(count)))
     played = result.run.assembled.patterns[0]
-    manner = {name: getattr(played, name) for name in ("job", "forwards_anywhere", "in_channels")}
+    manner = {
+        name: getattr(played, name) for name in ("job", "forwards_anywhere", "is_ring_or_tree")
+    }
     patterns = [replace(one_by_one.onto(ranks), **manner)]
     drained = result.run.playback.lowered.cluster
     lowered = lowering.lower(drained, patterns, Settings())

@@ -60,10 +60,10 @@ def test_a_crowd_takes_the_routes_of_its_flows(call, routing, seed, density):
     try:
         exact = rs.all_to_all_v(call["cluster"], matrix, **options, tolerance=0)
     except NoRouteError:
-        with shortcuts(least_crowd=1), pytest.raises(NoRouteError):
+        with shortcuts(min_crowd=1), pytest.raises(NoRouteError):
             rs.all_to_all_v(call["cluster"], matrix, **options)
         assume(False)
-    with shortcuts(least_crowd=1):
+    with shortcuts(min_crowd=1):
         quick = rs.all_to_all_v(call["cluster"], matrix, **options)
     expected = pytest.approx(exact.links["bytes"].to_numpy(), rel=1e-9, abs=1e-3)
     assert quick.links["bytes"].to_numpy() == expected

@@ -69,7 +69,7 @@ def test_every_flow_has_a_full_link_on_which_none_is_faster(workload):
 
 def in_steps(workload, tolerance):
     """Plays the transfers as one task, which even a few of them make a crowd of."""
-    with mock.patch("railsim.engine.transfers.LEAST_CROWD", 10):
+    with mock.patch("railsim.engine.transfers.MIN_CROWD", 10):
         return play_transfers(
             replace(workload, task=np.zeros(len(workload.size), int)), tolerance=tolerance
         )

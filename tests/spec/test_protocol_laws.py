@@ -1,11 +1,11 @@
 import railsim as rs
 from hypothesis import given
 from hypothesis import strategies as st
-from railsim.hardware.library import RANGES
+from railsim.hardware.library import CONSTANT_RANGES
 from railsim.schedules.goals import OPERATIONS
 
 libraries = st.fixed_dictionaries(
-    {}, optional={name: st.floats(*limits) for name, limits in RANGES.items()}
+    {}, optional={name: st.floats(*limits) for name, limits in CONSTANT_RANGES.items()}
 )
 cases = st.tuples(st.sampled_from(OPERATIONS), st.floats(1, 1e10), st.integers(2, 24))
 names = st.sampled_from(["dgx-a100", "dgx-h100", "mi300x"])

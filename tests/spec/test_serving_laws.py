@@ -10,7 +10,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from railsim._base.errors import NoRouteError
 from railsim.llm.inference import Inference
-from railsim.llm.routing import Routing
+from railsim.llm.routing import ExpertRouting
 from railsim.serving.steps import Batch
 from railsim.serving.traffic import layer_calls
 from railsim.workloads import Simulator
@@ -57,7 +57,7 @@ def with_cache_for(tokens, model, deployment):
     """Servers whose smallest cache holds about so many tokens."""
     gpu, needed = rs.domain("dgx-h100").gpu, []
     for pool in deployment.pools(model):
-        one = Inference.of(model, pool, gpu, Routing())
+        one = Inference.of(model, pool, gpu, ExpertRouting())
         spare = (one.cache_room - one.footprint.cache(tokens) - 4096) / one.engine.cache_share
         needed.append(gpu.memory - spare / one.engine.memory_share)
     return rs.domain("dgx-h100", size=4, memory=float(max(needed)))
@@ -254,6 +254,6 @@ def test_traffic_between_the_timed_sizes_is_near_the_engines(data, model, build,
     tokens, played = counts[-1] ** share, 0.0
     for call in layer_calls(pool.inference, cluster, gpus, has_prompts=False):
         made = (call.on(gpus[None], algorithm) for algorithm in call.algorithms)
-        runs = (simulator.play(Ops.lone(one, call.size * tokens)) for one in made)
+        runs = (simulator.play(Ops.single(one, call.size * tokens)) for one in made)
         played += call.layers * min(run.time for run in runs)
     assert np.interp(tokens, counts, seconds) == pytest.approx(played, rel=0.08)

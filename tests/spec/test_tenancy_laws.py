@@ -9,7 +9,7 @@ import railsim as rs
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from railsim.schedules.goals import OPERATIONS
-from railsim.tenancy.kinds import KINDS
+from railsim.tenancy.kinds import JOB_KINDS
 from railsim.tenancy.placement import PLACEMENTS
 from railsim.workloads import Simulator
 from railsim.workloads.loops import LoopPlayer
@@ -19,7 +19,7 @@ from strategies import broken_meshes, clusters, flat_clusters, routings
 
 some = settings(max_examples=30)
 networks = clusters(faults=True) | clusters() | flat_clusters()
-# The errors that docs/model.md states for the shortcuts of a shared cluster.
+# The errors that docs/accuracy.md states for the shortcuts of a shared cluster.
 SHORT_ON_THE_SAME, SHORT_ELSEWHERE, LATER_JOB, TOGETHER = 0.06, 0.3, 0.08, 0.25
 placements = st.sampled_from(PLACEMENTS)
 
@@ -29,7 +29,7 @@ def job_tables(cluster, most=8):
         "arrival": st.sampled_from([0, 0, 10, 25.5]),
         "gpus": st.integers(1, cluster.n_gpus),
         "duration": st.sampled_from([0, 10, 100.0]),
-        "kind": st.sampled_from(KINDS),
+        "kind": st.sampled_from(JOB_KINDS),
     }
     return st.lists(st.fixed_dictionaries(job), min_size=1, max_size=most)
 
@@ -61,7 +61,7 @@ def test_the_same_seed_gives_the_same_table(cluster, placement, seed, data):
 @some
 @given(
     domain=st.sampled_from(["dgx-h100", "mi300x", "gb200-nvl72"]),
-    kind=st.sampled_from(KINDS),
+    kind=st.sampled_from(JOB_KINDS),
     gpus=st.integers(1, 144),
 )
 def test_a_lone_packed_job_on_the_reference_is_not_slowed(domain, kind, gpus):
@@ -166,7 +166,7 @@ def test_a_lone_training_job_is_slowed_exactly_as_its_step_is(cluster, placement
 
 
 @settings(max_examples=15)
-@given(kind=st.sampled_from(KINDS), gpus=st.sampled_from([4, 16, 32]), data=st.data())
+@given(kind=st.sampled_from(JOB_KINDS), gpus=st.sampled_from([4, 16, 32]), data=st.data())
 def test_against_one_reference_slower_links_never_do_more_work(kind, gpus, data):
     field, usual = data.draw(st.sampled_from([("nic_bandwidth", 50e9), ("hb_bandwidth", 450e9)]))
     jobs = [{"arrival": 0, "gpus": gpus, "duration": 9, "kind": kind}] * 2

@@ -9,8 +9,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from railsim._base.divisors import divisors
 from railsim._base.errors import NoRouteError
+from railsim.formats.traces.rank import NodeWaits
 from railsim.llm.refusals import refusals
-from railsim.traces.order import in_order
+from railsim.traces.order import topological_order
 from strategies import clusters, flat_clusters, routings
 
 ORDERS = st.permutations(["tp", "cp", "dp", "pp"])
@@ -195,7 +196,7 @@ def test_with_equal_stages_and_free_communication_the_bubble_is_p_less_one_over_
 def written_by_hand(ops):
     """The same ops, through the public methods of a workload."""
     workload, numbers = rs.Workload(), {}
-    for op in in_order(np.array([ops.after.row_of_value, ops.after.values]), len(ops)):
+    for op in topological_order(NodeWaits(ops.after.row_of_value, ops.after.values), len(ops)):
         call, amount = ops.calls[ops.call[op]], ops.amount[op]
         kind, shares = call.operation.op, call.operation.shares
         after = [numbers[earlier] for earlier in ops.after[op]]

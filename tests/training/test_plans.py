@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import railsim as rs
-from railsim.llm.plan_table import stages_of
+from railsim.llm.plan_table import exact_stages
 from railsim.training.rank_map import map_ranks
 
 CLUSTER = rs.rail_only("dgx-h100", gpus=64)
@@ -50,7 +50,7 @@ def test_a_placement_has_one_spelling(spelled):
 
 
 def test_spare_layers_avoid_the_ends_of_the_pipeline():
-    stages = stages_of(rs.model("llama3-405b"), rs.Plan(pp=8, interleave=8, global_batch=8))
+    stages = exact_stages(rs.model("llama3-405b"), rs.Plan(pp=8, interleave=8, global_batch=8))
     assert stages.layers.ravel().tolist() == [15, 16, 16, 16, 16, 16, 16, 15]
 
 

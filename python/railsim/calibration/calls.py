@@ -7,7 +7,7 @@ from railsim._base.choices import OperationName
 from railsim._base.errors import InputError
 from railsim._base.progress import Progress
 from railsim.calibration.collectives import calibrate_collectives
-from railsim.calibration.measurements import Given, Measurements
+from railsim.calibration.measurements import Measurements, RunDefaults
 from railsim.calibration.user_steps import MAX_STEPS, StepMeasurement, calibrate_kernel_speed
 from railsim.fabric import Cluster, check_cluster
 from railsim.training import Plan
@@ -68,7 +68,7 @@ def calibrate(
     if check_cluster(cluster).is_ideal:
         raise InputError("An ideal cluster has no overheads to fit. Pass it without .ideal().")
     if not isinstance(measurements, list | tuple) or not any(map(_belongs_to_step, measurements)):
-        return calibrate_collectives(cluster, measurements, Given.checked(op, ranks, hosts))
+        return calibrate_collectives(cluster, measurements, RunDefaults.checked(op, ranks, hosts))
     if (op, ranks, hosts) != (None, None, None):
         raise InputError(
             "op, ranks and hosts describe runs of nccl-tests, but these measurements are training "

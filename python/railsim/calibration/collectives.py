@@ -7,10 +7,10 @@ import numpy as np
 
 from railsim._base.columns import Floats, floats
 from railsim._base.errors import InputError
-from railsim.calibration.measurements import Given, runs_of
-from railsim.calibration.replay import LibraryConstants, ReplayedLog, with_library
+from railsim.calibration.measurements import RunDefaults, measured_runs
+from railsim.calibration.replay import LibraryConstants, ReplayedRun, with_library
 from railsim.fabric import Cluster
-from railsim.hardware.library import RANGES, UNBACKED, Library
+from railsim.hardware.library import CONSTANT_RANGES, UNMEASURED_PREFIX, Library
 
 # Moving a constant by 10% costs as much as missing one row by 1%. So a constant that the runs say
 # nothing about stays where it was.
@@ -32,7 +32,9 @@ NETWORK_CONSTANTS = (
     "ll128_share_tree",
 )
 TREE_SHARE = "tree_share"
-DOMAIN_CONSTANTS = tuple(name for name in RANGES if name not in (*NETWORK_CONSTANTS, TREE_SHARE))
+DOMAIN_CONSTANTS = tuple(
+    name for name in CONSTANT_RANGES if name not in (*NETWORK_CONSTANTS, TREE_SHARE)
+)
 _PERFECT_NETWORK = {
     "efficiency_across": 1.0,
     TREE_SHARE: 1.0,
@@ -41,14 +43,14 @@ _PERFECT_NETWORK = {
 }
 
 
-def calibrate_collectives(cluster: Cluster, measurements: object, defaults: Given) -> Cluster:
+def calibrate_collectives(cluster: Cluster, measurements: object, defaults: RunDefaults) -> Cluster:
     """Returns the cluster with its library's overheads fitted to a log or a table of runs."""
     if cluster.as_written:
         raise InputError(
             f"{cluster.name} is a list of links, whose figures are used as written. Change them "
             "in its file, or calibrate a cluster from rs.rail_optimized or another builder."
         )
-    replays = [ReplayedLog(cluster, run) for run in runs_of(measurements, defaults)]
+    replays = [ReplayedRun(cluster, run) for run in measured_runs(measurements, defaults)]
     start = cluster.domain.library
     constants = _fit_to_user_runs(start, replays)
     median_error = float(np.median(np.abs(np.expm1(_residuals(replays, constants)))))
@@ -58,8 +60,10 @@ def calibrate_collectives(cluster: Cluster, measurements: object, defaults: Give
             f" The fit misses its measurements by a median of {median_error:.0%}. Check the "
             "cluster's bandwidths, and check the runs with rs.explain."
         )
-    if start.caveat.startswith(UNBACKED) and not any(replay.is_in_one_domain for replay in replays):
-        caveat = f"{UNBACKED} {cluster.domain.name} inside a domain. {caveat}"
+    if start.caveat.startswith(UNMEASURED_PREFIX) and not any(
+        replay.is_in_one_domain for replay in replays
+    ):
+        caveat = f"{UNMEASURED_PREFIX} {cluster.domain.name} inside a domain. {caveat}"
     return with_library(cluster, replace(start, **constants, caveat=caveat))
 
 
@@ -78,7 +82,7 @@ def _describe_changes(start: Library, constants: LibraryConstants, n_runs: int) 
     )
 
 
-def _fit_to_user_runs(start: Library, replays: Sequence[ReplayedLog]) -> LibraryConstants:
+def _fit_to_user_runs(start: Library, replays: Sequence[ReplayedRun]) -> LibraryConstants:
     """Fits a domain's constants to the runs inside one, and the network's to the runs across."""
     inside = [replay for replay in replays if replay.is_in_one_domain]
     across = [replay for replay in replays if not replay.is_in_one_domain]
@@ -96,14 +100,14 @@ def _fit_to_user_runs(start: Library, replays: Sequence[ReplayedLog]) -> Library
     if share_of_predicted_rate > _SLOW_NETWORK_SHARE:
         return constants | fit_constants(across, start, [*NETWORK_CONSTANTS, TREE_SHARE], constants)
     # The search must start where the NICs are the bottleneck, or it would find no slope to follow.
-    lowest_efficiency, _ = RANGES["efficiency_across"]
+    lowest_efficiency, _ = CONSTANT_RANGES["efficiency_across"]
     efficiency = max(start.efficiency_across * share_of_predicted_rate / 2, lowest_efficiency)
     slow_start = replace(start, efficiency_across=efficiency)
     return constants | fit_constants(across, slow_start, NETWORK_CONSTANTS, constants)
 
 
 def fit_constants(
-    replays: Sequence[ReplayedLog],
+    replays: Sequence[ReplayedRun],
     start: Library,
     free: Iterable[str],
     fixed: LibraryConstants | None = None,
@@ -123,7 +127,7 @@ def fit_constants(
     from scipy.optimize import least_squares
 
     names = list(free)
-    low, high = floats([RANGES[name] for name in names]).T
+    low, high = floats([CONSTANT_RANGES[name] for name in names]).T
     start_values = floats([getattr(start, name) for name in names])
     # The search could not leave a start that lies exactly on a bound.
     start_logs = np.log(np.clip(start_values, low * 1.001, high / 1.001))
@@ -179,7 +183,7 @@ def fit_constants(
     }
 
 
-def _residuals(replays: Sequence[ReplayedLog], constants: LibraryConstants) -> Floats:
+def _residuals(replays: Sequence[ReplayedRun], constants: LibraryConstants) -> Floats:
     """Returns log(predicted / measured) for every size of every run."""
     return np.concatenate(
         [np.log(replay.times(constants) / replay.run.times) for replay in replays]
@@ -187,6 +191,6 @@ def _residuals(replays: Sequence[ReplayedLog], constants: LibraryConstants) -> F
 
 
 def _residuals_at_largest_size(
-    replays: Sequence[ReplayedLog], constants: LibraryConstants
+    replays: Sequence[ReplayedRun], constants: LibraryConstants
 ) -> Floats:
     return floats([_residuals([replay], constants)[-1] for replay in replays])

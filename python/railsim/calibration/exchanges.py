@@ -16,7 +16,7 @@ from railsim._base.columns import Floats, floats
 from railsim._base.files import write_atomically
 from railsim._base.resources import data_table
 from railsim.collectives.candidates import Candidate
-from railsim.collectives.deepep import MODES, DeepEp, algorithm_of
+from railsim.collectives.deepep import ALGORITHM_OF_MODE, DeepEp, deepep_algorithm
 from railsim.fabric import rail_optimized
 from railsim.training import expert_exchange
 from railsim.workloads import Simulator
@@ -62,7 +62,7 @@ def _exchange_residuals(rows: pl.DataFrame, constants: DeepEp) -> Floats:
     for (domain_name, ep, op), group in rows.group_by("domain", "ep", "op", maintain_order=True):
         candidate, bytes_per_token = _routed_exchange(constants.mode, domain_name, ep, op)
         domain = candidate.cluster.domain
-        algorithm = algorithm_of(op, MODES[constants.mode])
+        algorithm = deepep_algorithm(op, ALGORITHM_OF_MODE[constants.mode])
         protocol = constants.protocol(algorithm, domain, ep // domain.size)
         times = candidate.times([protocol], bytes_per_token * floats(group["tokens"]))
         residuals.append(np.log(times * 1e6 / floats(group["time_us"])))

@@ -19,7 +19,7 @@ from railsim._base.units import parse_size, parse_time
 from railsim.collectives.request import Request
 from railsim.fabric import rail_optimized
 from railsim.fabric.cluster import Cluster
-from railsim.formats.nccl_tests import OTHER_PROGRAMS, Entry, read_tables
+from railsim.formats.nccl_tests import UNMODELLED_PROGRAMS, NcclTestRun, read_runs_with_rows
 from railsim.hardware import Domain
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.schedules.goals import bus_factor
@@ -100,7 +100,7 @@ def healthy_cluster(domain: Domain, domains: int, *, sharp: bool = False) -> Clu
     return rail_optimized(domain, gpus=domains * domain.size, sharp=sharp, name=domain.name)
 
 
-class Given(NamedTuple):
+class RunDefaults(NamedTuple):
     """The user's `op`, `ranks` and `hosts`, for the runs whose log or table does not state them."""
 
     op: OperationName | None = None
@@ -108,8 +108,8 @@ class Given(NamedTuple):
     hosts: int | None = None
 
     @staticmethod
-    def checked(op: str | None, ranks: int | None, hosts: int | None) -> "Given":
-        return Given(
+    def checked(op: str | None, ranks: int | None, hosts: int | None) -> "RunDefaults":
+        return RunDefaults(
             None if op is None else _checked_op(op),
             None if ranks is None else whole_number("ranks", ranks, least=2, most=MAX_GPUS),
             None if hosts is None else whole_number("hosts", hosts),
@@ -135,14 +135,14 @@ class _RunKey(NamedTuple):
     hosts: int | None
 
 
-def runs_of(measurements: object, defaults: Given) -> list[MeasuredRun]:
+def measured_runs(measurements: object, defaults: RunDefaults) -> list[MeasuredRun]:
     """Returns the runs of a log or a table, except those of operations that railsim lacks."""
     if isinstance(measurements, str | os.PathLike):
-        entries = modelled(read_tables(measurements))
+        entries = modelled_entries(read_runs_with_rows(measurements))
         defaults.check_against([vars(entry) for entry in entries])
-        return [run_of(entry, defaults) for entry in entries]
+        return [run_from_entry(entry, defaults) for entry in entries]
     table = _checked_table(measurements)
-    skipped_ops = unmodelled(table)
+    skipped_ops = unmodelled_ops(table)
     rows = {
         number: row
         for number, row in enumerate(table.to_dicts())
@@ -153,7 +153,7 @@ def runs_of(measurements: object, defaults: Given) -> list[MeasuredRun]:
     return runs
 
 
-def run_of(entry: Entry, defaults: Given) -> MeasuredRun:
+def run_from_entry(entry: NcclTestRun, defaults: RunDefaults) -> MeasuredRun:
     """Converts one run of a log. The defaults must agree with its bandwidths and its devices."""
     call = {"op": entry.op, "ranks": entry.ranks, "hosts": entry.hosts}
     rows = (call | {"size": size, "time": time} for size, time, _ in entry.rows)
@@ -167,27 +167,27 @@ def run_of(entry: Entry, defaults: Given) -> MeasuredRun:
         if len(possible_ranks) > 1:
             span += f" to {possible_ranks[-1]:,}"
         raise _contradiction("ranks", run.ranks, f"have the busbw / algbw of {span} ranks")
-    named_hosts = len({member.host for member in entry.stated.members().values()})
+    named_hosts = len({member.host for member in entry.statements.members().values()})
     if run.hosts and run.hosts < named_hosts:
         raise _contradiction("hosts", run.hosts, f"name {named_hosts:,} hosts")
     return run
 
 
-def modelled(entries: list[Entry]) -> list[Entry]:
+def modelled_entries(entries: list[NcclTestRun]) -> list[NcclTestRun]:
     """Keeps the runs whose operation railsim has. If there are none, it keeps them all."""
     _refuse_too_many_rows(sum(len(entry.rows) for entry in entries))
-    return [entry for entry in entries if entry.op not in OTHER_PROGRAMS] or entries
+    return [entry for entry in entries if entry.op not in UNMODELLED_PROGRAMS] or entries
 
 
-def unmodelled(table: pl.DataFrame) -> list[str]:
+def unmodelled_ops(table: pl.DataFrame) -> list[str]:
     """Lists the table's operations that railsim lacks, unless the table has no other operations."""
     ops = table["op"].unique(maintain_order=True).to_list() if "op" in table.columns else []
-    lacking = [op for op in ops if op in OTHER_PROGRAMS]
+    lacking = [op for op in ops if op in UNMODELLED_PROGRAMS]
     return lacking if len(lacking) < len(ops) else []
 
 
 def _group_into_runs(
-    numbered_rows: Iterable[tuple[int, dict[str, Any]]], defaults: Given
+    numbered_rows: Iterable[tuple[int, dict[str, Any]]], defaults: RunDefaults
 ) -> list[MeasuredRun]:
     """Checks the rows and groups them into runs. Rows of size zero are left out."""
     points_of_run: dict[_RunKey, list[tuple[float, float]]] = defaultdict(list)

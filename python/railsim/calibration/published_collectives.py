@@ -16,7 +16,7 @@ from railsim.calibration.collectives import (
     fit_constants,
 )
 from railsim.calibration.measurements import MeasuredRun, healthy_cluster
-from railsim.calibration.replay import LibraryConstants, ReplayedLog, with_library
+from railsim.calibration.replay import LibraryConstants, ReplayedRun, with_library
 from railsim.fabric import Cluster
 from railsim.hardware.library import SAME_LINKS, Library, small_sizes_caveat
 from railsim.schedules.goals import bus_factor
@@ -84,7 +84,7 @@ def fit_catalogue(runs: Sequence[PublishedNcclRun]) -> dict[str, Library]:
         for published in chosen:
             if published.is_healthy:
                 library = libraries.get(published.family, start)
-                replays.append(ReplayedLog(with_library(published.cluster, library), published.run))
+                replays.append(ReplayedRun(with_library(published.cluster, library), published.run))
         return fit_constants(replays, start, free, scatter=scatter, min_gain=0) if replays else {}
 
     inside = [run for run in runs if run.domains == 1]

@@ -12,7 +12,7 @@ from railsim._base.divisors import ceil_div
 from railsim._base.resources import data_table
 from railsim.fabric import Cluster, rail_optimized
 from railsim.training import Model, Plan, Step, model, train_step
-from railsim.training.accuracy import GROUP, kind_of
+from railsim.training.accuracy import RUN_GROUP_COLUMNS, step_kind
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,14 +28,14 @@ class MeasuredStep:
     @property
     def kind(self) -> str:
         """The kind of step. It is "unfitted" if railsim lacks the run's network or software."""
-        return "unfitted" if self.row["unfitted"] else kind_of(self.model, self.plan.software)
+        return "unfitted" if self.row["unfitted"] else step_kind(self.model, self.plan.software)
 
     @property
     def labels(self) -> dict[str, str]:
         """The columns that identify the run in `data/step_errors.csv`."""
         servers = f"{self.row['domain']} {self.row['gpu_memory_gib'] or ''}".strip()
         group = (self.plan.software, self.model.name, servers, self.plan.precision)
-        group_labels = dict(zip(GROUP, group, strict=True))
+        group_labels = dict(zip(RUN_GROUP_COLUMNS, group, strict=True))
         return {"family": self.row["family"], "kind": self.kind, **group_labels}
 
     def predicted(self, method: StepMethod = "simulate", **changes: Any) -> Step:

@@ -27,7 +27,7 @@ def with_library(cluster: Cluster, library: Library) -> Cluster:
     return replace(cluster, partitions=partitions)
 
 
-class ReplayedLog:
+class ReplayedRun:
     """A measured run on a cluster, with every algorithm that could have run it already routed."""
 
     def __init__(self, cluster: Cluster, run: MeasuredRun, settings: Settings | None = None):
@@ -45,7 +45,7 @@ class ReplayedLog:
         cluster = with_library(self.cluster, replace(self.cluster.domain.library, **constants))
         return floats(np.min(list(self._times_on(cluster, self.run.sizes).values()), axis=0))
 
-    def each_time(self, sizes: Floats) -> dict[tuple[str, str], Floats]:
+    def times_by_algorithm(self, sizes: Floats) -> dict[tuple[str, str], Floats]:
         """Returns the times at these sizes, by the names of the algorithm and the protocol."""
         return self._times_on(self.cluster, sizes)
 

@@ -28,11 +28,11 @@ from railsim.calibration.fitting import (
 from railsim.calibration.published_serving import MeasuredPoint, measured_points
 from railsim.llm.engines import engine_names
 from railsim.llm.model import as_model
-from railsim.serving.notes import FIGURES
+from railsim.serving.notes import SCORED_FIGURES
 from railsim.serving.playback import play_requests
 from railsim.serving.pools import build_pools, pool_inferences
 from railsim.serving.steps import ServingPool, StatedRates
-from railsim.training.experts import routing_of
+from railsim.training.experts import expert_routing
 from railsim.workloads import Simulator
 
 # The step in a constant's logarithm, for derivatives by finite differences.
@@ -102,7 +102,7 @@ class ReplayedPoint:
     @staticmethod
     def of(point: MeasuredPoint) -> "ReplayedPoint":
         model = as_model(point.row["model"])
-        routing = routing_of(model, skew=0.0, limit=None, seed=0)
+        routing = expert_routing(model, skew=0.0, limit=None, seed=0)
         inferences = pool_inferences(point.cluster, model, point.deployment, routing)
         rates = StatedRates(prefix_hits=point.row["prefix_hits"])
         return ReplayedPoint(point, build_pools(Simulator(point.cluster), inferences, rates).pools)
@@ -116,7 +116,7 @@ class ReplayedPoint:
         return self.pools[0].inference.speeds.gpus
 
     def residuals(self, logs: Floats) -> Floats:
-        """Returns log(predicted / measured) for each of `FIGURES`, or NaN if it is unmeasured."""
+        """Returns log(predicted / measured) for each of `SCORED_FIGURES`, or NaN if unmeasured."""
         values = np.exp(logs)
         engine_constants = values_in_row(self.engine_row, CONSTANTS, values)
         gpu_constants = values_in_row(self.gpu_row, CONSTANTS, values)
@@ -142,12 +142,12 @@ class ReplayedPoint:
             "tokens_per_second": output_tokens.sum() / outcome.time,
             "ttft": outcome.ttft.mean(),
         }
-        measured = floats([self.point.row[figure] for figure in FIGURES])
-        return floats(np.log(floats([predicted[figure] for figure in FIGURES]) / measured))
+        measured = floats([self.point.row[figure] for figure in SCORED_FIGURES])
+        return floats(np.log(floats([predicted[figure] for figure in SCORED_FIGURES]) / measured))
 
     def jacobian(self, logs: Floats, residuals: Floats) -> Floats:
         """Returns the derivatives of the `residuals` at `logs`, with a column for each constant."""
-        jacobian = np.zeros((len(FIGURES), len(logs)))
+        jacobian = np.zeros((len(SCORED_FIGURES), len(logs)))
         for column, constant in enumerate(CONSTANTS):
             if self.engine_row in constant.rows or self.gpu_row in constant.rows:
                 moved = logs.copy()
@@ -177,7 +177,7 @@ class ServingFit:
         return logs, jacobians
 
     def residuals(self, logs: Floats, is_chosen: Bools) -> Floats:
-        """Returns a row for each chosen point, with a column for each of `FIGURES`."""
+        """Returns a row for each chosen point, with a column for each of `SCORED_FIGURES`."""
         chosen = (self.replays[point] for point in np.flatnonzero(is_chosen))
         return floats(on_all_cores(lambda replay: replay.residuals(logs), chosen, "points"))
 
@@ -187,7 +187,7 @@ class ServingFit:
         Each of those fits begins again at `start_logs`, and reuses only the whole fit's Jacobians.
         """
         families = self.table["family"].to_numpy()
-        residuals = np.zeros((len(self.replays), len(FIGURES)))
+        residuals = np.zeros((len(self.replays), len(SCORED_FIGURES)))
         for family in np.unique(families):
             is_left_out = families == family
             is_used = self.is_fitted & ~is_left_out
@@ -206,7 +206,7 @@ class ServingFit:
     def _step(self, logs: Floats, is_used: Bools, residuals: Floats, jacobians: Floats) -> Floats:
         """Takes one step. `residuals` has only the points in use, but `jacobians` has all."""
         point_weights = group_weights(self.table.filter(is_used).select(_GROUP_COLUMNS).rows())
-        weights = np.outer(point_weights, [_FIGURE_WEIGHTS[figure] for figure in FIGURES])
+        weights = np.outer(point_weights, [_FIGURE_WEIGHTS[figure] for figure in SCORED_FIGURES])
         is_measured = ~np.isnan(residuals)
         return gauss_newton_step(
             CONSTANTS,
@@ -244,7 +244,7 @@ def main(folder: str | None = None) -> None:
     errors = fit.table.select("family").with_columns(
         pl.Series(prefix + figure, np.expm1(column).round(4), nan_to_null=True)
         for prefix, residuals in residuals_by_prefix.items()
-        for figure, column in zip(FIGURES, residuals.T, strict=True)
+        for figure, column in zip(SCORED_FIGURES, residuals.T, strict=True)
     )
     medians = pl.exclude("family").abs().median()
     print(errors.group_by("family").agg(medians).sort("family"), errors.select(medians))

@@ -29,11 +29,11 @@ from railsim.calibration.fitting import (
 from railsim.calibration.published_steps import MeasuredStep, measured_steps
 from railsim.llm.dispatchers import dispatchers
 from railsim.llm.kernels import Kernels
-from railsim.llm.passes import work_of
-from railsim.training.accuracy import GROUP, scores
+from railsim.llm.passes import step_work
+from railsim.training.accuracy import RUN_GROUP_COLUMNS, median_errors
 from railsim.training.analytic.step_time import analytic_parts
 from railsim.training.experts import ExpertOptions
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 from railsim.training.playback import simulate_step
 from railsim.training.rank_map import map_ranks
 from railsim.workloads import Simulator
@@ -109,12 +109,14 @@ class ReplayedStep:
     """A published run that is placed once, and can then be timed with any constants."""
 
     run: MeasuredStep
-    job: Job
+    job: PlacedJob
     simulator: Simulator
 
     @staticmethod
     def of(run: MeasuredStep) -> "ReplayedStep":
-        job = Job.of(run.cluster, run.model, map_ranks(run.cluster, run.plan), ExpertOptions())
+        job = PlacedJob.of(
+            run.cluster, run.model, map_ranks(run.cluster, run.plan), ExpertOptions()
+        )
         return ReplayedStep(run, job, Simulator(run.cluster))
 
     def simulated_time(self, constants: Sequence[FittedConstant], values: Floats) -> float:
@@ -125,7 +127,7 @@ class ReplayedStep:
         """Returns the closed-form time for each column of values. Extra columns cost little."""
         job = self.job
         plans = job.plans.take(np.zeros(values.shape[1], np.int64))
-        work = work_of(plans, {self._kernels_with(constants, values): 1.0})
+        work = step_work(plans, {self._kernels_with(constants, values): 1.0})
         parts = analytic_parts(plans, job.stages, work, job.costs, ints(job.rank_map.inside[3:]))
         return floats(sum(parts.values()))
 
@@ -191,7 +193,7 @@ class StepFit:
     def _refine(self, logs: Floats, is_used: Bools, rounds: int) -> Floats:
         """Takes some Gauss-Newton steps from `logs`, on the runs that are used."""
         groups = [
-            tuple(replay.run.labels[name] for name in ("family", *GROUP))
+            tuple(replay.run.labels[name] for name in ("family", *RUN_GROUP_COLUMNS))
             for replay in self._only(is_used)
         ]
         weights = group_weights(groups)
@@ -266,8 +268,8 @@ def main(folder: str | None = None) -> None:
         fitted=np.expm1(fit.residuals(logs, np.ones(len(runs), np.bool_))).round(4),
         left_out=np.expm1(fit.left_out_residuals(logs)).round(4),
     )
-    in_the_fit = scores(errors, "fitted").select("kind", "fitted")
-    print(scores(errors, "left_out").join(in_the_fit, "kind"))
+    in_the_fit = median_errors(errors, "fitted").select("kind", "fitted")
+    print(median_errors(errors, "left_out").join(in_the_fit, "kind"))
     if folder:
         tables = training_tables(np.exp(logs)) | {"step_errors.csv": errors}
         for file, table in tables.items():

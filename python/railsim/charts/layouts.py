@@ -8,7 +8,7 @@ import numpy as np
 from railsim._base.columns import Bools, Floats, Ints, sum_by_bin
 from railsim._base.divisors import ceil_div
 from railsim.fabric import Cluster, Fabric, Zone
-from railsim.fabric.topologies.design import by_tier
+from railsim.fabric.topologies.design import as_tuple
 
 _MAX_GPUS_IN_A_ROW = 64
 _GPUS_IN_A_RACK = 72
@@ -39,7 +39,7 @@ def layout_of(cluster: Cluster) -> NodeLayout:
     graph = cluster.partitions[0].graph
     if cluster.is_clos:
         return _in_tiers(fabric, fabric.tier)
-    if graph and graph.network == "torus" and len(sides := by_tier(graph.options["shape"])) > 1:
+    if graph and graph.network == "torus" and len(sides := as_tuple(graph.options["shape"])) > 1:
         return _in_a_grid(fabric, sides, cluster.domain.size)
     if fabric.tier.any() and (port := _gpu_port_of_switches(fabric)).max() > 1:
         return _in_tiers(fabric, port)

@@ -12,7 +12,7 @@ from railsim._base.divisors import ceil_div, floor_power_of_two
 from railsim._base.errors import InputError
 from railsim.cli import options
 from railsim.fabric import Cluster
-from railsim.fabric.topologies.builders import build
+from railsim.fabric.topologies.builders import build_clos
 from railsim.formats.clusters import read_cluster
 
 _ALL_NETWORKS: tuple[NetworkName, ...] = get_args(NetworkName)
@@ -112,7 +112,7 @@ class ClusterOptions:
         if self.gpus is None:
             raise InputError("Which cluster? Give --gpus, as in --gpus 1024, or --cluster FILE.")
         return [
-            build(
+            build_clos(
                 network,
                 domain,
                 self.gpus,

@@ -47,7 +47,7 @@ def compare(
     notes: list[str] = []
 
     def compared_with(draw_seed: int) -> pl.DataFrame:
-        table = comparison.compare(
+        table, notes_of_draw = comparison.compare_with_notes(
             clusters if draw_seed == seed else cluster_options.with_faults(as_wired, draw_seed),
             trained_model,
             global_batch=global_batch,
@@ -57,7 +57,7 @@ def compare(
             seed=draw_seed,
             tolerance=tolerance,
         )
-        notes.extend(table["notes"].drop_nulls())
+        notes.extend(notes_of_draw)
         return table
 
     table, *other_draws = map(compared_with, seeds)

@@ -13,12 +13,12 @@ from rich.table import Table
 import railsim as rs
 from railsim._base.choices import OperationName
 from railsim._base.units import format_bandwidth, format_size, format_time
-from railsim.calibration.measurements import Given
+from railsim.calibration.measurements import RunDefaults
 from railsim.cli import options
 from railsim.cli.options import CLUSTER_PANEL, option, variant
 from railsim.cli.output import Printer, summary_lines
 from railsim.diagnosis.explanation import Explanation, explain_on
-from railsim.diagnosis.gpu_names import Hardware
+from railsim.diagnosis.gpu_names import StatedHardware
 from railsim.diagnosis.verdict import Diagnosis
 
 _FULL_BAR_CHARACTERS = 12
@@ -64,7 +64,9 @@ def explain(
         hardware = cluster.with_technology(technology, queue_pairs=queue_pairs)
     elif technology or queue_pairs is not None:
         raise rs.InputError("--technology and --queue-pairs change a --cluster. Add that option.")
-    explanation = explain_on(Hardware(hardware, changes), log, Given.checked(op, ranks, hosts))
+    explanation = explain_on(
+        StatedHardware(hardware, changes), log, RunDefaults.checked(op, ranks, hosts)
+    )
     _refuse_other_hardware(explanation, "--cluster" if cluster_file and not domain else "--domain")
     written = [_write_report(report, log.resolve().name, explanation)] if report else []
     if explanation.is_fleet:

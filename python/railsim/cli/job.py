@@ -14,7 +14,7 @@ from railsim.calibration.calls import calibrate
 from railsim.cli.clusters import ClusterOptions
 from railsim.cli.output import ColumnFormats, Printer
 from railsim.fabric import Cluster
-from railsim.formats.jobs.job import Supplied, TrainingJob, job_in
+from railsim.formats.jobs.job import SuppliedJobInputs, TrainingJob, read_job_file
 from railsim.training import best_changes, train_step
 
 FORMATS: ColumnFormats = {
@@ -27,12 +27,12 @@ FORMATS: ColumnFormats = {
 }
 
 
-def read_job_file(path: Path, gpus: int | None, args: list[str], env: list[str]) -> TrainingJob:
+def job_from_options(path: Path, gpus: int | None, args: list[str], env: list[str]) -> TrainingJob:
     """Reads a log or a launch script. Each entry of `env` is a text such as NNODES=16."""
     if malformed := [setting for setting in env if not re.match(r"\w+=", setting)]:
         raise InputError(f"--env {malformed[0][:80]!r} is not NAME=VALUE. Write NNODES=16.")
     variables = dict(setting.split("=", 1) for setting in env)
-    return job_in(path, Supplied(gpus, args, variables, keeps_time=True))
+    return read_job_file(path, SuppliedJobInputs(gpus, args, variables, prefers_measured_gpus=True))
 
 
 def print_job_advice(

@@ -17,7 +17,7 @@ from railsim._base.choices import (
 from railsim._base.errors import InputError
 from railsim.cli import options
 from railsim.cli.clusters import ClusterOptions, with_cluster_options
-from railsim.cli.job import FORMATS, print_job_advice, read_job_file
+from railsim.cli.job import FORMATS, job_from_options, print_job_advice
 from railsim.cli.output import Printer
 from railsim.formats.jobs.megatron.flags import megatron_flags
 from railsim.training import Model, Plan, best_plans
@@ -134,7 +134,7 @@ def plan(
             ["model", "global_batch", "seq_len", *degrees, *fixed],
             "--job already sets what --{} would. Drop one of the two.",
         )
-        training_job = read_job_file(job, cluster_options.gpus, arg or [], env or [])
+        training_job = job_from_options(job, cluster_options.gpus, arg or [], env or [])
         print_job_advice(printer, cluster_options, training_job, top, step_options)
         return
     options.refuse_given(context, ["arg", "env"], "--{} is for a launch script. Give --job too.")

@@ -10,8 +10,7 @@ from railsim._base.errors import InputError
 from railsim.cli import options
 from railsim.cli.clusters import ClusterOptions, with_cluster_options
 from railsim.cli.output import Printer
-from railsim.diagnosis.gpu_names import Hardware, domain_of
-from railsim.formats.nccl_tests.statements import Device
+from railsim.diagnosis.gpu_names import domain_names_for_gpu
 from railsim.formats.traces.runs import write_ops
 from railsim.hardware.catalogue import domain_names
 from railsim.traces.reading import read_trace
@@ -91,17 +90,16 @@ def _with_the_traces_gpu(given: ClusterOptions, trace: Trace) -> tuple[ClusterOp
     taken = f"so the servers are {given.domain}. Give others with --domain."
     if trace.gpu is None:
         return given, [f"The trace names no GPU, {taken}"]
-    try:
-        reading = Hardware(None).beside([Device(0, None, None, "", trace.gpu, "")])
-    except InputError:
+    entries = domain_names_for_gpu(trace.gpu)
+    if not entries:
         lacking = f"The trace was recorded on {trace.gpu}, which the catalogue lacks"
         if trace.n_gpus == 1:
             return given, [f"{lacking}. One GPU uses no network, {taken}"]
         raise InputError(
             f"{lacking}. Name the servers to play it on, as in --domain {given.domain}, or give "
             f"--cluster FILE. The entries are {', '.join(domain_names())}."
-        ) from None
-    name = domain_of(reading.options[0]).name
+        )
+    name = entries[0]
     note = f"The trace names {trace.gpu}, so the servers are {name}. Give others with --domain."
     return replace(given, domain=name), [note]
 

@@ -8,7 +8,7 @@ from railsim import hardware
 from railsim._base.choices import TechnologyName
 from railsim.cli import options
 from railsim.cli.output import Printer, span
-from railsim.explore.rail_only_map import TIMES, rail_only_map
+from railsim.explore.rail_only_map import EXTRA_TIME_COLUMNS, rail_only_map
 
 _DEFAULT_DOMAINS = ("dgx-h100", "gb200-nvl72")
 _HEADINGS = {
@@ -75,7 +75,7 @@ def _by_tiers(table: pl.DataFrame) -> pl.DataFrame:
         row = {"GPUs": span(sizes["gpus"].to_list(), None, "–")}
         for column in ("saved_paper", "saved_shop"):
             row[_HEADINGS[column]] = span(sizes[column].to_list(), "{:z.0%}".format)
-        for column in TIMES:
+        for column in EXTRA_TIME_COLUMNS:
             row[_HEADINGS[column]] = format(sizes[column].max(), "+z.0%")
         rows.append(row)
     return pl.DataFrame(rows)

@@ -17,10 +17,10 @@ from railsim.cli import options
 from railsim.cli.clusters import ClusterOptions, with_cluster_options
 from railsim.cli.output import ColumnFormats, Printer, span
 from railsim.pricing import load_prices
-from railsim.tenancy.calls import played
+from railsim.tenancy.calls import run_jobs
 from railsim.tenancy.jobs import check_jobs
 from railsim.tenancy.reference import Reference
-from railsim.tenancy.sites import Sites
+from railsim.tenancy.sites import SiteFinder
 from railsim.workloads import Settings
 
 _RANDOM_JOBS = "Random jobs, if there is no file"
@@ -95,9 +95,9 @@ def tenants(
         checked_jobs = check_jobs(mix, gpus).with_deepep(deepep)
         runs = []
         for cluster in cluster_options.with_faults(as_wired, draw_seed):
-            sites = Sites(cluster, settings.fair_to(cluster), shared_reference)
+            sites = SiteFinder(cluster, settings.for_comparing(cluster), shared_reference)
             runs.append(
-                played(cluster, checked_jobs, sites, placement, settings.seed, prices=price_list)
+                run_jobs(cluster, checked_jobs, sites, placement, settings.seed, prices=price_list)
             )
         return runs
 

@@ -56,7 +56,7 @@ class Backend:
             path |= HostLink.TCP
         return path
 
-    def runs(self, op: str) -> str:
+    def actual_operation(self, op: str) -> str:
         """Returns the operation that the backend really runs when it is asked for `op`.
 
         PyTorch makes Gloo's reduce-scatter from a whole all-reduce, and drops the other shards.
@@ -70,7 +70,7 @@ class Backend:
         """
         routed = replace(
             pattern,
-            through_host=self.host_path(reduces),
+            host_link_kinds=self.host_path(reduces),
             always_through_host=self.carries_all,
             one_border_nic=not self.has("spreading"),
         )
@@ -82,10 +82,14 @@ class Backend:
             return Protocol()
         libraries = [partition.domain.library for partition in cluster.partitions]
         pcie = min(hosts.pcie_rate(partition.domain.gpu) for partition in cluster.partitions)
-        copying = copies.over_pcie / pcie + copies.on_the_host / hosts.figure("gloo_unpack")
+        copying = copies.over_pcie / pcie + copies.on_the_host / hosts.transport_constant(
+            "gloo_unpack"
+        )
         return Protocol(
             name=self.name,
-            step_across=hosts.figure("tcp_latency" if self.is_gloo else "control_latency"),
+            step_across=hosts.transport_constant(
+                "tcp_latency" if self.is_gloo else "control_latency"
+            ),
             efficiency_inside=min(library.efficiency_inside for library in libraries),
             efficiency_across=min(library.efficiency_across for library in libraries),
             copying=copying if self.is_gloo else 0.0,
@@ -106,7 +110,7 @@ BORDER_BACKENDS = tuple(name for name, backend in BACKENDS.items() if not backen
 """The backends that carry only the traffic between partitions."""
 
 
-def copies_of(op: str, ranks: int) -> Copies:
+def gloo_copies(op: str, ranks: int) -> Copies:
     """Returns what Gloo copies: a rank's whole input to the host, and its whole output back.
 
     After an all-gather, Gloo also unpacks the output on the host.

@@ -15,7 +15,7 @@ from railsim.engine.lowering import Lowered, lower
 from railsim.engine.playback import play_tasks, transfers_of
 from railsim.engine.settings import Settings
 from railsim.fabric import Cluster
-from railsim.fabric.reach import neighbours
+from railsim.fabric.reach import gpus_in_same_domains
 from railsim.schedules import Schedule
 from railsim.schedules.goals import SEND
 from railsim.schedules.protocol import Protocol
@@ -52,7 +52,7 @@ def with_relays(
     could_change_routes = fabric.is_damaged or schedule.by_framework or changes_rails
     if not (cluster.relay == "job" or (is_nccl and could_change_routes)):
         return patterns
-    nearby = neighbours(cluster, gpus)
+    nearby = gpus_in_same_domains(cluster, gpus)
     may_relay = np.append(gpus if job is None else job, ints(cluster.standby))
     relays = nearby[np.isin(nearby, may_relay)]
     changes: dict[str, Any] = {

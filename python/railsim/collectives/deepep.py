@@ -14,14 +14,14 @@ from railsim._base.resources import data_table
 from railsim.hardware import Domain
 from railsim.schedules.protocol import Protocol
 
-MODES = {"throughput": "deepep", "latency": "deepep_latency"}
+ALGORITHM_OF_MODE = {"throughput": "deepep", "latency": "deepep_latency"}
 """The name that each of DeepEP's modes has as an algorithm."""
 COMBINING = "deepep_combine"
 """The throughput mode's combine, which takes longer to start than its dispatch."""
-KERNELS = (*MODES.values(), COMBINING)
+KERNELS = (*ALGORITHM_OF_MODE.values(), COMBINING)
 QUEUE_PAIRS = 24
 """V1's `num_qps_per_rank`, in deep_ep/buffers/legacy.py. V2 opens 65 or 129."""
-MEASURED = ("dgx-h100", "dgx-h200", "h800")
+MEASURED_DOMAINS = ("dgx-h100", "dgx-h200", "h800")
 """The domains whose DeepEP constants are backed by measurements."""
 
 
@@ -72,13 +72,15 @@ class DeepEp:
         )
 
 
-def algorithm_of(op: str, dispatch: str) -> str:
+def deepep_algorithm(op: str, dispatch: str) -> str:
     """Returns the algorithm of a "dispatch" or a "combine", given the dispatch's algorithm."""
-    return COMBINING if op == "combine" and dispatch == MODES["throughput"] else dispatch
+    return (
+        COMBINING if op == "combine" and dispatch == ALGORITHM_OF_MODE["throughput"] else dispatch
+    )
 
 
 @cache
 def deepep_of(algorithm: str) -> DeepEp:
     """Returns the constants of one of `KERNELS`."""
-    mode = "latency" if algorithm == MODES["latency"] else "throughput"
+    mode = "latency" if algorithm == ALGORITHM_OF_MODE["latency"] else "throughput"
     return DeepEp(**data_table("deepep_constants.csv").filter(mode=mode).to_dicts()[0])

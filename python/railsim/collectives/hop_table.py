@@ -107,7 +107,8 @@ class HopTables:
             kept = (domain[src] == domain[dst]) | (rail[src] == rail[dst])
             src, dst = src[kept], dst[kept]
         ones = np.ones(len(src))
-        flows = Flows(ones, Hops(np.arange(len(src)), src, dst, ones), apart=True).onto(gpus)
+        one_hop_each = Hops(np.arange(len(src)), src, dst, ones)
+        flows = Flows(ones, one_hop_each, separate_patterns=True).onto(gpus)
         settings = Settings(routing="spray", fold=False)
         routes = lower(replace(self._cluster, fabric=fabric), [flows], settings)
         src, dst = src[routes.pattern], dst[routes.pattern]

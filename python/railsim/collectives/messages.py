@@ -40,7 +40,7 @@ class Messages(NamedTuple):
 NO_MESSAGES = Messages()
 
 
-def most_merged(cluster: Cluster, partition: Partition) -> int:
+def max_merged_messages(cluster: Cluster, partition: Partition) -> int:
     """Returns how many adjacent GPUs can have their messages for one receiver posted as one."""
     has_pxn = not partition.rails_meet or (
         partition.design.pxn if partition.design else cluster.fabric.pxn.any()
@@ -53,7 +53,7 @@ def most_merged(cluster: Cluster, partition: Partition) -> int:
 def messages_of(pattern: Pattern, cluster: Cluster, gpus: Ints) -> Messages:
     """Counts the messages of a pattern whose ranks are on these GPUs."""
     fabric = cluster.fabric
-    n_merged = ints([most_merged(cluster, partition) for partition in cluster.partitions])
+    n_merged = ints([max_merged_messages(cluster, partition) for partition in cluster.partitions])
     first_merged_gpu = gpus - fabric.rail_of[gpus] % n_merged[fabric.partition_of[gpus]]
     return count_messages(pattern, fabric.domain_of[gpus], first_merged_gpu)
 

@@ -16,7 +16,7 @@ from railsim.collectives.request import Call
 from railsim.fabric import Cluster
 from railsim.fabric.reach import may_need_framework
 from railsim.schedules import Schedule
-from railsim.schedules.goals import PAIRWISE
+from railsim.schedules.goals import PAIRWISE_OPERATIONS
 
 PHASED_ALGORITHMS = ("hierarchical", "two_phase")
 """The algorithms that a framework can build from NCCL calls inside domains and along rails."""
@@ -99,7 +99,8 @@ def tried_by_auto(cluster: Cluster, op: str, gpus: Ints) -> list[str]:
         # PAT saves only some of a library's overheads.
         "pat": cluster.has_overheads,
         # Libraries gather pair by pair only where pairs of GPUs have their own links.
-        "direct": op in PAIRWISE or (len(gpus) <= _MAX_DIRECT_RANKS and cluster.is_plain_graph),
+        "direct": op in PAIRWISE_OPERATIONS
+        or (len(gpus) <= _MAX_DIRECT_RANKS and cluster.is_plain_graph),
         "spanning_trees": _is_irregular(cluster, gpus),
     }
     return [name for name in algorithms_for(op) if is_worth_trying.get(name, True)]

@@ -178,7 +178,7 @@ def call_signature(call: Call) -> tuple[Hashable, ...]:
     return op, root, id(shares), without, call.algorithm, call.lockstep, call.groups.shape[1]
 
 
-def shapes(fabric: Fabric, groups: Ints) -> tuple[Ints, Ints]:
+def group_shapes(fabric: Fabric, groups: Ints) -> tuple[Ints, Ints]:
     """Sorts groups by shape: how their ranks share domains, hosts and NICs.
 
     One schedule suits all groups of a shape.

@@ -10,7 +10,7 @@ import polars as pl
 from railsim.diagnosis.causes import FEW_NICS, NO_GPUDIRECT, Cause
 from railsim.diagnosis.comparison import MATCH_FACTOR, RunComparison
 from railsim.diagnosis.evidence import LogEvidence, evidence_in
-from railsim.formats.nccl_tests.statements import Statements
+from railsim.formats.nccl_tests.statements import LogStatements
 
 CAUSES_SCHEMA = pl.Schema(
     {
@@ -65,7 +65,7 @@ class ObservedRun:
     """A measured run with its prediction, and all that its log and its fabric say about it."""
 
     comparison: RunComparison
-    statements: Statements
+    statements: LogStatements
     miswirings: Sequence[Cause] = ()
     """The findings of the operator's fabric that lie on the run's route."""
     route_sentence: str = ""

@@ -17,25 +17,25 @@ from railsim._base.notes import EvidenceNote, merge_notes
 from railsim._base.text import printable
 from railsim._base.units import format_gigabits
 from railsim.calibration.measurements import (
-    Given,
     MeasuredRun,
-    modelled,
-    run_of,
-    runs_of,
-    unmodelled,
+    RunDefaults,
+    measured_runs,
+    modelled_entries,
+    run_from_entry,
+    unmodelled_ops,
 )
 from railsim.diagnosis.cause_matching import ObservedRun
 from railsim.diagnosis.comparison import RunComparison
 from railsim.diagnosis.evidence import failure_of
-from railsim.diagnosis.gpu_names import Hardware, HardwareMatch, domain_of
+from railsim.diagnosis.gpu_names import HardwareMatch, StatedHardware, domain_of
 from railsim.diagnosis.miswiring import WiringCauses
 from railsim.diagnosis.nccl_settings import allowed_algorithms, may_use_sharp
 from railsim.diagnosis.placement import HostMap, PlacedRun
 from railsim.diagnosis.prediction import CallPrediction
 from railsim.diagnosis.verdict import Diagnosis, diagnose, with_status
 from railsim.fabric import Cluster
-from railsim.formats.nccl_tests import Entry, read_entries
-from railsim.formats.nccl_tests.statements import Statements
+from railsim.formats.nccl_tests import NcclTestRun, read_all_runs
+from railsim.formats.nccl_tests.statements import LogStatements
 from railsim.hardware import Domain
 
 MAX_FILES = 100_000
@@ -47,7 +47,7 @@ _IGNORED_FILE = re.compile(r"^\.|\.html$", re.IGNORECASE)
 class _PreparedEntry(NamedTuple):
     """One run of a log, ready to be diagnosed."""
 
-    entry: Entry
+    entry: NcclTestRun
     observed: ObservedRun | None = None
     """None for a failed run that has no rows, or whose rows cannot be judged."""
     mismatch: str = ""
@@ -64,7 +64,7 @@ class RunDiagnoser:
             from an operator's file.
     """
 
-    def __init__(self, hardware: Hardware, call_options: Given) -> None:
+    def __init__(self, hardware: StatedHardware, call_options: RunDefaults) -> None:
         self._hardware = hardware
         self._call_options = call_options
         # The dict serves as an ordered set.
@@ -80,19 +80,21 @@ class RunDiagnoser:
         return merge_notes(self._notes)
 
     def diagnose_table(self, table: pl.DataFrame) -> list[Diagnosis]:
-        runs = runs_of(table, self._call_options)
-        hardware = self._hardware.beside([])
-        observed_runs = [self._observe(run, Statements(), hardware) for run in runs]
-        self._note_unsupported(unmodelled(table))
+        runs = measured_runs(table, self._call_options)
+        hardware = self._hardware.match_devices([])
+        observed_runs = [self._observe(run, LogStatements(), hardware) for run in runs]
+        self._note_unsupported(unmodelled_ops(table))
         return [diagnose(observed, observed_runs) for observed in observed_runs]
 
     def diagnose_log(self, path: FilePath) -> list[Diagnosis]:
-        all_entries = read_entries(path)
-        entries = modelled(all_entries)
+        all_entries = read_all_runs(path)
+        entries = modelled_entries(all_entries)
         self._note_unsupported(sorted({str(entry.op) for entry in {*all_entries} - {*entries}}))
         # Processes that MPI never joined have fewer ranks than the user says. That is reported as
         # their status, so they are left out of the checks on the user's options.
-        joined = [entry for entry in entries if entry.rows and not entry.stated.twins()]
+        joined = [
+            entry for entry in entries if entry.rows and not entry.statements.duplicate_ranks()
+        ]
         _refuse_unjoined_runs(joined, self._call_options.ranks)
         self._call_options.check_against([vars(entry) for entry in joined])
         prepared_entries = [self._prepare(entry) for entry in entries]
@@ -118,13 +120,15 @@ class RunDiagnoser:
             raise InputError(f"No file in {folder} could be judged. {first.file}: {reason}")
         return diagnoses
 
-    def _prepare(self, entry: Entry) -> _PreparedEntry:
+    def _prepare(self, entry: NcclTestRun) -> _PreparedEntry:
         if not entry.rows:
             return _PreparedEntry(entry)
         try:
-            hardware = self._hardware.beside(entry.stated.devices)
-            run = run_of(entry, Given() if entry.stated.twins() else self._call_options)
-            observed = self._observe(run, entry.stated, hardware)
+            hardware = self._hardware.match_devices(entry.statements.devices)
+            run = run_from_entry(
+                entry, RunDefaults() if entry.statements.duplicate_ranks() else self._call_options
+            )
+            observed = self._observe(run, entry.statements, hardware)
         except InputError as error:
             # A failure is worth reporting even if the run's rate cannot be judged.
             if not failure_of(entry):
@@ -133,7 +137,7 @@ class RunDiagnoser:
         return _PreparedEntry(entry, observed, mismatch=hardware.mismatch)
 
     def _observe(
-        self, run: MeasuredRun, statements: Statements, hardware: HardwareMatch
+        self, run: MeasuredRun, statements: LogStatements, hardware: HardwareMatch
     ) -> ObservedRun:
         """Compares a run with the likeliest hardware that could have reached its rate."""
         if self.wiring:
@@ -149,7 +153,7 @@ class RunDiagnoser:
             return ObservedRun(comparison, statements, miswirings, self.wiring.describe_route(run))
         return ObservedRun(comparison, statements)
 
-    def _place(self, run: MeasuredRun, statements: Statements, host_map: HostMap) -> MeasuredRun:
+    def _place(self, run: MeasuredRun, statements: LogStatements, host_map: HostMap) -> MeasuredRun:
         placed = host_map.place(run, statements)
         if host_map.inventory.findings:
             self._note("The predictions are for the fabric with all of its findings repaired.")
@@ -167,7 +171,7 @@ class RunDiagnoser:
         return placed
 
     def _compare(
-        self, hardware: Domain | Cluster, run: MeasuredRun, statements: Statements, sharp: bool
+        self, hardware: Domain | Cluster, run: MeasuredRun, statements: LogStatements, sharp: bool
     ) -> RunComparison:
         domain = domain_of(hardware)
         # NCCL's count of nodes is a count of hosts, unless a domain spans several hosts.
@@ -189,7 +193,7 @@ class RunDiagnoser:
     def _note_hardware(
         self,
         run: MeasuredRun,
-        statements: Statements,
+        statements: LogStatements,
         hardware: HardwareMatch,
         comparison: RunComparison,
     ) -> None:
@@ -214,14 +218,15 @@ class RunDiagnoser:
         self._notes[note] = None
 
 
-def _refuse_unjoined_runs(entries: list[Entry], ranks: int | None) -> None:
+def _refuse_unjoined_runs(entries: list[NcclTestRun], ranks: int | None) -> None:
     """Refuses a log whose runs are on different hosts and add up to the ranks that the user gave.
 
     A launcher may hold back each process's output. Processes that MPI never joined then look like
     complete runs that follow one another.
     """
     ranks_by_hosts = {
-        frozenset(device.host for device in entry.stated.devices): entry.ranks for entry in entries
+        frozenset(device.host for device in entry.statements.devices): entry.ranks
+        for entry in entries
     }
     rank_counts = list(ranks_by_hosts.values())
     if len(rank_counts) > 1 and all(rank_counts) and ranks == sum(filter(None, rank_counts)):
@@ -251,7 +256,11 @@ def _diagnose_entry(prepared: _PreparedEntry, runs_in_file: list[ObservedRun]) -
         if prepared.why_not_judged:
             verdict += f" The run's times were not judged. {prepared.why_not_judged}"
         diagnosis = Diagnosis(title, failure.status, verdict, op=entry.op, ranks=entry.ranks)
-    devices = entry.stated.devices if entry.stated.twins() else entry.stated.members().values()
+    devices = (
+        entry.statements.devices
+        if entry.statements.duplicate_ranks()
+        else entry.statements.members().values()
+    )
     return replace(diagnosis, hosts=tuple(sorted({device.host for device in devices})))
 
 

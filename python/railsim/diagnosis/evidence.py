@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 from railsim._base.divisors import ceil_div
 from railsim.calibration.measurements import MeasuredRun
 from railsim.diagnosis import causes
-from railsim.formats.nccl_tests import Entry
-from railsim.formats.nccl_tests.statements import Counted, Statements
+from railsim.formats.nccl_tests import NcclTestRun
+from railsim.formats.nccl_tests.statements import LogStatements, QuotedCount
 from railsim.hardware import Domain
 
 _CAUSE_IF_TURNED_OFF = {
@@ -41,16 +41,16 @@ class LogEvidence:
     """How many NICs a host uses, if the log shows that it uses too few."""
 
 
-def failure_of(entry: Entry) -> RunFailure | None:
+def failure_of(entry: NcclTestRun) -> RunFailure | None:
     """Returns the failure that the log reports for a run, if there is any."""
-    statements = entry.stated
+    statements = entry.statements
     if statements.wrong_values:
         return RunFailure(
             "corrupt",
             f"Corrupt: the run gave wrong values ({statements.wrong_values}). "
             "Do not train on any of these GPUs until the faulty part is found.",
         )
-    if same_rank := statements.twins():
+    if same_rank := statements.duplicate_ranks():
         first, second = same_rank
         if first.host == second.host:
             where = f"in two processes on {first.host}"
@@ -73,7 +73,7 @@ def failure_of(entry: Entry) -> RunFailure | None:
     return None
 
 
-def evidence_in(statements: Statements, domain: Domain, run: MeasuredRun) -> LogEvidence:
+def evidence_in(statements: LogStatements, domain: Domain, run: MeasuredRun) -> LogEvidence:
     """Collects a log's evidence. What NCCL reports that it did overrides what the settings ask."""
     evidence = LogEvidence()
     for transport, quote in statements.turned_off().items():
@@ -95,7 +95,7 @@ def evidence_in(statements: Statements, domain: Domain, run: MeasuredRun) -> Log
     return evidence
 
 
-def limiting_settings(statements: Statements) -> list[str]:
+def limiting_settings(statements: LogStatements) -> list[str]:
     """Quotes the settings that can lower a rate, but whose effect railsim does not simulate."""
     quotes = (
         setting.quote
@@ -105,7 +105,7 @@ def limiting_settings(statements: Statements) -> list[str]:
     return list(dict.fromkeys(quotes))
 
 
-def _add_network_evidence(evidence: LogEvidence, statements: Statements) -> None:
+def _add_network_evidence(evidence: LogEvidence, statements: LogStatements) -> None:
     """Adds what the log says about TCP and GPUDirect."""
     if socket_quote := statements.networks.get("socket"):
         evidence.confirmed[causes.TCP] = socket_quote
@@ -119,18 +119,20 @@ def _add_network_evidence(evidence: LogEvidence, statements: Statements) -> None
     # Some healthy hosts stage what they send in host memory, and use GPUDirect only to receive. So
     # a host lacks GPUDirect only if none of its channels uses it.
     never_direct = [
-        quote for host, quote in statements.staged.items() if host not in statements.direct
+        quote
+        for host, quote in statements.staged_hosts.items()
+        if host not in statements.gpudirect_hosts
     ]
     if never_direct:
         evidence.confirmed[causes.NO_GPUDIRECT] = never_direct[0]
-    elif statements.direct:
-        evidence.ruled_out[causes.NO_GPUDIRECT] = next(iter(statements.direct.values()))
+    elif statements.gpudirect_hosts:
+        evidence.ruled_out[causes.NO_GPUDIRECT] = next(iter(statements.gpudirect_hosts.values()))
     elif statements.no_gpudirect:
         evidence.confirmed[causes.NO_GPUDIRECT] = statements.no_gpudirect
 
 
 def _add_nic_evidence(
-    evidence: LogEvidence, statements: Statements, domain: Domain, run: MeasuredRun
+    evidence: LogEvidence, statements: LogStatements, domain: Domain, run: MeasuredRun
 ) -> None:
     """Adds what follows from the number of NICs that each host lists."""
     nic_counts = sorted(statements.nics.values()) or _nic_count_in_settings(statements)
@@ -155,12 +157,12 @@ def _add_nic_evidence(
         evidence.nics_per_host = fewest.number
 
 
-def _nic_count_in_settings(statements: Statements) -> list[Counted]:
+def _nic_count_in_settings(statements: LogStatements) -> list[QuotedCount]:
     """Counts the NICs in NCCL_IB_HCA. The list is empty if that has prefixes or exclusions."""
     setting = statements.settings.get("NCCL_IB_HCA")
     if not setting:
         return []
     names = setting.value.lstrip("=").split(",")
     if all(re.fullmatch(r"\w+_\d+(:\d+)?", name) for name in names):
-        return [Counted(len(names), setting.quote)]
+        return [QuotedCount(len(names), setting.quote)]
     return []

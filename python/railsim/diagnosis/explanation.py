@@ -14,14 +14,14 @@ from railsim._base.display import Summarized
 from railsim._base.files import FilePath, as_path
 from railsim._base.progress import Progress
 from railsim._base.units import format_bandwidth
-from railsim.calibration.measurements import Given, Measurements
+from railsim.calibration.measurements import Measurements, RunDefaults
 from railsim.diagnosis.diagnoser import RunDiagnoser
 from railsim.diagnosis.fleet import LAGGING_SHARE, hosts_table, pairs_table
-from railsim.diagnosis.gpu_names import Hardware
+from railsim.diagnosis.gpu_names import StatedHardware
 from railsim.diagnosis.locations import FaultLocation, locate_faults, locations_table
 from railsim.diagnosis.verdict import Diagnosis
 from railsim.fabric import Cluster
-from railsim.formats.clusters.host_lists import some_names
+from railsim.formats.clusters.host_lists import abbreviated_names
 from railsim.hardware import Domain, domain
 
 if TYPE_CHECKING:
@@ -229,7 +229,9 @@ class Explanation(Summarized):
         for status in counts:
             if status != "healthy":
                 runs = [run for run in self.runs if run.status == status]
-                files = some_names(list(dict.fromkeys(str(run.file) for run in runs)), _FILES_SHOWN)
+                files = abbreviated_names(
+                    list(dict.fromkeys(str(run.file) for run in runs)), _FILES_SHOWN
+                )
                 facts[status] = f"{files}. The first has this verdict. {runs[0].verdict}"
         return facts
 
@@ -237,13 +239,13 @@ class Explanation(Summarized):
         facts = {}
         if suspects := self.hosts.filter("suspect")["host"].to_list():
             facts["suspect"] = (
-                f"{some_names(suspects, _HOSTS_SHOWN)}, whose runs fail or stay under "
+                f"{abbreviated_names(suspects, _HOSTS_SHOWN)}, whose runs fail or stay under "
                 f"{LAGGING_SHARE:.0%} of the other hosts' best rate"
             )
         cleared = self.hosts.filter(~pl.col("suspect"))
         if cleared["group"].n_unique() > 1:
             for (number,), group in cleared.group_by("group", maintain_order=True):
-                facts[f"group {number}"] = some_names(group["host"].to_list(), _HOSTS_SHOWN)
+                facts[f"group {number}"] = abbreviated_names(group["host"].to_list(), _HOSTS_SHOWN)
         return facts
 
     def _facts_of_pairs(self) -> dict[str, str]:
@@ -365,16 +367,18 @@ def explain(
     # The meaning of the first argument depends on the second, and later checks test its type.
     first_argument: Any = cluster
     if measurements is None:
-        hardware = Hardware(None)
+        hardware = StatedHardware(None)
         measurements = first_argument
     elif isinstance(cluster, Cluster | None):
-        hardware = Hardware(cluster)
+        hardware = StatedHardware(cluster)
     else:
-        hardware = Hardware(domain(first_argument))
-    return explain_on(hardware, measurements, Given.checked(op, ranks, hosts))
+        hardware = StatedHardware(domain(first_argument))
+    return explain_on(hardware, measurements, RunDefaults.checked(op, ranks, hosts))
 
 
-def explain_on(hardware: Hardware, measurements: Measurements, call_options: Given) -> Explanation:
+def explain_on(
+    hardware: StatedHardware, measurements: Measurements, call_options: RunDefaults
+) -> Explanation:
     """Does the work of `explain`, once its other arguments have been checked."""
     diagnoser = RunDiagnoser(hardware, call_options)
     if not isinstance(measurements, str | os.PathLike):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from railsim import hardware
 from railsim._base.errors import InputError
 from railsim.fabric import Cluster
-from railsim.formats.nccl_tests.statements import Device
+from railsim.formats.nccl_tests.statements import LoggedDevice
 from railsim.hardware import Domain
 from railsim.hardware.catalogue import domain_names
 
@@ -71,7 +71,7 @@ class HardwareMatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Hardware:
+class StatedHardware:
     """The hardware that the user says the runs were on."""
 
     domain_or_cluster: Domain | Cluster | None
@@ -79,7 +79,7 @@ class Hardware:
     changes: Mapping[str, object] = field(default_factory=dict)
     """New values for fields of the domain, whether the user or the log names that domain."""
 
-    def beside(self, devices: list[Device]) -> HardwareMatch:
+    def match_devices(self, devices: list[LoggedDevice]) -> HardwareMatch:
         """Reconciles this hardware with the GPUs that a log lists.
 
         If the two disagree, the log's GPU replaces the user's domain. A cluster is always kept.
@@ -133,7 +133,7 @@ def _has_catalogue_links(domain_or_cluster: Domain | Cluster) -> bool:
     return domain.hb_bandwidth == hardware.domain(domain.name).hb_bandwidth
 
 
-def _unknown_hardware_error(device: Device | None) -> InputError:
+def _unknown_hardware_error(device: LoggedDevice | None) -> InputError:
     if device:
         problem = f"The catalogue has no {device.gpu} ({device.quote}). Name the nearest entry"
     else:

@@ -10,7 +10,7 @@ from railsim.diagnosis.fleet import HostSet, host_set_outcomes
 from railsim.diagnosis.placement import HostMap
 from railsim.diagnosis.verdict import Diagnosis
 from railsim.fabric.survey.findings import Finding
-from railsim.formats.clusters.host_lists import natural_order, some_names
+from railsim.formats.clusters.host_lists import abbreviated_names, natural_order
 
 _LOCATIONS_SCHEMA = pl.Schema(
     {
@@ -113,7 +113,7 @@ def _location_of(
     phrases = []
     for kind, template in _TEMPLATE_BY_KIND.items():
         if names := [part.name for part in parts if part.kind == kind]:
-            phrases.append(template.format(some_names(names, _NAMES_SHOWN)))
+            phrases.append(template.format(abbreviated_names(names, _NAMES_SHOWN)))
     switches = [part.name for part in parts if part.kind != "host"]
     switches += [end for finding in findings for end in (finding.switch, finding.peer) if end]
     return FaultLocation(

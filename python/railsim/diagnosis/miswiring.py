@@ -6,7 +6,7 @@ from railsim.diagnosis.causes import Cause
 from railsim.diagnosis.placement import HostMap, PlacedRun
 from railsim.fabric.survey.findings import Finding
 from railsim.fabric.survey.repair import repaired
-from railsim.formats.clusters.host_lists import natural_order, some_names
+from railsim.formats.clusters.host_lists import abbreviated_names, natural_order
 
 _CHECKS = {
     "wrong rail": "Move the cable to a leaf of the NIC's rail.",
@@ -65,11 +65,11 @@ class WiringCauses:
             cluster = repaired(cluster, others)
         else:
             places = list(dict.fromkeys(str(finding.switch or finding.nic) for finding in findings))
-            name = f"{len(findings)} findings act together, at {some_names(places)}"
+            name = f"{len(findings)} findings act together, at {abbreviated_names(places)}"
         check = " ".join(dict.fromkeys(_CHECKS[finding.kind] for finding in findings))
         # The software may or may not steer traffic around the fault, so the cause has both forms.
         return Cause(name, check, (cluster, cluster.fail(recover=False)), routing=None)
 
 
 def _switch_names(switches: Iterable[str]) -> str:
-    return some_names(sorted(switches, key=natural_order), _SWITCHES_SHOWN)
+    return abbreviated_names(sorted(switches, key=natural_order), _SWITCHES_SHOWN)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from railsim.formats.nccl_tests.statements import Stated, Statements
+from railsim.formats.nccl_tests.statements import LogStatements, QuotedSetting
 
 T = TypeVar("T")
 # These tables give railsim's name for each value of NCCL_ALGO and of NCCL_PROTO.
@@ -19,7 +19,7 @@ _ALGORITHMS = {
     "collnetchain": "in_switch",
 }
 _PROTOCOLS = {"simple": "simple", "ll128": "ll128", "ll": "ll"}
-_UNSET = Stated("", "")
+_UNSET = QuotedSetting("", "")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class AllowedAlgorithms:
         } or with_allowed_algorithm
 
 
-def allowed_algorithms(statements: Statements, op: str) -> tuple[AllowedAlgorithms, list[str]]:
+def allowed_algorithms(statements: LogStatements, op: str) -> tuple[AllowedAlgorithms, list[str]]:
     """Returns what NCCL may run for an operation, and quotes of the settings that restrict it."""
     nccl_algo = statements.settings.get("NCCL_ALGO", _UNSET)
     nccl_proto = statements.settings.get("NCCL_PROTO", _UNSET)
@@ -70,7 +70,7 @@ def allowed_algorithms(statements: Statements, op: str) -> tuple[AllowedAlgorith
     return allowed, list(dict.fromkeys(quotes))
 
 
-def may_use_sharp(statements: Statements) -> bool:
+def may_use_sharp(statements: LogStatements) -> bool:
     """Whether the run asked for SHARP. That does not prove that the network has SHARP."""
     return statements.settings.get("NCCL_COLLNET_ENABLE", _UNSET).value == "1"
 

@@ -14,7 +14,7 @@ from railsim.fabric.survey.inventory import Inventory
 from railsim.fabric.survey.repair import repaired
 from railsim.fabric.survey.switch_graph import SwitchGraph
 from railsim.formats.clusters.servers import host_key
-from railsim.formats.nccl_tests.statements import Statements
+from railsim.formats.nccl_tests.statements import LogStatements
 from railsim.hardware import Domain
 
 
@@ -80,7 +80,7 @@ class HostMap:
         hosts = [self.find_host(name) for name in logged_names]
         return tuple(filter(None, hosts)) if all(hosts) else ()
 
-    def place(self, run: MeasuredRun, statements: Statements) -> MeasuredRun:
+    def place(self, run: MeasuredRun, statements: LogStatements) -> MeasuredRun:
         """Puts a run on the first GPUs of each of its hosts.
 
         The run is returned unchanged unless the log gives a known host for every rank.

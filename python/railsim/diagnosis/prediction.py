@@ -14,7 +14,7 @@ import numpy as np
 from railsim._base.columns import Floats, floats
 from railsim._base.errors import NoRouteError
 from railsim.calibration.measurements import MeasuredRun, healthy_cluster
-from railsim.calibration.replay import ReplayedLog
+from railsim.calibration.replay import ReplayedRun
 from railsim.diagnosis.causes import SPLIT_DOMAIN, Cause, causes_of, few_nics_cause
 from railsim.diagnosis.channels import channel_times
 from railsim.diagnosis.nccl_settings import AllowedAlgorithms
@@ -53,11 +53,11 @@ class CallPrediction:
         self.domain = hardware.domain
         self._run = run
         self._allowed = allowed
-        self._healthy_replay = ReplayedLog(hardware, run)
+        self._healthy_replay = ReplayedRun(hardware, run)
         self._request = run.request_on(hardware)
         self._times: dict[bytes, dict[str, Floats]] = {}
         self._lower_bounds: dict[float, float] = {}
-        self._faulty_replays: dict[Cause, list[ReplayedLog]] = {}
+        self._faulty_replays: dict[Cause, list[ReplayedRun]] = {}
         self._ranges: dict[tuple[Cause, float], list[BusbwRange]] = {}
         self._few_nics_causes: dict[int, Cause] = {}
 
@@ -125,10 +125,10 @@ class CallPrediction:
                 ranges.append(BusbwRange(min(faulty_rates), max(faulty_rates)))
         return ranges
 
-    def _replays_under(self, cause: Cause) -> list[ReplayedLog]:
+    def _replays_under(self, cause: Cause) -> list[ReplayedRun]:
         if cause not in self._faulty_replays:
             self._faulty_replays[cause] = [
-                ReplayedLog(cluster, self._run, Settings(cause.routing, seed))
+                ReplayedRun(cluster, self._run, Settings(cause.routing, seed))
                 for cluster in cause.clusters
                 for seed in range(cause.seeds)
             ]
@@ -144,11 +144,11 @@ class CallPrediction:
 
 
 def _times_by_algorithm(
-    replay: ReplayedLog, allowed: AllowedAlgorithms, sizes: Floats
+    replay: ReplayedRun, allowed: AllowedAlgorithms, sizes: Floats
 ) -> dict[str, Floats]:
     """Takes each allowed algorithm's best protocol at each size, within the channels' limit."""
     best: dict[str, Floats] = {}
-    for (algorithm, _protocol), times in allowed.select(replay.each_time(sizes)).items():
+    for (algorithm, _protocol), times in allowed.select(replay.times_by_algorithm(sizes)).items():
         best[algorithm] = np.minimum(best.get(algorithm, times), times)
     on_channels = channel_times(replay.cluster, replay.run, sizes)
     return {algorithm: np.maximum(times, on_channels) for algorithm, times in best.items()}

@@ -11,7 +11,7 @@ import numpy as np
 from railsim._base.columns import Floats, Ints
 from railsim.engine import flow_bounds
 from railsim.fabric import Cluster, Fabric
-from railsim.schedules.goals import SEND, must_cross
+from railsim.schedules.goals import SEND, traffic_across_cut
 
 # A graph with more distinct link speeds than this gets cuts for only a sample of the speeds.
 _MAX_SPEEDS = 16
@@ -80,7 +80,7 @@ def _cut_bound(cluster: Cluster, op: str, gpus: Ints, root: int, shares: Floats 
             continue
         side_of_rank = np.cumsum(has_rank)[cuts.side[gpus]] - 1
         capacity = np.array([cuts.bandwidth_out[sides], cuts.bandwidth_in[sides]])
-        crossing = must_cross(op, side_of_rank, root, shares)
+        crossing = traffic_across_cut(op, side_of_rank, root, shares)
         per_byte = max(per_byte, (crossing[capacity > 0] / capacity[capacity > 0]).max(initial=0))
         switch_reduces = network_reduces or (domain_reduces and level == 0)
         if op == "all_reduce" and not switch_reduces:

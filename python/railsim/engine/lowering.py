@@ -297,7 +297,7 @@ def _merge_lockstep_kinds(lowered: Lowered, patterns: Sequence[Pattern]) -> Lowe
     Those are the patterns in lockstep, and those that have a single flow. Nonminimal routing plans
     its split for flows that all end together, so a planned pattern is in lockstep too.
     """
-    is_lockstep = _by_number(patterns, bools([pattern.paced for pattern in patterns]))
+    is_lockstep = _by_number(patterns, bools([pattern.lockstep for pattern in patterns]))
     is_one_flow = _by_number(patterns, bools([_is_one_flow(pattern) for pattern in patterns]))
     is_lockstep |= lowered.is_planned & ~is_one_flow
     merges = is_lockstep | is_one_flow
@@ -341,7 +341,7 @@ def _merge_lockstep_kinds(lowered: Lowered, patterns: Sequence[Pattern]) -> Lowe
 
 def _is_one_flow(pattern: Pattern) -> bool:
     """Whether each of the pattern's numbers stands for a single flow."""
-    return isinstance(pattern, Flows) and (pattern.apart or len(pattern.size) == 1)
+    return isinstance(pattern, Flows) and (pattern.separate_patterns or len(pattern.size) == 1)
 
 
 def _by_number(patterns: Sequence[Pattern], values: NDArray[Any]) -> NDArray[Any]:
@@ -365,6 +365,6 @@ def _too_large(
     if not replace(settings, fold=True).may_estimate:
         remedies.append("tolerance=None")
     advice = f"Use {' and '.join(remedies)}, or fewer ranks." if remedies else "Use fewer ranks."
-    if any(isinstance(pattern, Exchange) and not pattern.paced for pattern in patterns):
+    if any(isinstance(pattern, Exchange) and not pattern.lockstep for pattern in patterns):
         advice += " In a Workload, lockstep=True makes an all_to_all one transfer."
     return TooLargeError(f"This run {problem}. {advice}")

@@ -44,7 +44,7 @@ def _form_of(pattern: Pattern) -> Hashable:
     """Returns a key that all sends share, as does one stage of a collective on equal groups."""
     if isinstance(pattern, Exchange):
         return "exchange", pattern.size
-    return "sends" if pattern.apart else pattern.steps
+    return "sends" if pattern.separate_patterns else pattern.steps
 
 
 class RouterOptions(NamedTuple):
@@ -57,12 +57,12 @@ class RouterOptions(NamedTuple):
     lists_streams: bool
     """Whether the engine will need each queue pair's path, to follow pauses."""
     fold: bool
-    most_listed: int
+    max_listed: int
     """See `MAX_LISTED`."""
     budget: int | None
     """See `EXACT_WORK`. With None, every exchange is played exactly."""
-    least_crowd: int
-    """See `transfers.LEAST_CROWD`."""
+    min_crowd: int
+    """See `transfers.MIN_CROWD`."""
     sums_equal_flows: bool = True
     """Whether to sum an exchange of equal flows, assuming that it meets no other traffic."""
 
@@ -83,7 +83,7 @@ class RouterOptions(NamedTuple):
             detours=DetourRequest.of(patterns, tasks) if settings.takes_detours else None,
             lists_streams=follows_pauses and is_hashed and is_lossless,
             fold=settings.fold,
-            most_listed=MAX_LISTED,
+            max_listed=MAX_LISTED,
             budget=EXACT_WORK if settings.may_estimate else None,
-            least_crowd=transfers.LEAST_CROWD,
+            min_crowd=transfers.MIN_CROWD,
         )

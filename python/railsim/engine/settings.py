@@ -52,7 +52,7 @@ class Settings:
     def is_hashed_on(self, cluster: Cluster) -> bool:
         return self.routing_on(cluster) == "ecmp"
 
-    def fair_to(self, cluster: Cluster) -> "Settings":
+    def for_comparing(self, cluster: Cluster) -> "Settings":
         """Returns the settings under which this cluster is fairly compared with others.
 
         A flat network is designed for nonminimal routing, so it gets that routing unless the user

@@ -16,7 +16,7 @@ from railsim.engine.packets import Lossless, Spraying
 MAX_TOLERANCE = 0.5
 MAX_SAMPLES = 250_000_000
 # A task with fewer flows than this is quicker to play exactly than in steps of time.
-LEAST_CROWD = 1000
+MIN_CROWD = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,11 +86,11 @@ class Accuracy(NamedTuple):
     """Tells the Rust engine when it may play in steps of time, and how exact it must be."""
 
     tolerance: float
-    least_crowd: int
+    min_crowd: int
 
     @staticmethod
     def of(tolerance: float) -> "Accuracy":
-        return Accuracy(check_tolerance(tolerance), LEAST_CROWD)
+        return Accuracy(check_tolerance(tolerance), MIN_CROWD)
 
 
 def check_tolerance(value: object) -> float:

@@ -10,7 +10,7 @@ import polars as pl
 from railsim._base.checks import is_list, shown
 from railsim._base.choices import OperationName, RoutingName, TechnologyName
 from railsim._base.errors import InputError, NoRouteError, TooLargeError
-from railsim._base.notes import ProblemNote, notes_in_one_cell
+from railsim._base.notes import ProblemNote, merge_notes, notes_in_one_cell
 from railsim._base.threads import on_all_cores
 from railsim._base.units import format_time
 from railsim.fabric import Cluster, check_cluster
@@ -95,6 +95,35 @@ def compare(
         >>> [round(seconds * 1e3) for seconds in table["all_to_all"]]
         [23, 23]
     """
+    table, _ = compare_with_notes(
+        clusters,
+        model,
+        global_batch=global_batch,
+        size=size,
+        prices=prices,
+        technology=technology,
+        queue_pairs=queue_pairs,
+        routing=routing,
+        seed=seed,
+        tolerance=tolerance,
+    )
+    return table
+
+
+def compare_with_notes(
+    clusters: Iterable[Cluster],
+    model: Model | str | None,
+    *,
+    global_batch: int,
+    size: float | str,
+    prices: PricesLike,
+    technology: TechnologyName | None = None,
+    queue_pairs: int | None = None,
+    routing: RoutingName | None,
+    seed: int,
+    tolerance: float | None,
+) -> tuple[pl.DataFrame, tuple[str, ...]]:
+    """Returns the table of `compare`, and the notes of all its rows with each note listed once."""
     entries = [clusters] if isinstance(clusters, Cluster) else clusters
     checked = [check_cluster(entry, "clusters") for entry in entries] if is_list(entries) else []
     if not checked:
@@ -115,7 +144,7 @@ def compare(
             "headroom": bill.headroom,
         }
         notes = [*cluster.notes, *bill.notes]
-        settings = user_settings.fair_to(cluster)
+        settings = user_settings.for_comparing(cluster)
         if settings != user_settings:
             notes.append(f"{cluster.name} is not a Clos, so it is timed with routing='nonminimal'.")
         for op in _OPS:
@@ -129,12 +158,14 @@ def compare(
                 row |= {"plan": plan_label(step.plan), "step_time": step.time, "mfu": step.mfu}
                 notes += step.notes
                 row["goodput"] = expected_goodput(cluster, step.plan.n_gpus)
-        return row | {"notes": notes_in_one_cell(notes)}
+        return row | {"notes": notes}
 
     compared = [cluster.with_technology(technology, queue_pairs=queue_pairs) for cluster in checked]
     rows = on_all_cores(row_of, compared, "clusters")
     types = {column: dtype for column, dtype in _NULLABLE_COLUMNS.items() if column in rows[0]}
-    return pl.DataFrame(rows, schema_overrides=types)
+    all_notes = merge_notes(*(row["notes"] for row in rows))
+    cells = [row | {"notes": notes_in_one_cell(row["notes"])} for row in rows]
+    return pl.DataFrame(cells, schema_overrides=types), all_notes
 
 
 def plan_label(plan: Plan) -> str:

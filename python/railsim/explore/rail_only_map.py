@@ -17,11 +17,11 @@ from railsim.fabric import Cluster, rail_only, rail_optimized
 from railsim.fabric.topologies.domains import whole_domains
 from railsim.hardware import Domain
 from railsim.pricing import cost
-from railsim.tenancy.kinds import usual_model, usual_plan
+from railsim.tenancy.kinds import default_model, default_plan
 from railsim.training import train_step
 from railsim.workloads import collective
 
-TIMES = ("dense_step", "moe_step", "all_to_all", "all_to_all_nic_down")
+EXTRA_TIME_COLUMNS = ("dense_step", "moe_step", "all_to_all", "all_to_all_nic_down")
 """The columns that hold rail-only's extra time."""
 _FEWEST_GPUS = 512
 _MOST_GPUS = 65_536
@@ -143,20 +143,22 @@ def _row(domain: Domain, gpus: int, pair: _NetworkPair, is_timed: bool) -> dict[
     if is_timed:
         times = _times(pair.without_spine)
         times_with_spine = _times(pair.with_spine)
-        row |= {column: times[column] / times_with_spine[column] - 1 for column in TIMES}
+        row |= {
+            column: times[column] / times_with_spine[column] - 1 for column in EXTRA_TIME_COLUMNS
+        }
     return row
 
 
 def _times(cluster: Cluster) -> dict[str, float]:
-    """Returns the cluster's time for each of `TIMES`."""
+    """Returns the cluster's time for each of `EXTRA_TIME_COLUMNS`."""
     domain_size = cluster.domain.size
     job_gpus = floor_power_of_two(cluster.n_gpus // domain_size) * floor_power_of_two(domain_size)
-    dense = usual_model("dense", _MOST_GPUS)
-    moe = usual_model("moe", _MOST_GPUS)
+    dense = default_model("dense", _MOST_GPUS)
+    moe = default_model("moe", _MOST_GPUS)
     size = _BYTES_PER_PAIR * cluster.n_gpus
     return {
-        "dense_step": train_step(cluster, dense, usual_plan(dense, job_gpus, domain_size)).time,
-        "moe_step": train_step(cluster, moe, usual_plan(moe, job_gpus, domain_size)).time,
+        "dense_step": train_step(cluster, dense, default_plan(dense, job_gpus, domain_size)).time,
+        "moe_step": train_step(cluster, moe, default_plan(moe, job_gpus, domain_size)).time,
         "all_to_all": collective(cluster, "all_to_all", size).time,
         "all_to_all_nic_down": collective(cluster.fail(nics=[0]), "all_to_all", size).time,
     }

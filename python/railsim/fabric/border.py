@@ -171,7 +171,7 @@ def _host_links(
         for partition in partitions
     ]
     rates = np.repeat(by_part, counts, axis=0).T
-    latencies = [hosts.figure("copy_latency"), 0.0, 0.0, 0.0, 0.0]
+    latencies = [hosts.transport_constant("copy_latency"), 0.0, 0.0, 0.0, 0.0]
     *both_ways, cpu, gloo_sum = (
         _cables(gpu, host, rate, latency, Zone.HOST, first_kind + place)
         for place, (rate, latency) in enumerate(zip(rates, latencies, strict=True))

@@ -450,7 +450,7 @@ class Cluster(Summarized):
             facts["tiers"] = ", ".join(counts) if self.is_clos else "flat"
         if design := self.design:
             facts["tiers"] = f"{len(design.clos.tiers)} of radix {design.radix}"
-            thinnest = design.thinnest
+            thinnest = design.thinnest_tier
             if thinnest.oversubscription > 1:
                 switch = tier_name(thinnest.level + 1)
                 facts["tiers"] += f", {thinnest.oversubscription:.3g}:1 above each {switch}"

@@ -19,7 +19,7 @@ from railsim._base.columns import Ints, ints
 from railsim._base.errors import InputError
 from railsim.fabric.graph import Fabric, Zone
 
-PARTS = ("gpus", "nics", "switches", "links", "domains", "rails")
+FAULT_PARTS = ("gpus", "nics", "switches", "links", "domains", "rails")
 
 
 @dataclass(frozen=True)

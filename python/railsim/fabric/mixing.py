@@ -65,8 +65,10 @@ def mixed(
     clusters = _check_parts(parts)
     caps = for_each_part("border_bandwidth", border_bandwidth, len(clusters))
     nics = for_each_part("border_nics", border_nics, len(clusters))
-    latency = hosts.figure("border_latency") if border_latency is None else border_latency
-    tcp = hosts.usual_tcp_bandwidth() if tcp_bandwidth is None else tcp_bandwidth
+    latency = (
+        hosts.transport_constant("border_latency") if border_latency is None else border_latency
+    )
+    tcp = hosts.default_tcp_bandwidth() if tcp_bandwidth is None else tcp_bandwidth
     partitions = tuple(map(_partition, range(len(clusters)), clusters, nics, caps))
     border = Border(parse_time("border_latency", latency), parse_bandwidth("tcp_bandwidth", tcp))
     fabric = join_at_border(border, partitions, [part.fabric for part in clusters])

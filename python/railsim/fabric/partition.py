@@ -9,7 +9,7 @@ from railsim.hardware import Domain
 
 
 @dataclass(frozen=True)
-class Graph:
+class GraphDescription:
     """The facts about a network of arbitrary links that the links alone do not show."""
 
     rails_meet: bool
@@ -34,7 +34,7 @@ class Partition:
     """How many NICs of each domain reach the other partitions."""
     border_bandwidth: float | None = None
     """A cap on the bytes per second that all the border NICs carry together."""
-    graph: Graph | None = None
+    graph: GraphDescription | None = None
     """The description of a network that has domains, but that no Clos builder made."""
     notes: tuple[str, ...] = ()
     """Notes on anything that was odd or assumed in the description of the network."""

@@ -57,7 +57,7 @@ def reaches_every_rail(cluster: Cluster, gpus: Ints, job: Ints) -> bool:
     return cluster.relay == "domain"
 
 
-def neighbours(cluster: Cluster, gpus: Ints) -> Ints:
+def gpus_in_same_domains(cluster: Cluster, gpus: Ints) -> Ints:
     """Returns every GPU of the domains that hold any of these GPUs."""
     fabric = cluster.fabric
     return fabric.gpus_by_domain.take(np.unique(fabric.domain_of[gpus])).values

@@ -14,7 +14,7 @@ from railsim.formats.cells import TableHeader, parse_count
 from railsim.formats.time_columns import TimeColumn
 
 MAX_REQUESTS = 10_000_000
-LENGTHS = ("input_tokens", "output_tokens")
+LENGTH_COLUMNS = ("input_tokens", "output_tokens")
 # The headers of the lengths are railsim's, Azure's, BurstGPT's and Mooncake's, in that order.
 _KEYS_BY_FIELD = {
     "arrival": ("arrival", "arrivaltime", "timestamp"),
@@ -40,7 +40,7 @@ def read_request_table(path: FilePath) -> RequestTable:
         rows = _json_lines(path, text)
         left_out = Counter[str]()
     else:
-        sheet = Sheet(path, text, LENGTHS, _field_of)
+        sheet = Sheet(path, text, LENGTH_COLUMNS, _field_of)
         headers = sheet.headers
         rows = iter(sheet)
         left_out = sheet.left_out
@@ -57,7 +57,7 @@ def read_request_table(path: FilePath) -> RequestTable:
             raise TooLargeError(f"{path}, line {line} is past the limit of {MAX_REQUESTS:,} rows.")
         with errors_located_at(f"{path}, line {line}"):
             prompt, output = (
-                parse_count(name, cells.get(header_of[name].text)) for name in LENGTHS
+                parse_count(name, cells.get(header_of[name].text)) for name in LENGTH_COLUMNS
             )
             if is_service_trace and not output:
                 left_out["requests that failed, with no output"] += 1
@@ -100,8 +100,10 @@ def _headers_by_field(path: FilePath, headers: list[str]) -> dict[str, TableHead
                 f"{path} has both {header_of[field].text[:40]!r} and {header[:40]!r}. Keep one."
             )
         header_of[field] = TableHeader.parse(header, _FIELD_BY_KEY)
-    if missing := [name for name in LENGTHS if name not in header_of]:
-        raise InputError(f"{path} has no {missing[0]}. Give each request {' and '.join(LENGTHS)}.")
+    if missing := [name for name in LENGTH_COLUMNS if name not in header_of]:
+        raise InputError(
+            f"{path} has no {missing[0]}. Give each request {' and '.join(LENGTH_COLUMNS)}."
+        )
     return header_of
 
 

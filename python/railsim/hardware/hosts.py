@@ -21,7 +21,7 @@ class HostLinkRates(NamedTuple):
 
 
 @cache
-def figure(name: str) -> float:
+def transport_constant(name: str) -> float:
     """Returns a named value of `transports.csv`, in seconds, bytes or bytes per second."""
     return float(data_table("transports.csv").filter(name=name)["value"].item())
 
@@ -31,28 +31,30 @@ def tcp_range() -> tuple[float, float]:
 
     The rate counts the bytes that the thread sends and the bytes that it receives.
     """
-    return figure("tcp_least"), figure("tcp_most")
+    return transport_constant("tcp_least"), transport_constant("tcp_most")
 
 
-def usual_tcp_bandwidth() -> float:
+def default_tcp_bandwidth() -> float:
     """Returns the geometric mean of `tcp_range`, which is the default rate of Gloo's thread."""
     return math.sqrt(math.prod(tcp_range()))
 
 
 def pcie_rate(gpu: Gpu) -> float:
     """Returns the bytes per second that a copy reaches over the GPU's PCIe link."""
-    return figure("pcie_4" if gpu.name in _ON_PCIE_4 else "pcie_5")
+    return transport_constant("pcie_4" if gpu.name in _ON_PCIE_4 else "pcie_5")
 
 
 def link_rates(gpu: Gpu, tcp_bandwidth: float, border_latency: float) -> HostLinkRates:
     """Returns the rate of each link between a GPU and its host."""
     pcie = pcie_rate(gpu)
     # Gloo's ring keeps two segments in flight, so it sums at most two in the latency of one hop.
-    window_rate = figure("gloo_window") / (figure("tcp_latency") + border_latency)
+    window_rate = transport_constant("gloo_window") / (
+        transport_constant("tcp_latency") + border_latency
+    )
     return HostLinkRates(
         pcie=pcie,
-        copy=pcie * figure("staged_copy") / figure("local_copy"),
+        copy=pcie * transport_constant("staged_copy") / transport_constant("local_copy"),
         tcp=tcp_bandwidth,
-        cpu=figure("cpu_sum"),
-        gloo_sum=min(figure("gloo_sum"), window_rate),
+        cpu=transport_constant("cpu_sum"),
+        gloo_sum=min(transport_constant("gloo_sum"), window_rate),
     )

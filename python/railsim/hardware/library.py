@@ -22,7 +22,7 @@ _LENDERS = {"dgx-b300": "dgx-b200", "mi325x": "mi300x"} | dict.fromkeys(
 _DEFAULT_LENDER = "dgx-h100"
 # Nothing at all is measured on these racks, so they also borrow the efficiency of GPU kernels.
 _DATA_SHEET_ONLY = {"vr200-nvl72": "gb200-nvl72", "mi455x-helios": "mi355x"}
-UNBACKED = "No measurement backs"
+UNMEASURED_PREFIX = "No measurement backs"
 """The first words of every caveat that says that constants are borrowed."""
 
 
@@ -35,7 +35,7 @@ class ConstantRange(NamedTuple):
 
 _TIME = ConstantRange(1e-9, 1.0)
 _SHARE = ConstantRange(1e-4, 1.0)
-RANGES = {
+CONSTANT_RANGES = {
     "launch": _TIME,
     "launch_ll128": _TIME,
     "launch_ll": _TIME,
@@ -118,7 +118,7 @@ class Library:
     ll128_share_tree: float = 0.8
 
     def __post_init__(self) -> None:
-        for name, allowed in RANGES.items():
+        for name, allowed in CONSTANT_RANGES.items():
             # A user may set an overhead to zero, but a rate of zero would carry nothing.
             is_rate = "efficiency" in name or "share" in name
             least = allowed.least if is_rate else 0.0
@@ -137,15 +137,14 @@ def library_of(domain_name: str) -> Library:
         lender = (_LENDERS | _DATA_SHEET_ONLY).get(domain_name, _DEFAULT_LENDER)
         row = rows[lender]
         caveat = _unmeasured_caveat(domain_name, lender)
-    return Library(**{name: row[name] for name in RANGES}, caveat=caveat)
+    return Library(**{name: row[name] for name in CONSTANT_RANGES}, caveat=caveat)
 
 
 def small_sizes_caveat(domain_name: str) -> str:
     """Writes the caveat of an entry that was measured only on large collectives."""
     family = SAME_LINKS.get(domain_name, domain_name)
-    sentences = [
-        f"{UNBACKED} {domain_name} for collectives below {_smallest_measured_size(domain_name)}."
-    ]
+    smallest = _smallest_measured_size(domain_name)
+    sentences = [f"{UNMEASURED_PREFIX} {domain_name} for collectives below {smallest}."]
     if family != domain_name:
         sentences.append(
             f"It shares its constants with {family}, which has the same links and is measured "
@@ -160,8 +159,8 @@ def small_sizes_caveat(domain_name: str) -> str:
 
 def _unmeasured_caveat(domain_name: str, lender: str) -> str:
     caveat = (
-        f"{UNBACKED} {domain_name} for collectives of any size, so it borrows the overheads of "
-        f"{lender}. Fit them to your own runs with rs.calibrate."
+        f"{UNMEASURED_PREFIX} {domain_name} for collectives of any size, so it borrows the "
+        f"overheads of {lender}. Fit them to your own runs with rs.calibrate."
     )
     if domain_name in _DATA_SHEET_ONLY:
         caveat += (

@@ -40,7 +40,7 @@ class WeightShard(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Footprint:
+class ServingMemory:
     """What one GPU of a pool stores. All sizes are in bytes."""
 
     model: Model

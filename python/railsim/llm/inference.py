@@ -14,25 +14,25 @@ from railsim._base.columns import Floats, floats, ints
 from railsim.hardware import Gpu
 from railsim.llm.deployment import Deployment
 from railsim.llm.engines import ServingEngine, ServingGpu, engine_of, serving_gpu_of
-from railsim.llm.footprint import Footprint, WeightShard
+from railsim.llm.footprint import ServingMemory, WeightShard
 from railsim.llm.kernels import Kernels, kernels_of, smooth_max
 from railsim.llm.model import Model
 from railsim.llm.plan_table import Amount
-from railsim.llm.routing import Routing
+from railsim.llm.routing import ExpertRouting
 
 
 @dataclass(frozen=True, eq=False)
 class Inference:
     """The compute times of one serving GPU. Each is in seconds, for all the layers together."""
 
-    footprint: Footprint
+    footprint: ServingMemory
     engine: ServingEngine
     speeds: ServingGpu
     kernels: Kernels
-    routing: Routing
+    routing: ExpertRouting
 
     @staticmethod
-    def of(model: Model, pool: Deployment, gpu: Gpu, routing: Routing) -> "Inference":
+    def of(model: Model, pool: Deployment, gpu: Gpu, routing: ExpertRouting) -> "Inference":
         defaults = engine_of(pool.software)
         engine = replace(
             defaults,
@@ -40,7 +40,7 @@ class Inference:
             max_batch=pool.max_batch or defaults.max_batch,
         )
         kernels = kernels_of(gpu, "megatron")
-        return Inference(Footprint(model, pool), engine, serving_gpu_of(gpu), kernels, routing)
+        return Inference(ServingMemory(model, pool), engine, serving_gpu_of(gpu), kernels, routing)
 
     @property
     def model(self) -> Model:
@@ -58,7 +58,7 @@ class Inference:
         usable = self.kernels.gpu.memory * engine.memory_share - workspace * 2**30
         return (usable - self.footprint.weights) * engine.cache_share
 
-    def dense(self, tokens: Floats) -> Floats:
+    def dense_time(self, tokens: Floats) -> Floats:
         """Times a worker's tokens in everything except attention, routed experts and the head."""
         model = self.model
         products = sum(
@@ -68,13 +68,13 @@ class Inference:
         moved = model.layers * tokens * model.hidden * self.engine.stream_bytes
         return floats(products + self._stream(moved) + self._dense_kernels * self._launch)
 
-    def head(self, tokens: Floats) -> Floats:
+    def head_time(self, tokens: Floats) -> Floats:
         """Times computing the logits of this many tokens, and sampling from them."""
         logits = self._dense_product(self.footprint.head, tokens)
         sampling = self._stream(tokens * self.model.vocab * self.engine.logit_bytes)
         return floats(np.where(tokens > 0, logits + sampling, 0.0))
 
-    def experts(self, tokens: Floats) -> Floats:
+    def expert_time(self, tokens: Floats) -> Floats:
         """Times the routed experts on the busiest GPU, given the tokens of a whole replica."""
         model, engine = self.model, self.engine
         if not model.experts:
@@ -143,15 +143,15 @@ class Inference:
         reading = moved / (self.kernels.gpu.memory_bandwidth * self.speeds.cache_share)
         return smooth_max(computing, reading / self.engine.attention_speed)
 
-    def host(self, seconds: Amount) -> Amount:
+    def on_host(self, seconds: Amount) -> Amount:
         """Scales one of the engine's host costs to the speed of this GPU's host."""
         return seconds / self.speeds.host_speed
 
     @property
-    def eager_launches(self) -> float:
+    def eager_launch_time(self) -> float:
         """The host's seconds to launch a step's kernels one by one."""
         return float(
-            self.host((self._dense_kernels + self._expert_kernels) * self.engine.host_launch)
+            self.on_host((self._dense_kernels + self._expert_kernels) * self.engine.host_launch)
         )
 
     @property

@@ -4,7 +4,7 @@ import numpy as np
 
 from railsim._base.columns import Floats, floats
 from railsim.llm.plan import BYTES_PER_ELEMENT
-from railsim.llm.plan_table import Amount, PerBlock, Plans, StageTable
+from railsim.llm.plan_table import Amount, PerBlock, PlanTable, StageTable
 
 # We assume that the driver, the collective library's buffers and fragmentation take the rest.
 USABLE_SHARE = 0.93
@@ -14,11 +14,11 @@ _OPTIMIZER_BYTES = 12
 _UNFUSED_LOGIT_BYTES = 4
 
 
-def memory_by_part(plans: Plans, stages: StageTable) -> dict[str, Floats]:
+def memory_by_part(plans: PlanTable, stages: StageTable) -> dict[str, Floats]:
     """Returns the bytes of the weights, the gradients and so on, each by [stage, plan]."""
-    unsharded = sum(stages.held(counts) for counts in plans.parameters.values())
+    unsharded = sum(stages.total_held(counts) for counts in plans.parameters.values())
     sharded = sum(
-        stages.held(counts) / plans.ranks(group) for group, counts in plans.parameters.items()
+        stages.total_held(counts) / plans.ranks(group) for group, counts in plans.parameters.items()
     )
     # Stages that hold the same blocks share the optimizer's state for them.
     optimized = np.where(plans.zero >= 1, sharded / plans.pipeline.stages_per_chunk, unsharded)
@@ -33,12 +33,12 @@ def memory_by_part(plans: Plans, stages: StageTable) -> dict[str, Floats]:
     }
 
 
-def total_memory(plans: Plans, stages: StageTable) -> Floats:
+def total_memory(plans: PlanTable, stages: StageTable) -> Floats:
     """Returns the bytes that one GPU needs, by [stage, plan]."""
     return floats(sum(memory_by_part(plans, stages).values()))
 
 
-def _activations(plans: Plans) -> tuple[PerBlock, Floats]:
+def _activations(plans: PlanTable) -> tuple[PerBlock, Floats]:
     """Returns the bytes that each block stores for the backward pass, and the most recomputed.
 
     The second result is the workspace that recomputing one layer needs. For a GPT layer, the count
@@ -67,7 +67,7 @@ def _activations(plans: Plans) -> tuple[PerBlock, Floats]:
     return PerBlock(dense, moe, head=head), floats(np.maximum(recomputed_dense, recomputed_moe))
 
 
-def _layer_activations(plans: Plans, selective: bool) -> PerBlock:
+def _layer_activations(plans: PlanTable, selective: bool) -> PerBlock:
     """Returns the bytes that a dense layer and an MoE layer store, without attention's scores.
 
     With `selective`, a layer drops what is cheap to compute again: the outputs of norms and
@@ -103,7 +103,7 @@ def _layer_activations(plans: Plans, selective: bool) -> PerBlock:
     )
 
 
-def _unsharded_layer(plans: Plans) -> Floats:
+def _unsharded_layer(plans: PlanTable) -> Floats:
     """Returns the bytes of the one layer that ZeRO holds unsharded at a time.
 
     ZeRO 2 holds the layer's gradients, and ZeRO 3 its weights too.
@@ -114,7 +114,7 @@ def _unsharded_layer(plans: Plans) -> Floats:
     return floats(per_parameter * np.maximum(parameters.dense, parameters.moe) * is_sharded)
 
 
-def _logits(plans: Plans) -> Floats:
+def _logits(plans: PlanTable) -> Floats:
     model = plans.model
     per_logit = plans.software.logit_bytes + (0 if plans.fuses_loss else _UNFUSED_LOGIT_BYTES)
     return floats(per_logit * plans.tokens * model.vocab / plans.tp * (1 + model.mtp_layers))

@@ -11,7 +11,7 @@ from railsim.llm.dispatchers import Dispatcher
 from railsim.llm.kernels import Kernels, smooth_max
 from railsim.llm.model import MatrixShape
 from railsim.llm.plan import BYTES_PER_ELEMENT
-from railsim.llm.plan_table import Amount, PerBlock, Plans
+from railsim.llm.plan_table import Amount, PerBlock, PlanTable
 
 # For each parameter, Adam reads and writes an FP32 weight and two moments, reads the gradient twice
 # (once for its norm), clears the gradient, and writes the BF16 weight.
@@ -80,11 +80,11 @@ class Operators:
     An operator's memory traffic is that of the tensors that it reads and writes, in BF16.
     """
 
-    plans: Plans
+    plans: PlanTable
     kernels: Kernels
 
     @staticmethod
-    def of(plans: Plans, kernels: Kernels) -> "Operators":
+    def of(plans: PlanTable, kernels: Kernels) -> "Operators":
         return (_IdealOperators if kernels.is_ideal else Operators)(plans, kernels)
 
     def stream(

@@ -15,7 +15,7 @@ from railsim.llm.host import HostTimes, with_host_waits
 from railsim.llm.kernels import Kernels
 from railsim.llm.operators import Operators, PassTimes, Sublayer
 from railsim.llm.pipeline import BACKWARD, FORWARD
-from railsim.llm.plan_table import Amount, PerBlock, Plans
+from railsim.llm.plan_table import Amount, PerBlock, PlanTable
 from railsim.llm.segments import LayerPass, Segment, Segments, paired_with_another_microbatch
 from railsim.llm.volumes import COMBINE, DISPATCH, layer_collective_size
 
@@ -38,7 +38,7 @@ class StepWork:
     """The seconds of the update, which runs once a step."""
 
 
-def work_of(plans: Plans, speeds: Mapping[Kernels, Amount]) -> StepWork:
+def step_work(plans: PlanTable, speeds: Mapping[Kernels, Amount]) -> StepWork:
     """Lists the work of a step, with each segment as long as it takes on the slowest kind of GPU.
 
     `speeds` has the relative speed of each kind of GPU, or infinity on a stage without that kind.
@@ -54,7 +54,7 @@ def work_of(plans: Plans, speeds: Mapping[Kernels, Amount]) -> StepWork:
 class _WorkBuilder:
     """Lists the work for one kind of GPU. A `direction` is `FORWARD` or `BACKWARD`."""
 
-    plans: Plans
+    plans: PlanTable
     operators: Operators
 
     def work(self, speed: Amount) -> StepWork:

@@ -25,7 +25,7 @@ _ADVICE = (
 
 
 @dataclass(frozen=True)
-class Placement:
+class PlanPlacement:
     """Where a plan's dimensions lie."""
 
     inside: tuple[int, ...] | None = None
@@ -34,17 +34,17 @@ class Placement:
     """The dimensions, from the one whose GPUs are nearest each other to the farthest."""
 
     @staticmethod
-    def parse(value: object) -> "Placement":
+    def parse(value: object) -> "PlanPlacement":
         """Reads a plan's `placement`: a string, a dict of degrees, a list of names, or None."""
         if value is None:
-            return Placement()
+            return PlanPlacement()
         if isinstance(value, Mapping):
-            return Placement(_checked_degrees(list(value), list(value.values())))
+            return PlanPlacement(_checked_degrees(list(value), list(value.values())))
         if isinstance(value, str):
             if placement := _parse_text(value.lower()):
                 return placement
         elif isinstance(value, Sequence):
-            return Placement(order=_completed_order(value))
+            return PlanPlacement(order=_completed_order(value))
         raise InputError(f"{shown('placement', value)} is not a placement. {_ADVICE}")
 
     def __str__(self) -> str:
@@ -55,7 +55,9 @@ class Placement:
         inside = " ".join(f"{name}{degree}" for name, degree in degrees if degree > 1) or "tp1"
         return inside if self.order == DIMENSIONS else f"{inside} | {order}"
 
-    def settled(self, degrees: Sequence[int], domain_size: int, domains: int) -> tuple[int, ...]:
+    def degrees_inside(
+        self, degrees: Sequence[int], domain_size: int, domains: int
+    ) -> tuple[int, ...]:
         """Returns each dimension's degree inside a domain, for a plan with these `degrees`."""
         if self.inside is None:
             return self._fill_in_order(degrees, domain_size, domains)
@@ -129,7 +131,7 @@ def _usable_gpus(tile: int, domain_size: int, domains: int) -> int:
     return domain_size // tile * tile * domains
 
 
-def _parse_text(text: str) -> Placement | None:
+def _parse_text(text: str) -> PlanPlacement | None:
     """Reads "tp pp dp" or "tp8 dp4 | dp pp". Returns None if the text has neither form."""
     if text.count("|") > 1 or not _ONLY_SEPARATORS.fullmatch(_TERM.sub("", text)):
         return None
@@ -138,11 +140,13 @@ def _parse_text(text: str) -> Placement | None:
     names = [term["name"] for term in terms]
     degrees = [term["degree"] for term in terms]
     if not bar and not any(degrees):
-        return Placement(order=_completed_order(names))
+        return PlanPlacement(order=_completed_order(names))
     if not all(degrees):
         return None
     inside = _checked_degrees(names, [int(degree) for degree in degrees])
-    return Placement(inside, _completed_order([term["name"] for term in _TERM.finditer(after_bar)]))
+    return PlanPlacement(
+        inside, _completed_order([term["name"] for term in _TERM.finditer(after_bar)])
+    )
 
 
 def _checked_degrees(names: Sequence[object], degrees: Sequence[object]) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ from railsim._base.errors import InputError
 from railsim.llm.custom_schedules import ScheduleFunction, pipeline_of
 from railsim.llm.model import Model
 from railsim.llm.pipeline import PipelineSchedule
-from railsim.llm.placement import Placement
+from railsim.llm.placement import PlanPlacement
 
 BYTES_PER_ELEMENT = {"fp32": 4.0, "bf16": 2.0, "fp8": 1.0, "fp4": 0.5}
 RECOMPUTE_POLICIES: tuple[RecomputePolicy, ...] = get_args(RecomputePolicy)
@@ -191,7 +191,9 @@ class Plan(Summarized):
             "zero": whole_number("zero", self.zero, least=0, most=3),
             "overlap": _checked_overlap(self.overlap),
             "precision": one_of("precision", self.precision, PRECISIONS),
-            "placement": None if self.placement is None else str(Placement.parse(self.placement)),
+            "placement": None
+            if self.placement is None
+            else str(PlanPlacement.parse(self.placement)),
             "layers_per_stage": _checked_counts("layers_per_stage", self.layers_per_stage),
             "batch_per_replica": _checked_counts("batch_per_replica", self.batch_per_replica),
             "attention": one_of("attention", self.attention, get_args(AttentionKernel)),

@@ -26,7 +26,7 @@ from railsim.llm.plan import (
     even_layers,
     uses_flash,
 )
-from railsim.llm.routing import Routing
+from railsim.llm.routing import ExpertRouting
 from railsim.llm.software import TrainingStack, software_of
 
 Amount = float | NDArray[Any]
@@ -36,7 +36,7 @@ COUNT_FIELDS = ("tp", "cp", "dp", "pp", "ep", "microbatch", "interleave", "zero"
 
 
 @dataclass(frozen=True, eq=False)
-class Plans:
+class PlanTable:
     """A table of plans for one model, with a column for each field that the search varies."""
 
     model: Model
@@ -55,22 +55,22 @@ class Plans:
     recompute: Ints
     """Indices into `RECOMPUTE_POLICIES`. A higher index recomputes more."""
     schedule: PipelineScheduleName | ScheduleFunction
-    routing: Routing = field(default_factory=Routing)
+    routing: ExpertRouting = field(default_factory=ExpertRouting)
     is_ideal: bool = False
     """Whether traffic follows the Rail-only paper, with 16-bit gradients and no regathering."""
 
     @staticmethod
-    def of(model: Model, plan: Plan, **other_fields: Any) -> "Plans":
+    def of(model: Model, plan: Plan, **other_fields: Any) -> "PlanTable":
         """Makes a table with one row."""
         values = {name: getattr(plan, name) for name in COUNT_FIELDS} | Degrees.of(plan)._asdict()
         values["recompute"] = RECOMPUTE_POLICIES.index(plan.recompute)
         columns: dict[str, Any] = {name: ints([value]) for name, value in values.items()}
-        return Plans(model, plan, schedule=plan.schedule, **columns, **other_fields)
+        return PlanTable(model, plan, schedule=plan.schedule, **columns, **other_fields)
 
     def __len__(self) -> int:
         return len(self.tp)
 
-    def take(self, rows: Ints) -> "Plans":
+    def take(self, rows: Ints) -> "PlanTable":
         names = (*COUNT_FIELDS, "etp", "dp_shard", "recompute")
         columns: dict[str, Any] = {name: getattr(self, name)[rows] for name in names}
         return dataclasses.replace(self, **columns)
@@ -277,12 +277,12 @@ class StageTable:
         """Adds up `amounts` over the blocks that a microbatch passes on each stage."""
         return floats(self.blocks.dot(amounts) + np.zeros(self.first_stage.shape))
 
-    def held(self, amounts: PerBlock) -> Floats:
+    def total_held(self, amounts: PerBlock) -> Floats:
         """Adds up `amounts` over the blocks whose weights each stage holds."""
         return floats(self.held_blocks.dot(amounts) + np.zeros(self.first_stage.shape))
 
 
-def typical_stages(plans: Plans) -> StageTable:
+def typical_stages(plans: PlanTable) -> StageTable:
     """Approximates the stages of every plan in four rows, so that all plans fit in one array.
 
     The rows are the first stage, the middle stages with a spare layer, the other middle stages,
@@ -312,7 +312,7 @@ def typical_stages(plans: Plans) -> StageTable:
     return StageTable(passed, held, in_flight, first_stage, stage_count)
 
 
-def stages_of(model: Model, plan: Plan) -> StageTable:
+def exact_stages(model: Model, plan: Plan) -> StageTable:
     """Returns the exact stages of one plan, with a row for each."""
     chunk_blocks = _block_counts_by_chunk(model, plan)
     stage = np.arange(plan.pp)[:, None]

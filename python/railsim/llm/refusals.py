@@ -13,7 +13,7 @@ from railsim._base.columns import Bools
 from railsim._base.notes import ProblemNote
 from railsim.llm.model import Model
 from railsim.llm.plan import Plan
-from railsim.llm.plan_table import Plans
+from railsim.llm.plan_table import PlanTable
 from railsim.llm.software import software_of
 
 
@@ -25,16 +25,16 @@ class _SoftwareRule(NamedTuple):
 
 def refusals(plan: Plan, model: Model) -> list[str]:
     """Returns a note for each reason why the plan's software would not run it."""
-    reasons = [*broken_rules(Plans.of(model, plan)), *_missing_features(plan, model)]
+    reasons = [*broken_rules(PlanTable.of(model, plan)), *_missing_features(plan, model)]
     return [ProblemNote(f"{plan.software} would refuse this plan: {reason}.") for reason in reasons]
 
 
-def broken_rules(plans: Plans) -> list[str]:
+def broken_rules(plans: PlanTable) -> list[str]:
     """Lists the rules that all of the plans break."""
     return [rule.text for rule in _rules(plans) if np.all(rule.is_broken)]
 
 
-def breaks_no_rule(plans: Plans) -> Bools:
+def breaks_no_rule(plans: PlanTable) -> Bools:
     """Returns whether each plan combines its settings in a way that the software accepts."""
     is_refused = np.zeros(len(plans), np.bool_)
     for rule in _rules(plans):
@@ -54,7 +54,7 @@ def _missing_features(plan: Plan, model: Model) -> Iterator[str]:
         yield "it has no fused experts"
 
 
-def _rules(plans: Plans) -> Iterator[_SoftwareRule]:
+def _rules(plans: PlanTable) -> Iterator[_SoftwareRule]:
     common = plans.common
     if plans.software.whole_rounds:
         yield _SoftwareRule(
@@ -77,7 +77,7 @@ def _rules(plans: Plans) -> Iterator[_SoftwareRule]:
         yield from _ep_overlap_rules(plans)
 
 
-def _expert_rules(plans: Plans) -> Iterator[_SoftwareRule]:
+def _expert_rules(plans: PlanTable) -> Iterator[_SoftwareRule]:
     common = plans.common
     if plans.software.regathers and not common.sequence_parallel:
         yield _SoftwareRule("experts with tp > 1 need sequence_parallel", plans.tp > 1)
@@ -104,7 +104,7 @@ def _expert_rules(plans: Plans) -> Iterator[_SoftwareRule]:
         )
 
 
-def _ep_overlap_rules(plans: Plans) -> Iterator[_SoftwareRule]:
+def _ep_overlap_rules(plans: PlanTable) -> Iterator[_SoftwareRule]:
     """Yields the rules for overlapping ep under schedules that need the software to pair passes.
 
     DualPipe already pairs its passes, and a user's schedule may too, so no rule applies to them.

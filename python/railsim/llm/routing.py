@@ -16,7 +16,7 @@ class ExpertGroupLimit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Routing:
+class ExpertRouting:
     """Where tokens go. All layers and all expert-parallel groups are assumed to route alike."""
 
     popularity: tuple[float, ...] | None = None

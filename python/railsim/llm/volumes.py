@@ -7,7 +7,7 @@ import numpy as np
 
 from railsim._base.columns import Bools, Floats, Ints
 from railsim.llm.groups import ProcessGroup
-from railsim.llm.plan_table import Amount, PerBlock, Plans
+from railsim.llm.plan_table import Amount, PerBlock, PlanTable
 
 StepPhase = Literal["start", "forward", "backward", "end"]
 """When weights or gradients move: once at a step's start or end, or in every microbatch's pass."""
@@ -52,7 +52,7 @@ class WeightCall(NamedTuple):
     sizes: PerBlock
 
 
-def weight_calls(plans: Plans, phase: StepPhase) -> Iterator[WeightCall]:
+def weight_calls(plans: PlanTable, phase: StepPhase) -> Iterator[WeightCall]:
     """Yields the collectives of weights and gradients that any of the plans runs in a phase."""
     for group, parameters in plans.parameters.items():
         ranks = plans.ranks(group)
@@ -71,12 +71,12 @@ def weight_calls(plans: Plans, phase: StepPhase) -> Iterator[WeightCall]:
             yield WeightCall(copies, "all_reduce", shards)
 
 
-def activation_size(plans: Plans) -> Floats:
+def activation_size(plans: PlanTable) -> Floats:
     """Returns one GPU's share of a microbatch's hidden states, which it sends to the next stage."""
     return 2 * plans.tokens * plans.model.hidden / plans.tp
 
 
-def layer_collective_size(plans: Plans, group: ProcessGroup, op: str) -> Amount:
+def layer_collective_size(plans: PlanTable, group: ProcessGroup, op: str) -> Amount:
     """Returns the size of a collective inside a layer."""
     activations = activation_size(plans)
     top_k = plans.model.top_k

@@ -20,7 +20,7 @@ from railsim._base.columns import Ints
 from railsim._base.errors import NoRouteError
 from railsim._base.files import write_atomically
 from railsim.fabric import Cluster
-from railsim.fabric.topologies.builders import build
+from railsim.fabric.topologies.builders import build_clos
 from railsim.papers.failures import STUDY_GPUS
 from railsim.training import Plan, train_step
 from railsim.workloads import collective
@@ -92,7 +92,7 @@ class FailureTrial(NamedTuple):
 def _healthy_cluster(domain_size: int, network: NetworkName) -> tuple[Cluster, Ints]:
     """Returns the cluster with no faults, and the GPUs that the job uses."""
     domain = _DOMAINS[domain_size]
-    cluster = build(network, domain.name, STUDY_GPUS // domain.gpus_used * domain_size)
+    cluster = build_clos(network, domain.name, STUDY_GPUS // domain.gpus_used * domain_size)
     return cluster, np.flatnonzero(np.arange(cluster.n_gpus) % domain_size < domain.gpus_used)
 
 

@@ -14,7 +14,7 @@ from railsim.calibration.published_steps import measured_steps
 from railsim.papers import synthesis
 from railsim.papers.synthesis_graphs import TOPOLOGIES, topology
 from railsim.papers.training import deepseek_step_times
-from railsim.serving.notes import FIGURES
+from railsim.serving.notes import SCORED_FIGURES
 
 
 def published(name: PublishedTable) -> pl.DataFrame:
@@ -121,7 +121,7 @@ def _step_differences() -> pl.DataFrame:
 
 
 def _serving() -> pl.DataFrame:
-    errors = data_table("serving_errors.csv").select(FIGURES)
+    errors = data_table("serving_errors.csv").select(SCORED_FIGURES)
     return data_table("measured_serving.csv").with_columns(*errors.rename("{}_error".format))
 
 

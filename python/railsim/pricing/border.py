@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from railsim.fabric.partition import Partition
 from railsim.fabric.topologies.clos import Clos
-from railsim.fabric.topologies.design import by_tier
+from railsim.fabric.topologies.design import as_tuple
 from railsim.hardware.technology import technology_of
 from railsim.pricing.cabling import Medium
 from railsim.pricing.prices import Prices
@@ -30,7 +30,7 @@ class BorderNetwork:
     @staticmethod
     def of(partitions: Sequence[Partition], prices: Prices) -> "BorderNetwork":
         designs = [partition.design for partition in partitions if partition.design]
-        radix = max(by_tier(design.radix)[-1] for design in designs)
+        radix = max(as_tuple(design.radix)[-1] for design in designs)
         speed = max(partition.domain.nic_bandwidth for partition in partitions)
         family = technology_of(designs[0].technology).switches
         medium = Medium.COPPER if "border" in prices.copper else Medium.MULTI_MODE

@@ -14,11 +14,11 @@ from railsim._base.progress import Progress
 from railsim._base.units import format_dollars
 from railsim.fabric import Cluster, check_cluster
 from railsim.fabric.faults import damaged
-from railsim.fabric.reach import may_need_framework, neighbours
+from railsim.fabric.reach import gpus_in_same_domains, may_need_framework
 from railsim.fabric.topologies.wiring import wire
 from railsim.llm.groups import Degrees
 from railsim.llm.model import as_model
-from railsim.llm.placement import Placement
+from railsim.llm.placement import PlanPlacement
 from railsim.llm.plan import check_plan
 from railsim.pricing import cost
 from railsim.training import Model, Plan, Step, train_step
@@ -183,7 +183,9 @@ def _with_relay_gpus(cluster: Cluster, old_gpus: Ints, new_gpus: Ints) -> Cluste
     if not may_need_framework(cluster, new_gpus):
         return cluster
     fabric = cluster.fabric
-    in_new_domains = np.setdiff1d(neighbours(cluster, new_gpus), neighbours(cluster, old_gpus))
+    in_new_domains = np.setdiff1d(
+        gpus_in_same_domains(cluster, new_gpus), gpus_in_same_domains(cluster, old_gpus)
+    )
     idle = np.setdiff1d(in_new_domains[fabric.gpu_speed[in_new_domains] > 0], new_gpus)
     if not len(idle):
         return cluster
@@ -264,7 +266,7 @@ def _step_with_fewer_replicas(cluster: Cluster, model: Model, rank_map: RankMap)
             dp=int(is_kept.sum()),
             global_batch=int(batches[is_kept].sum()),
             batch_per_replica=tuple(batches[is_kept].tolist()) if plan.batch_per_replica else None,
-            placement=str(replace(Placement.parse(plan.placement), inside=inside)),
+            placement=str(replace(PlanPlacement.parse(plan.placement), inside=inside)),
         )
         kept_gpus = rank_map.gpus[:, is_kept].ravel()
         steps.append(train_step(cluster, model, smaller_plan, gpus=kept_gpus))

@@ -20,7 +20,7 @@ from railsim.charts.tiers import tiers_chart
 from railsim.charts.topology import topology
 from railsim.explore.advise import Designs
 from railsim.explore.advise.advice import Advice
-from railsim.explore.advise.appraisal import Appraisal
+from railsim.explore.advise.evaluation import DesignEvaluation
 from railsim.pricing import cost
 from railsim.pricing.ownership import Ownership
 from railsim.reports.blocks import (
@@ -58,12 +58,15 @@ def _for_the_buyer(designs: Designs, advice: Advice) -> Iterator[ReportBlock]:
     yield margins_chart(designs)
     yield Heading("What it costs and draws")
     yield FactList(_totals(advice.first))
-    if advice.changes:
+    if advice.scenario_outcomes:
         yield Heading("What would change the answer")
-        changes = {"with": [*advice.changes], "the_design": [*advice.changes.values()]}
+        changes = {
+            "with": [*advice.scenario_outcomes],
+            "the_design": [*advice.scenario_outcomes.values()],
+        }
         yield pl.DataFrame(changes)
         yield "This is how far each price can move on its own before another design wins."
-        yield Bullets(advice.price_flips)
+        yield Bullets(advice.break_even_prices)
     yield Heading("Which prices are assumptions")
     yield _price_sources(advice.first)
     yield (
@@ -74,7 +77,7 @@ def _for_the_buyer(designs: Designs, advice: Advice) -> Iterator[ReportBlock]:
 
 def _inputs(advice: Advice) -> Iterator[tuple[str, str]]:
     """Yields a label and a text for each thing that the user asked for."""
-    brief = advice.first.brief
+    brief = advice.first.inputs
     limits = advice.limits
     for kind, share in brief.mix.shares.items():
         label = kind.capitalize() + (f", {share:.0%} of the time" if share < 1 else "")
@@ -90,9 +93,9 @@ def _inputs(advice: Advice) -> Iterator[tuple[str, str]]:
     yield "Life", f"{brief.ownership.years:g} years at full load"
 
 
-def _totals(first: Appraisal) -> dict[str, str]:
-    mix = first.brief.mix
-    ownership = first.brief.ownership
+def _totals(first: DesignEvaluation) -> dict[str, str]:
+    mix = first.inputs.mix
+    ownership = first.inputs.ownership
     bill = first.bill
     return {
         "GPUs and their servers": format_dollars(first.gpu_dollars),
@@ -101,7 +104,7 @@ def _totals(first: Appraisal) -> dict[str, str]:
         "Power": format_watts(bill.watts),
         f"Electricity for {ownership.years:g} years": format_dollars(first.electricity_dollars),
         "Price and electricity": format_dollars(first.lifetime_dollars),
-        "Output for a dollar": f"{_in_words(first.value)} {mix.unit}",
+        "Output for a dollar": f"{_in_words(first.output_per_dollar)} {mix.unit}",
         f"Time for {_in_words(mix.output)} {mix.unit}": format_time(first.performance.seconds),
     }
 
@@ -114,13 +117,13 @@ def _in_words(amount: float) -> str:
     return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
 
 
-def _price_sources(first: Appraisal) -> pl.DataFrame:
+def _price_sources(first: DesignEvaluation) -> pl.DataFrame:
     """Tabulates each price with its source."""
     rows = {
         line["item"]: (_WHOLE_DOLLARS(line["unit_dollars"]), line["source"])
         for line in first.bill.lines
     }
-    tariff = first.brief.ownership.dollars_per_kwh
+    tariff = first.inputs.ownership.dollars_per_kwh
     is_default = tariff == Ownership.checked().dollars_per_kwh
     rows["electricity, per kWh"] = (
         f"${tariff:.2f}",
@@ -132,7 +135,7 @@ def _price_sources(first: Appraisal) -> pl.DataFrame:
 
 def _for_the_network_team(designs: Designs, advice: Advice) -> Iterator[ReportBlock]:
     cluster = designs.cluster()
-    network = cost(cluster, prices=advice.first.brief.prices)
+    network = cost(cluster, prices=advice.first.inputs.prices)
     yield PartHeading("For the network team")
     yield tiers_chart(cluster) if cluster.design else topology(cluster)
     yield Heading("Bill of materials")
@@ -145,7 +148,7 @@ def _for_the_network_team(designs: Designs, advice: Advice) -> Iterator[ReportBl
     yield from _cables(network.cables)
     yield Heading("Software settings")
     yield designs.settings()
-    yield Bullets(advice.layouts)
+    yield Bullets(advice.how_models_run)
 
 
 def _cables(cables: pl.DataFrame) -> Iterator[ReportBlock]:

@@ -12,7 +12,7 @@ from railsim.schedules.sends import regions
 OPERATIONS: tuple[OperationName, ...] = get_args(OperationName)
 SEND = "send"
 """A message from one rank to another. Its goal is that of a broadcast between two ranks."""
-PAIRWISE = ("all_to_all", "send_recv", SEND)
+PAIRWISE_OPERATIONS = ("all_to_all", "send_recv", SEND)
 """The operations in which each byte has exactly one receiver."""
 
 
@@ -41,7 +41,7 @@ class CutTraffic(NamedTuple):
     entering: Floats
 
 
-def bands(ranks: int) -> Floats:
+def equal_shards(ranks: int) -> Floats:
     """Cuts the data into one equal shard for each rank, along the v axis."""
     edges = np.arange(ranks + 1) / ranks
     return regions(v0=edges[:-1], v1=edges[1:])
@@ -56,7 +56,7 @@ def goal_of(op: str, ranks: int, root: int = 0, shards: Floats | None = None) ->
     """
     everyone = np.arange(ranks)
     replicated = Holdings(everyone, regions(u0=np.zeros(ranks)))
-    sharded = Holdings(everyone, bands(ranks) if shards is None else shards)
+    sharded = Holdings(everyone, equal_shards(ranks) if shards is None else shards)
     at_root = Holdings(ints([root]), regions())
     send_buffers = Holdings(everyone, regions(everyone, everyone + 1))
     one_shard_of_every_buffer = regions(0, ranks, everyone / ranks, (everyone + 1) / ranks)
@@ -92,7 +92,7 @@ def bus_factor(op: str, ranks: int) -> float:
     return (2 if op == "all_reduce" else 1) * (ranks - 1) / ranks
 
 
-def must_cross(op: str, side: Ints, root: int, shares: Floats | None) -> Floats:
+def traffic_across_cut(op: str, side: Ints, root: int, shares: Floats | None) -> Floats:
     """Returns how much data any algorithm must move across a cut that puts rank r on `side[r]`.
 
     The result has a column for each side, and a row for each field of `CutTraffic`.

@@ -67,7 +67,7 @@ class Schedule(Summarized):
     pipelines: bool = False
     """Whether the size may be cut into chunks, so that the stages overlap."""
     chunks: int = 1
-    frugal: bool = True
+    forbids_repeats: bool = True
     """Whether the verifier refuses a send of data that the receiver already holds."""
     protocol: str | None = None
     """The protocol that an imported program names. No other may carry the schedule."""
@@ -76,7 +76,7 @@ class Schedule(Summarized):
 
     _internal = (
         "by_framework",
-        "frugal",
+        "forbids_repeats",
         "goal",
         "in_chunks",
         "on",
@@ -147,7 +147,9 @@ class Schedule(Summarized):
         root = whole_number("root", root, least=0, most=ranks - 1)
         stage = stepped_sends(op, sends, ranks, whole_number("chunks", chunks, most=MAX_CHUNKS))
         goal = partial(goal_of, op, ranks, root)
-        schedule = Schedule(op, string("name", name), ranks, root, (stage,), goal, frugal=False)
+        schedule = Schedule(
+            op, string("name", name), ranks, root, (stage,), goal, forbids_repeats=False
+        )
         schedule.verify()
         return schedule
 
@@ -164,7 +166,7 @@ class Schedule(Summarized):
             >>> rs.collective(cluster, "all_gather", "1GiB").schedule.verify()  # raises nothing
         """
         if self.goal:
-            verify_sends(self.goal(), self.to_sends(), frugal=self.frugal)
+            verify_sends(self.goal(), self.to_sends(), forbids_repeats=self.forbids_repeats)
         for stage in self.stages:
             stage.check()
 

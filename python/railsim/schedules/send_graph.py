@@ -76,4 +76,4 @@ def flows_between(src: Ints, dst: Ints) -> tuple[Flows, Ints]:
     pairs, flow_of_pair[is_send] = np.unique((src * n_ranks + dst)[is_send], return_inverse=True)
     ones = np.ones(len(pairs))
     hops = Hops(np.arange(len(pairs)), pairs // n_ranks, pairs % n_ranks, ones)
-    return Flows(ones, hops, apart=True), flow_of_pair
+    return Flows(ones, hops, separate_patterns=True), flow_of_pair

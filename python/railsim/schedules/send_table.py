@@ -8,7 +8,7 @@ import polars as pl
 from railsim._base.checks import table_with_columns
 from railsim._base.columns import Ints, Ragged, ints
 from railsim._base.errors import InputError
-from railsim.schedules.goals import PAIRWISE
+from railsim.schedules.goals import PAIRWISE_OPERATIONS
 from railsim.schedules.send_graph import SendGraph
 from railsim.schedules.sends import Effect, Sends, regions
 
@@ -49,7 +49,7 @@ def stepped_sends(op: str, sends: object, ranks: int, chunks: int) -> SteppedSen
         raise InputError(f"In row {row} of sends, rank {src[row]} sends to itself. Drop that row.")
     chunk = _index_column(table, "chunk", chunks)
     origin = np.zeros_like(src)
-    if op in PAIRWISE:
+    if op in PAIRWISE_OPERATIONS:
         # Every rank starts with different data in the same chunk.
         origin = _index_column(table, "origin", ranks) if "origin" in table.columns else src
     adds = _index_column(table, "reduce", 2) if "reduce" in table.columns else np.zeros_like(src)

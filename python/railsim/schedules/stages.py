@@ -96,7 +96,7 @@ class LockstepStage(Stage):
         """Returns the reverse stage, which sums the data that this stage spreads."""
 
     def traffic(self) -> list[Traffic]:
-        return [Traffic(replace(self.pattern(), in_channels=True))]
+        return [Traffic(replace(self.pattern(), is_ring_or_tree=True))]
 
 
 @dataclass(frozen=True, eq=False)

@@ -68,9 +68,9 @@ class _RoutedPattern:
     """The GPUs that may relay under `relay="job"`, or forward for a framework under `"nccl"`."""
     forwards_anywhere: bool = False
     """Whether the framework forwards wherever NCCL has no route, and not only around faults."""
-    in_channels: bool = False
+    is_ring_or_tree: bool = False
     """Whether the hops belong to rings or trees, which could equally run between other ranks."""
-    through_host: HostLink = HostLink.NONE
+    host_link_kinds: HostLink = HostLink.NONE
     """The host links that a hop between partitions passes at both of its ends."""
     always_through_host: bool = False
     """Whether the hops within a partition pass those host links too."""
@@ -80,7 +80,7 @@ class _RoutedPattern:
     """Whether NCCL carries the pattern. If not, the ranks form no communicators."""
     queue_pairs: int | None = None
     """How many queue pairs the library opens between two NICs, if the library is not NCCL."""
-    paced: bool = False
+    lockstep: bool = False
     """Whether flows that could have independent rates are in lockstep, and so are one transfer."""
 
     def _renumbered_relays(self, new_gpu: Ints) -> dict[str, Any]:
@@ -97,7 +97,7 @@ class Flows(_RoutedPattern):
     """The size of each flow, as a share of the task's size."""
     hops: Hops = NO_HOPS
     pins: Pins = NO_PINS
-    apart: bool = False
+    separate_patterns: bool = False
     """Whether each flow gets a separate pattern number, so that a task can play that flow alone."""
     hops_as_built: Hops | None = None
     """If the hops were planned around faults, the hops that the undamaged fabric would have had."""
@@ -115,11 +115,11 @@ class Flows(_RoutedPattern):
     def onto(self, gpus: Ints) -> "Flows":
         """Places rank r on `gpus[r]`. If `gpus` is a matrix, each row gets a copy of the pattern.
 
-        If the pattern has a single flow, or flows that are `apart`, the copies of a flow are in
+        If the pattern has a single flow, or has `separate_patterns`, the copies of a flow are in
         lockstep. Otherwise each copy is a new flow.
         """
         groups = np.atleast_2d(gpus)
-        if len(self.size) > 1 and not self.apart:
+        if len(self.size) > 1 and not self.separate_patterns:
             size = np.tile(self.size, len(groups))
             first_flow = np.arange(len(groups)) * len(self.size)
         else:
@@ -136,7 +136,7 @@ class Flows(_RoutedPattern):
         """
         size = np.repeat(self.size, flow_of_group.max() + 1)
         hops = _copied_onto(self.hops, groups, flow_of_group)
-        return replace(self, size=size, hops=hops, apart=True)
+        return replace(self, size=size, hops=hops, separate_patterns=True)
 
     def moved(self, new_gpu: Ints) -> "Flows":
         """Replaces each GPU g by `new_gpu[g]`. The last entry of `new_gpu` must be `SWITCH`."""
@@ -151,11 +151,11 @@ class Flows(_RoutedPattern):
 
     def in_lockstep(self) -> "Flows":
         """Merges the flows into one transfer with the same bytes."""
-        if self.apart or len(self.size) <= 1:
+        if self.separate_patterns or len(self.size) <= 1:
             return self
         src, dst, share = self.pairs()
         hops = Hops(np.zeros_like(src), src, dst, share)
-        return replace(self, size=np.ones(1), hops=hops, paced=True)
+        return replace(self, size=np.ones(1), hops=hops, lockstep=True)
 
     def _with_hops(self, change: Callable[[Hops], Hops]) -> "Flows":
         as_built = None if self.hops_as_built is None else change(self.hops_as_built)
@@ -233,7 +233,7 @@ class Exchange(_RoutedPattern):
         return self
 
     def in_lockstep(self) -> "Exchange":
-        return replace(self, paced=True)
+        return replace(self, lockstep=True)
 
 
 Pattern = Flows | Exchange
@@ -266,5 +266,5 @@ def independent_flows(src: Ints, dst: Ints, size: ArrayLike) -> Flows:
 
 
 def count_pattern_numbers(pattern: Pattern) -> int:
-    """Returns how many pattern numbers a pattern takes: one, unless its flows are `apart`."""
-    return len(pattern.size) if isinstance(pattern, Flows) and pattern.apart else 1
+    """Returns how many pattern numbers a pattern takes: one, unless it has `separate_patterns`."""
+    return len(pattern.size) if isinstance(pattern, Flows) and pattern.separate_patterns else 1

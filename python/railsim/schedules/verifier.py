@@ -16,10 +16,10 @@ MAX_CHUNK_MOVES = 50_000_000
 _EDGE_ROUNDING = 1e-13
 
 
-def verify_sends(goal: Goal, sends: Sends, *, frugal: bool = True) -> None:
+def verify_sends(goal: Goal, sends: Sends, *, forbids_repeats: bool = True) -> None:
     """Raises `ScheduleError` unless the sends reach the goal.
 
-    With `frugal`, sending a rank a copy of data that it already holds is an error too.
+    With `forbids_repeats`, sending a rank a copy of data that it already holds is an error too.
     """
     sends = sends[np.argsort(sends.step, kind="stable")]
     all_regions = np.concatenate([goal.before.region, goal.after.region, sends.region])
@@ -35,7 +35,7 @@ def verify_sends(goal: Goal, sends: Sends, *, frugal: bool = True) -> None:
         np.column_stack([before, goal.before.rank]).astype(np.uint32),
         np.column_stack([after, goal.after.rank]).astype(np.uint32),
         np.column_stack([sent, sends.step, src, dst, sends.effect]).astype(np.uint32),
-        frugal,
+        forbids_repeats,
     )
 
 

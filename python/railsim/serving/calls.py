@@ -17,7 +17,7 @@ from railsim.serving.prices import GpuHourPrice
 from railsim.serving.requests import CheckedRequests, RequestsLike, check_requests
 from railsim.serving.result import Served
 from railsim.serving.steps import ServingPool, StatedRates
-from railsim.training.experts import routing_of
+from railsim.training.experts import expert_routing
 from railsim.workloads import Settings, Simulator
 
 
@@ -91,7 +91,7 @@ def serve(
     rates = StatedRates.checked(speculation, prefix_hits)
     clients = None if concurrency is None else whole_number("concurrency", concurrency, most=2**31)
     gpu_hour = GpuHourPrice.checked(cluster, gpu_hour_dollars, prices)
-    token_routing = routing_of(model, skew=skew, limit=None, seed=settings.seed)
+    token_routing = expert_routing(model, skew=skew, limit=None, seed=settings.seed)
     inferences = pool_inferences(cluster, model, check_deployment(deployment), token_routing)
     checked = check_requests(requests, needs_arrival=clients is None)
     if clients:

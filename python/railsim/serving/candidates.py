@@ -11,7 +11,7 @@ from railsim._base.errors import InputError
 from railsim.fabric.reach import rails_meet
 from railsim.llm.deployment import Deployment
 from railsim.llm.model import Model
-from railsim.llm.routing import Routing
+from railsim.llm.routing import ExpertRouting
 from railsim.serving.capacity import SaturatedPool
 from railsim.serving.placement import usable_gpus
 from railsim.serving.playback import play_requests
@@ -31,12 +31,12 @@ _NEAR_BEST = 0.85
 
 
 @dataclass(frozen=True, eq=False)
-class Question:
+class DeploymentQuery:
     """The inputs of a search for deployments."""
 
     simulator: Simulator
     model: Model
-    routing: Routing
+    routing: ExpertRouting
     rates: StatedRates
     common: Deployment
     """Holds the precisions, the software and the dispatch that all candidates share."""
@@ -68,7 +68,7 @@ class _PoolSplit(NamedTuple):
     rate: float
 
 
-def candidates(question: Question) -> list[Deployment]:
+def candidate_deployments(question: DeploymentQuery) -> list[Deployment]:
     """Lists each shape of replica in a single pool, and again with its best prefill pool."""
     gpus = len(usable_gpus(question.simulator.cluster))
     shapes: list[_RatedReplica] = []
@@ -93,7 +93,7 @@ def candidates(question: Question) -> list[Deployment]:
     return list(dict.fromkeys(single_pools + two_pools))
 
 
-def _replica_shapes(question: Question, gpus: int) -> Iterator[Deployment]:
+def _replica_shapes(question: DeploymentQuery, gpus: int) -> Iterator[Deployment]:
     """Yields the replicas to try, from the narrowest to the widest.
 
     Their widths are the powers of two. If a domain's size is not a power of two, then a half, two
@@ -125,7 +125,7 @@ def _replica_shapes(question: Question, gpus: int) -> Iterator[Deployment]:
                 yield replace(wide, dispatch="deepep_v1")
 
 
-def _rate_replica(question: Question, replica: Deployment) -> _RatedReplica:
+def _rate_replica(question: DeploymentQuery, replica: Deployment) -> _RatedReplica:
     """Estimates a replica's rates, or raises an `InputError` if it cannot serve the requests."""
     [pool] = question.place(replica).pools
     oversized = pool.oversized_rows(question.input_tokens, question.output_tokens)
@@ -138,7 +138,7 @@ def _rate_replica(question: Question, replica: Deployment) -> _RatedReplica:
     return _RatedReplica(replica, _decode_rate(question, pool), _prefill_rate(question, pool))
 
 
-def _decode_rate(question: Question, pool: ServingPool) -> float:
+def _decode_rate(question: DeploymentQuery, pool: ServingPool) -> float:
     """Returns the requests a second at the largest batch that meets `tpot`, or 0 if none does."""
     decode_only = replace(pool, prefills=False)
     saturated = SaturatedPool(decode_only, question.input_tokens, question.output_tokens)
@@ -149,7 +149,7 @@ def _decode_rate(question: Question, pool: ServingPool) -> float:
     return 0.0
 
 
-def _prefill_rate(question: Question, pool: ServingPool) -> float:
+def _prefill_rate(question: DeploymentQuery, pool: ServingPool) -> float:
     """Returns the prompts a second, or 0 if a prompt of the mean length would miss `ttft`."""
     mean_prompt = np.array([round(question.input_tokens.mean())])
     idle_ttft = play_requests([pool], mean_prompt, np.ones(1, np.int64), clients=1).ttft[0]

@@ -2,7 +2,7 @@
 
 from math import inf, isqrt
 
-from railsim.serving.candidates import Question
+from railsim.serving.candidates import DeploymentQuery
 from railsim.serving.capacity import SaturatedPool, capacity_limits
 from railsim.serving.steady import LoadPoint, SteadyRuns
 from railsim.serving.steps import ServingPool
@@ -12,7 +12,7 @@ _MAX_LOAD = 0.95
 _BISECTIONS = 4
 
 
-def loads_within_limits(question: Question, pools: list[ServingPool]) -> list[LoadPoint]:
+def loads_within_limits(question: DeploymentQuery, pools: list[ServingPool]) -> list[LoadPoint]:
     """Returns the loads that were tried and that meet the limits, from the lightest up.
 
     The number of clients doubles until it misses a limit, and is then bisected.
@@ -57,7 +57,7 @@ def loads_within_limits(question: Question, pools: list[ServingPool]) -> list[Lo
     return points
 
 
-def lightest_load(question: Question, pools: list[ServingPool]) -> LoadPoint:
+def lightest_load(question: DeploymentQuery, pools: list[ServingPool]) -> LoadPoint:
     """Returns the figures with one client for each replica, whether or not they meet the limits."""
     seed = question.simulator.settings.seed
     runs = SteadyRuns(pools, question.input_tokens, question.output_tokens, seed)

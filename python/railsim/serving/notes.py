@@ -16,7 +16,7 @@ from railsim.llm.inference import Inference
 from railsim.serving.steps import ServingPool
 from railsim.serving.traffic import chosen_dispatch
 
-FIGURES = ("tpot", "tokens_per_second", "ttft")
+SCORED_FIGURES = ("tpot", "tokens_per_second", "ttft")
 """The figures that published points report, and on which the model is scored."""
 ENGINE_TITLES: dict[EngineName, str] = {
     "sglang": "SGLang",
@@ -26,8 +26,8 @@ ENGINE_TITLES: dict[EngineName, str] = {
 
 
 @cache
-def left_out_errors(figure: str) -> Floats:
-    """Returns each published point's absolute relative error in one of `FIGURES`.
+def left_out_serving_errors(figure: str) -> Floats:
+    """Returns each published point's absolute relative error in one of `SCORED_FIGURES`.
 
     Each error comes from a fit that left out the point's family of models.
     """
@@ -92,7 +92,7 @@ def _accuracy_note(inference: Inference) -> EvidenceNote:
             f"No measurement backs serving with {setting}, which borrows the serving constants of "
             f"the {lender.upper()}."
         )
-    errors = {figure: np.median(left_out_errors(figure)) for figure in FIGURES}
+    errors = {figure: np.median(left_out_serving_errors(figure)) for figure in SCORED_FIGURES}
     return EvidenceNote(
         f"{evidence} Over all GPUs and engines, the median error on models left out of the fit "
         f"was {errors['tpot']:.0%} in the time per token, {errors['tokens_per_second']:.0%} in "

@@ -82,7 +82,9 @@ def play_requests(
         prefilled: How many requests at the front have had their prompts computed already.
     """
     inference = pools[0].inference
-    intake = inference.host(inference.engine.intake + input_tokens * inference.engine.intake_token)
+    intake = inference.on_host(
+        inference.engine.intake + input_tokens * inference.engine.intake_token
+    )
     stream = _RequestStream(
         arrival=floats([]) if arrival is None else arrival,
         intake=floats(intake),

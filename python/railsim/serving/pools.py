@@ -12,7 +12,7 @@ from railsim.llm.deployment import MAX_TP, Deployment
 from railsim.llm.footprint import STORED_BYTES
 from railsim.llm.inference import Inference
 from railsim.llm.model import Model
-from railsim.llm.routing import Routing
+from railsim.llm.routing import ExpertRouting
 from railsim.serving.placement import place_pools, usable_gpus
 from railsim.serving.steps import PoolTraffic, ServingPool, StatedRates
 from railsim.serving.traffic import chosen_dispatch, time_traffic
@@ -30,7 +30,7 @@ class PlacedPools(NamedTuple):
 
 
 def pool_inferences(
-    cluster: Cluster, model: Model, deployment: Deployment, routing: Routing
+    cluster: Cluster, model: Model, deployment: Deployment, routing: ExpertRouting
 ) -> list[Inference]:
     """Returns the compute model of the pool that decodes, and then that of any prefill pool."""
     gpu = cluster.domain.gpu

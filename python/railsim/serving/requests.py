@@ -12,7 +12,7 @@ from railsim._base.columns import Floats, Ints, floats, ints
 from railsim._base.errors import InputError, TooLargeError
 from railsim._base.files import FilePath, errors_located_at
 from railsim._base.units import parse_time
-from railsim.formats.request_tables import LENGTHS, MAX_REQUESTS, read_request_table
+from railsim.formats.request_tables import LENGTH_COLUMNS, MAX_REQUESTS, read_request_table
 from railsim.formats.time_columns import serial_date_notes
 
 RequestsLike = pl.DataFrame | FilePath
@@ -144,7 +144,7 @@ def check_requests(requests: RequestsLike, *, needs_arrival: bool) -> CheckedReq
         contents = read_request_table(requests)
         raw = CheckedRequests(contents.table, requests, contents.lines, contents.notes)
     else:
-        raw = CheckedRequests(table_with_columns("requests", requests, *LENGTHS))
+        raw = CheckedRequests(table_with_columns("requests", requests, *LENGTH_COLUMNS))
     table = raw.table
     if table.is_empty():
         raise InputError("requests has no rows. Draw some with rs.request_mix.")
@@ -152,7 +152,7 @@ def check_requests(requests: RequestsLike, *, needs_arrival: bool) -> CheckedReq
         raise TooLargeError(
             f"requests has more than the limit of {MAX_REQUESTS:,} rows. Use fewer."
         )
-    columns = [_checked_lengths(table[name], raw.location_of) for name in LENGTHS]
+    columns = [_checked_lengths(table[name], raw.location_of) for name in LENGTH_COLUMNS]
     notes = raw.notes
     if needs_arrival and "arrival" in table.columns:
         arrival = _checked_arrivals(table["arrival"], raw.location_of)

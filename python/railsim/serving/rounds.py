@@ -3,7 +3,7 @@
 from railsim._base.columns import Ints, ints
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.request import Call
-from railsim.collectives.tuner import shapes
+from railsim.collectives.tuner import group_shapes
 from railsim.fabric import Cluster
 from railsim.llm.deployment import Deployment
 from railsim.llm.model import Model
@@ -13,8 +13,8 @@ from railsim.serving.pools import pool_inferences
 from railsim.serving.steps import PoolTraffic, ServingPool, StatedRates
 from railsim.serving.traffic import layer_calls
 from railsim.serving.transfers import cache_send_pairs
-from railsim.training.experts import routing_of
-from railsim.workloads.loops import Repeated, in_phases
+from railsim.training.experts import expert_routing
+from railsim.workloads.loops import RepeatedCall, in_phases
 from railsim.workloads.ops import COMPUTE, Ops
 
 # A worker decodes up to this many requests at once, as in DeepEP's benchmark of its latency mode.
@@ -34,7 +34,7 @@ def decoding_round(cluster: Cluster, model: Model, pool: Deployment, gpus: Ints)
     Rank r runs on `gpus[r]`. The first ranks form the decode `pool`. Any further ranks send KV
     caches to that pool, at the rate at which its requests finish.
     """
-    routing = routing_of(model, skew=0.0, limit=None, seed=0)
+    routing = expert_routing(model, skew=0.0, limit=None, seed=0)
     inference = pool_inferences(cluster, model, pool, routing)[0]
     pool = inference.pool
     decode_gpus = gpus[: pool.n_gpus]
@@ -45,21 +45,25 @@ def decoding_round(cluster: Cluster, model: Model, pool: Deployment, gpus: Ints)
     )
     saturated = SaturatedPool(compute_only, ints([_PROMPT_TOKENS]), ints([_ANSWER_TOKENS]))
     batch = min(saturated.largest_batch, _MAX_BATCH)
-    compute = Repeated(Call(COMPUTE, gpus[None]), float(saturated.decode_step_seconds(batch)[0]))
+    compute = RepeatedCall(
+        Call(COMPUTE, gpus[None]), float(saturated.decode_step_seconds(batch)[0])
+    )
 
     replicas = decode_gpus.reshape(-1, pool.tp)
-    first_of_shape, shape_of_replica = shapes(cluster.fabric, replicas)
+    first_of_shape, shape_of_replica = group_shapes(cluster.fabric, replicas)
     chains = []
     for shape, first in enumerate(first_of_shape):
         same_shape = replicas[shape_of_replica == shape]
         chain = [compute]
         for layer_call in layer_calls(inference, cluster, replicas[first], has_prompts=False):
             call = layer_call.on(same_shape, layer_call.algorithms[-1])
-            chain.append(Repeated(call, layer_call.size * batch * pool.workers, layer_call.layers))
+            chain.append(
+                RepeatedCall(call, layer_call.size * batch * pool.workers, layer_call.layers)
+            )
         chains.append(chain)
     if len(prefill_gpus):
         pairs = cache_send_pairs(cluster, prefill_gpus, decode_gpus)
         prompt_cache_bytes = float(inference.footprint.cache(_PROMPT_TOKENS))
         bytes_per_step = pool.n_gpus * batch / _ANSWER_TOKENS * prompt_cache_bytes
-        chains.append([Repeated(Call(Operation(SEND), pairs), bytes_per_step / len(pairs))])
+        chains.append([RepeatedCall(Call(Operation(SEND), pairs), bytes_per_step / len(pairs))])
     return in_phases(model.name, [chains]).on_ranks(gpus)

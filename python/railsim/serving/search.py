@@ -23,14 +23,14 @@ from railsim.fabric import Cluster, check_cluster
 from railsim.llm.deployment import Deployment
 from railsim.llm.model import Model, as_model
 from railsim.pricing import PricesLike
-from railsim.serving.candidates import Question, candidates
+from railsim.serving.candidates import DeploymentQuery, candidate_deployments
 from railsim.serving.loads import lightest_load, loads_within_limits
 from railsim.serving.notes import deployment_notes
 from railsim.serving.prices import GpuHourPrice
 from railsim.serving.requests import RequestsLike, check_requests
 from railsim.serving.steady import LoadPoint
 from railsim.serving.steps import StatedRates
-from railsim.training.experts import routing_of
+from railsim.training.experts import expert_routing
 from railsim.workloads import Settings, Simulator
 
 if TYPE_CHECKING:
@@ -160,11 +160,11 @@ def best_deployments(
     model = as_model(model)
     settings = Settings.checked(routing, seed)
     gpu_hour = GpuHourPrice.checked(cluster, gpu_hour_dollars, prices)
-    input_tokens, output_tokens = lengths_of(requests)
-    question = Question(
+    input_tokens, output_tokens = sampled_lengths(requests)
+    question = DeploymentQuery(
         simulator=Simulator(cluster, settings),
         model=model,
-        routing=routing_of(model, skew=skew, limit=None, seed=settings.seed),
+        routing=expert_routing(model, skew=skew, limit=None, seed=settings.seed),
         rates=StatedRates.checked(speculation, prefix_hits),
         common=Deployment(
             precision=precision, kv_precision=kv_precision, software=software, dispatch=dispatch
@@ -176,13 +176,13 @@ def best_deployments(
     )
     rows = [
         _table_row(tested, point, gpu_hour)
-        for tested in loaded(question, candidates(question))
+        for tested in load_test(question, candidate_deployments(question))
         for point in tested.points
     ]
     return Deployments(_ranked(pl.DataFrame(rows, infer_schema_length=None)))
 
 
-def lengths_of(requests: RequestsLike) -> tuple[Ints, Ints]:
+def sampled_lengths(requests: RequestsLike) -> tuple[Ints, Ints]:
     """Returns the input and output tokens of a sample that includes the longest request."""
     checked = check_requests(requests, needs_arrival=False)
     count = checked.table.height
@@ -191,7 +191,7 @@ def lengths_of(requests: RequestsLike) -> tuple[Ints, Ints]:
     return checked.input_tokens[rows], checked.output_tokens[rows]
 
 
-class Loaded(NamedTuple):
+class LoadTestedDeployment(NamedTuple):
     """A deployment, with its figures under each load that meets the limits."""
 
     deployment: Deployment
@@ -199,7 +199,9 @@ class Loaded(NamedTuple):
     notes: tuple[str, ...]
 
 
-def loaded(question: Question, deployments: list[Deployment]) -> list[Loaded]:
+def load_test(
+    question: DeploymentQuery, deployments: list[Deployment]
+) -> list[LoadTestedDeployment]:
     """Raises the load on each deployment, and returns those that have routes and meet the limits.
 
     If there are none, it raises an `InputError` that says why.
@@ -227,13 +229,17 @@ def loaded(question: Question, deployments: list[Deployment]) -> list[Loaded]:
         )
     cluster = question.simulator.cluster
     return [
-        Loaded(deployment, points, deployment_notes(cluster, placed.pools, placed.gpus))
+        LoadTestedDeployment(
+            deployment, points, deployment_notes(cluster, placed.pools, placed.gpus)
+        )
         for (deployment, placed), points in zip(placements.items(), loads, strict=True)
         if points
     ]
 
 
-def _table_row(tested: Loaded, point: LoadPoint, gpu_hour: GpuHourPrice) -> dict[str, Any]:
+def _table_row(
+    tested: LoadTestedDeployment, point: LoadPoint, gpu_hour: GpuHourPrice
+) -> dict[str, Any]:
     gpus = tested.deployment.n_gpus
     return {
         "deployment": tested.deployment.label,

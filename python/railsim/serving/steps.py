@@ -104,7 +104,7 @@ class StepCosts(NamedTuple):
     dense: Curves
     head: Curves
     experts: Curves
-    is_paced_by_busiest: bool
+    waits_for_busiest_worker: bool
     host_decoding: float
     host_prompt: float
     host_request: float
@@ -200,21 +200,23 @@ class ServingPool:
         # with the regular token.
         drafts = self.rates.drafts if self.decodes else 0
         depth_factor = 1 + drafts / inference.model.layers
-        verifying = inference.head(worker_tokens * (1 + drafts))
-        head = verifying + drafts * inference.head(worker_tokens)
+        verifying = inference.head_time(worker_tokens * (1 + drafts))
+        head = verifying + drafts * inference.head_time(worker_tokens)
 
         def single_curve(counts: Floats, seconds: Floats) -> Curves:
             return Curves(counts, seconds[None])
 
         return StepCosts(
             workers=inference.pool.workers,
-            dense=single_curve(worker_tokens, inference.dense(worker_tokens) * depth_factor),
+            dense=single_curve(worker_tokens, inference.dense_time(worker_tokens) * depth_factor),
             head=single_curve(worker_tokens, head),
-            experts=single_curve(replica_tokens, inference.experts(replica_tokens) * depth_factor),
-            is_paced_by_busiest=traffic.waits_for_busiest_worker,
-            host_decoding=float(inference.host(engine.host_step)),
-            host_prompt=float(inference.host(engine.host_step)) + inference.eager_launches,
-            host_request=float(inference.host(engine.host_request)),
+            experts=single_curve(
+                replica_tokens, inference.expert_time(replica_tokens) * depth_factor
+            ),
+            waits_for_busiest_worker=traffic.waits_for_busiest_worker,
+            host_decoding=float(inference.on_host(engine.host_step)),
+            host_prompt=float(inference.on_host(engine.host_step)) + inference.eager_launch_time,
+            host_request=float(inference.on_host(engine.host_request)),
             slowdown=traffic.slowdown,
             decoding_traffic=traffic.decoding,
             prompt_traffic=traffic.prompts,

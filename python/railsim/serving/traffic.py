@@ -9,17 +9,17 @@ from railsim._base.choices import ServingDispatch
 from railsim._base.columns import Floats, Ints, floats
 from railsim._base.errors import NoRouteError
 from railsim.collectives.algorithms.operation import Operation
-from railsim.collectives.deepep import MODES, algorithm_of
+from railsim.collectives.deepep import ALGORITHM_OF_MODE, deepep_algorithm
 from railsim.collectives.rank_grid import RankGrid
 from railsim.collectives.request import Call
-from railsim.collectives.tuner import shapes
+from railsim.collectives.tuner import group_shapes
 from railsim.fabric import Cluster
 from railsim.fabric.reach import must_change_rails
 from railsim.llm.inference import Inference
 from railsim.llm.volumes import COMBINE, DISPATCH, FP8_WITH_SCALES
-from railsim.training.experts import dispatch_of
+from railsim.training.experts import expert_dispatch
 from railsim.workloads import Simulator
-from railsim.workloads.loops import Repeated, in_phases
+from railsim.workloads.loops import RepeatedCall, in_phases
 from railsim.workloads.ops import COMPUTE
 
 # Traffic is timed at token counts that grow by at most this factor.
@@ -100,14 +100,16 @@ def _exchange_algorithm(dispatch: ServingDispatch, grid: RankGrid, has_prompts: 
         return "auto"
     # Inside one domain there are no rails, so DeepEP V2 writes straight to the experts as V1 does.
     stays_on_rails = dispatch == "deepep" and grid.spans_domains
-    return MODES["throughput" if has_prompts or stays_on_rails else "latency"]
+    return ALGORITHM_OF_MODE["throughput" if has_prompts or stays_on_rails else "latency"]
 
 
 def _expert_exchanges(inference: Inference, grid: RankGrid, algorithm: str) -> Iterator[LayerCall]:
     """Yields the dispatch and the combine of the MoE layers."""
     model = inference.model
     pool = inference.pool
-    operations = dispatch_of(inference.routing, pool.tp, algorithm).operations(grid, model.top_k)
+    operations = expert_dispatch(inference.routing, pool.tp, algorithm).operations(
+        grid, model.top_k
+    )
     dispatches_in_fp8 = algorithm != "auto" and pool.precision in ("fp8", "fp4")
     element_bytes = {
         DISPATCH: FP8_WITH_SCALES if dispatches_in_fp8 else _BF16_BYTES,
@@ -115,7 +117,7 @@ def _expert_exchanges(inference: Inference, grid: RankGrid, algorithm: str) -> I
     }
     for exchange, width in element_bytes.items():
         size = model.top_k * model.hidden * width / pool.tp
-        algorithms = (algorithm_of(exchange, algorithm),)
+        algorithms = (deepep_algorithm(exchange, algorithm),)
         yield LayerCall(operations[exchange], algorithms, size, model.moe_layers)
 
 
@@ -126,13 +128,13 @@ def _calls_by_replica(
 
     Replicas of the same shape share the same objects, so that the tuner sees that they are alike.
     """
-    first_of_shape, shape_of_replica = shapes(cluster.fabric, replicas)
+    first_of_shape, shape_of_replica = group_shapes(cluster.fabric, replicas)
     calls_by_shape = [
         list(layer_calls(inference, cluster, replicas[first], has_prompts=has_prompts))
         for first in first_of_shape
     ]
     for first, calls in zip(first_of_shape, calls_by_shape, strict=True):
-        if any(MODES["latency"] in call.algorithms for call in calls):
+        if any(ALGORITHM_OF_MODE["latency"] in call.algorithms for call in calls):
             _refuse_crossing_rails(cluster, replicas[first])
     return [calls_by_shape[shape] for shape in shape_of_replica]
 
@@ -193,7 +195,7 @@ def _time_call(
     """Returns the seconds of each replica's call, with one column for each count of tokens."""
     fastest = np.full((len(replicas), len(tokens)), np.inf)
     # One workload plays all the counts in turn, with an empty op between them as a barrier.
-    barrier = [[Repeated(Call(COMPUTE, replicas[:1]), 0.0)]]
+    barrier = [[RepeatedCall(Call(COMPUTE, replicas[:1]), 0.0)]]
     for choice in range(max(len(call.algorithms) for call in calls)):
         # A replica with fewer algorithms repeats its last, so that its traffic still competes.
         placed_calls = [
@@ -202,7 +204,7 @@ def _time_call(
         ]
         phases = []
         for count in tokens:
-            chains = [[Repeated(call, calls[0].size * count)] for call in placed_calls]
+            chains = [[RepeatedCall(call, calls[0].size * count)] for call in placed_calls]
             phases += [chains, barrier]
         run = simulator.play(in_phases("serving", phases))
         seconds_by_count = (run.finish - run.start).reshape(len(tokens), -1)

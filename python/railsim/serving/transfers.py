@@ -11,7 +11,7 @@ from railsim.fabric import Cluster
 from railsim.llm.deployment import Deployment
 from railsim.schedules.goals import SEND
 from railsim.workloads import Simulator
-from railsim.workloads.loops import Repeated, in_phases
+from railsim.workloads.loops import RepeatedCall, in_phases
 
 # Sends of these two sizes are timed, to tell the latency from the time per byte.
 _SMALL_BYTES = 2.0**10
@@ -58,7 +58,7 @@ def time_cache_transfers(
     calls = [Call(Operation(SEND), replica_pairs) for replica_pairs in pairs_by_replica]
 
     def seconds_by_replica(size: float) -> Floats:
-        chains = [[Repeated(call, size)] for call in calls]
+        chains = [[RepeatedCall(call, size)] for call in calls]
         return simulator.play(in_phases("caches", [chains])).finish
 
     latency = seconds_by_replica(_SMALL_BYTES)

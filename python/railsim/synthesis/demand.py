@@ -13,7 +13,7 @@ import numpy as np
 
 from railsim._base.columns import Floats, Ints, Ragged, floats, ints
 from railsim.collectives.request import Request
-from railsim.schedules.goals import bands, matrix_regions
+from railsim.schedules.goals import equal_shards, matrix_regions
 from railsim.schedules.sends import areas, regions
 
 
@@ -114,4 +114,6 @@ def _shards_of(request: Request) -> _OperationShards:
     if request.op == "all_to_all":
         region = regions(src, src + 1, dst / n_ranks, (dst + 1) / n_ranks)
         return _OperationShards(src, Ragged.from_matrix(dst[:, None]), region)
-    return _OperationShards(ranks, Ragged.from_matrix(dst.reshape(n_ranks, -1)), bands(n_ranks))
+    return _OperationShards(
+        ranks, Ragged.from_matrix(dst.reshape(n_ranks, -1)), equal_shards(n_ranks)
+    )

@@ -25,13 +25,13 @@ class GreedyParams(NamedTuple):
 
     passes: int = 0
     """The passes of packing trees. With 0 the planner floods instead."""
-    least_share: float = 0.5
+    min_share: float = 0.5
     """A send waits until this share of its hop's rate is free."""
     local_rarity: bool = True
     """For flooding: whether a chunk's rarity is judged first among the receiver's neighbours."""
-    haste: float = 1.0
+    latency_weight: float = 1.0
     """For packing trees: how much a quick path counts against an even load."""
-    pace: float = 0.0
+    shard_order_weight: float = 0.0
     """At 1 a shard's chunks go in order, and at 0 the chunk with the longest way to go is first."""
     seed: int = 0
     channels: bool = False
@@ -104,18 +104,18 @@ def params_to_try(*, is_pairwise: bool) -> list[GreedyParams]:
     trees = GreedyParams(passes=_MAX_PASSES)
     packing = [
         trees,
-        trees._replace(haste=0.05, pace=1.0),
-        trees._replace(least_share=1.0, seed=2, channels=True),
-        trees._replace(haste=30.0),
-        trees._replace(haste=0.05, least_share=1.0, seed=1),
-        trees._replace(haste=5.0, least_share=1.0, seed=3),
+        trees._replace(latency_weight=0.05, shard_order_weight=1.0),
+        trees._replace(min_share=1.0, seed=2, channels=True),
+        trees._replace(latency_weight=30.0),
+        trees._replace(latency_weight=0.05, min_share=1.0, seed=1),
+        trees._replace(latency_weight=5.0, min_share=1.0, seed=3),
     ]
     flooding = [
         GreedyParams(),
-        GreedyParams(least_share=1.0, seed=1, channels=True),
+        GreedyParams(min_share=1.0, seed=1, channels=True),
         GreedyParams(local_rarity=False, seed=2),
-        GreedyParams(local_rarity=False, least_share=1.0, seed=3, channels=True),
-        GreedyParams(least_share=1.0, seed=4),
+        GreedyParams(local_rarity=False, min_share=1.0, seed=3, channels=True),
+        GreedyParams(min_share=1.0, seed=4),
     ]
     return packing if is_pairwise else flooding + packing[:4]
 

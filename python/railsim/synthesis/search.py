@@ -9,7 +9,7 @@ from railsim.collectives.backends import send_protocols
 from railsim.collectives.request import Request
 from railsim.fabric.network import Network
 from railsim.schedules import Schedule
-from railsim.schedules.goals import PAIRWISE
+from railsim.schedules.goals import PAIRWISE_OPERATIONS
 from railsim.schedules.protocol import Protocol
 from railsim.synthesis.assembly import assemble_schedule
 from railsim.synthesis.demand import Chunks, PhaseKind, largest_shard_bytes, phases_of
@@ -42,7 +42,7 @@ class ScheduleSearch:
         self.fixed_chunks = chunks
         self.seed = seed
         self.deadline = self.began + _SEARCH_SHARE * time_limit
-        self.is_pairwise = request.op in PAIRWISE
+        self.is_pairwise = request.op in PAIRWISE_OPERATIONS
         self.best: Result | None = None
         self._sends_of_best = 0
         self._protocols = send_protocols(request.cluster, request.op, request.gpus)

@@ -37,7 +37,7 @@ class PlannedPaths:
     def pinned_flows(self) -> Flows:
         """Returns one flow for each hop, pinned to the hop's links."""
         pins = Pins(self.links.row_of_value, self.links.values, np.ones(len(self.links.values)))
-        return Flows(np.ones(len(self.links)), pins=pins, apart=True)
+        return Flows(np.ones(len(self.links)), pins=pins, separate_patterns=True)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

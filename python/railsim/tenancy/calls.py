@@ -4,12 +4,12 @@ from railsim._base.checks import finite_number, one_of
 from railsim._base.choices import DeepEpVersion, JobPlacement, RoutingName
 from railsim.fabric import Cluster, check_cluster
 from railsim.pricing import PricesLike, load_prices
-from railsim.tenancy.jobs import Jobs, JobsLike, check_jobs
+from railsim.tenancy.jobs import CheckedJobs, JobsLike, check_jobs
 from railsim.tenancy.placement import PLACEMENTS, FreeGpus
 from railsim.tenancy.reference import Reference, ReferenceLike
 from railsim.tenancy.result import Tenancy
 from railsim.tenancy.scheduler import Scheduler
-from railsim.tenancy.sites import Sites
+from railsim.tenancy.sites import SiteFinder
 from railsim.workloads import Settings
 from railsim.workloads.sharing import SharedLinks
 
@@ -106,14 +106,14 @@ def tenants(
     retime = finite_number("retime", retime, most=1)
     price_list = load_prices(prices)
     checked_jobs = check_jobs(jobs, cluster.n_gpus).with_deepep(deepep)
-    sites = Sites(cluster, settings, Reference.of(reference, cluster))
-    return played(cluster, checked_jobs, sites, placement, settings.seed, retime, price_list)
+    sites = SiteFinder(cluster, settings, Reference.of(reference, cluster))
+    return run_jobs(cluster, checked_jobs, sites, placement, settings.seed, retime, price_list)
 
 
-def played(
+def run_jobs(
     cluster: Cluster,
-    jobs: Jobs,
-    sites: Sites,
+    jobs: CheckedJobs,
+    sites: SiteFinder,
     placement: JobPlacement,
     seed: int,
     retime: float = _DEFAULT_RETIME,

@@ -27,7 +27,7 @@ from railsim.formats.job_tables import MAX_JOBS, read_job_table
 from railsim.formats.time_columns import serial_date_notes
 from railsim.llm.model import Model, as_model
 from railsim.llm.plan import Plan, check_plan
-from railsim.tenancy.kinds import KINDS
+from railsim.tenancy.kinds import JOB_KINDS
 from railsim.workloads import Workload
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class JobProgram:
     """What a job runs. Jobs that run the same thing share one object, which caches use as a key."""
 
     kind: str
-    """One of `KINDS`. A job that brings a workload may have any label."""
+    """One of `JOB_KINDS`. A job that brings a workload may have any label."""
     gpus: int
     model: Model | None
     plan: Plan | None
@@ -55,7 +55,7 @@ class JobProgram:
 
 
 @dataclass(frozen=True, eq=False)
-class Jobs:
+class CheckedJobs:
     """A checked table of jobs."""
 
     table: pl.DataFrame
@@ -77,18 +77,18 @@ class Jobs:
         """Each job's GPU seconds on the reference."""
         return floats(self.table["gpus"].to_numpy() * self.duration)
 
-    def with_deepep(self, version: object) -> "Jobs":
+    def with_deepep(self, version: object) -> "CheckedJobs":
         """Returns the jobs with this version of DeepEP in every program."""
         deepep: DeepEpVersion = one_of("deepep", version, get_args(DeepEpVersion))
         changed = {program: replace(program, deepep=deepep) for program in set(self.programs)}
         return replace(self, programs=[changed[program] for program in self.programs])
 
-    def only(self, rows: Ints) -> "Jobs":
+    def take(self, rows: Ints) -> "CheckedJobs":
         """Returns the jobs in these rows, in this order."""
-        return Jobs(self.table[rows], [self.programs[row] for row in rows], self.notes)
+        return CheckedJobs(self.table[rows], [self.programs[row] for row in rows], self.notes)
 
 
-JobsLike = pl.DataFrame | Iterable[Mapping[str, Any]] | FilePath | Jobs
+JobsLike = pl.DataFrame | Iterable[Mapping[str, Any]] | FilePath | CheckedJobs
 
 
 class _UncheckedJobs(NamedTuple):
@@ -99,9 +99,9 @@ class _UncheckedJobs(NamedTuple):
     notes: tuple[str, ...]
 
 
-def check_jobs(jobs: JobsLike, most_gpus: int) -> Jobs:
+def check_jobs(jobs: JobsLike, most_gpus: int) -> CheckedJobs:
     """Checks a table, a list or a file of jobs, for a cluster of `most_gpus` GPUs."""
-    if isinstance(jobs, Jobs):
+    if isinstance(jobs, CheckedJobs):
         return jobs
     unchecked = _load_jobs(jobs)
     table = unchecked.table
@@ -128,7 +128,7 @@ def check_jobs(jobs: JobsLike, most_gpus: int) -> Jobs:
     if all(table[name].null_count() == table.height for name in kind_columns):
         notes += ("The jobs have no kind, so railsim assumes that all of them are dense training.",)
     other_columns = table.drop(*columns, *_OBJECT_COLUMNS, strict=False).get_columns()
-    return Jobs(pl.DataFrame(columns).hstack(other_columns), programs, notes)
+    return CheckedJobs(pl.DataFrame(columns).hstack(other_columns), programs, notes)
 
 
 def _load_jobs(jobs: object) -> _UncheckedJobs:
@@ -220,8 +220,8 @@ def _checked_program(
             f"{shown('gpus', n_gpus)} is more than the cluster's {most_gpus:,}. Leave the job out, "
             "or use a larger cluster."
         )
-    if workload is not None and (kind is None or str(kind).lower() not in KINDS):
+    if workload is not None and (kind is None or str(kind).lower() not in JOB_KINDS):
         return JobProgram(str(kind or "workload"), n_gpus, None, None, workload)
     if kind is None:
         kind = "moe" if model and model.experts else "dense"
-    return JobProgram(one_of("kind", kind, KINDS), n_gpus, model, plan, workload)
+    return JobProgram(one_of("kind", kind, JOB_KINDS), n_gpus, model, plan, workload)

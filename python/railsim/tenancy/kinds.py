@@ -9,7 +9,7 @@ from railsim.llm.deployment import Deployment
 from railsim.llm.model import Model, as_model
 from railsim.llm.plan import Plan
 
-KINDS: tuple[JobKind, ...] = get_args(JobKind)
+JOB_KINDS: tuple[JobKind, ...] = get_args(JobKind)
 DISPATCH_OF_DEEPEP: dict[DeepEpVersion, ServingDispatch] = {"v2": "deepep", "v1": "deepep_v1"}
 """The dispatch of each version. V2 stays on the rails while decoding, as it does in training."""
 
@@ -32,13 +32,13 @@ _MAX_EP = 64
 _SEQUENCES_PER_REPLICA = 16
 
 
-def usual_model(kind: str, gpus: int) -> Model:
+def default_model(kind: str, gpus: int) -> Model:
     """Returns the model that a job of this kind and size is assumed to run."""
     models = MODELS_OF_KIND[kind]
     return as_model(models.small if gpus < models.min_gpus_for_large else models.large)
 
 
-def usual_plan(model: Model, gpus: int, domain_size: int) -> Plan:
+def default_plan(model: Model, gpus: int, domain_size: int) -> Plan:
     """Returns the plan that a training job is assumed to use."""
     if not model.experts and model.parameters > _MAX_PARAMETERS_WITHOUT_TP:
         tp = math.gcd(_MAX_TP, gpus, domain_size, model.kv_heads)

@@ -23,7 +23,7 @@ from railsim._base.toml_files import with_known_keys
 from railsim._base.units import DAY
 from railsim.formats.job_tables import MAX_JOBS
 from railsim.hardware.catalogue import MAX_GPUS
-from railsim.tenancy.kinds import KINDS
+from railsim.tenancy.kinds import JOB_KINDS
 
 # These are assumptions. The published median says only that at least half of all jobs have one GPU.
 _SHARE_ON_ONE_GPU = 2 / 3
@@ -101,7 +101,7 @@ def job_mix(
             "arrival": arrival_random.uniform(0, period, len(size)),
             "gpus": size,
             "duration": duration,
-            "kind": pl.Series(KINDS).gather(kind),
+            "kind": pl.Series(JOB_KINDS).gather(kind),
         }
     )
     return _wrapped_around(jobs, period)
@@ -146,10 +146,10 @@ def _wrapped_around(jobs: pl.DataFrame, period: float) -> pl.DataFrame:
 
 
 def _checked_kind_shares(kinds: Mapping[JobKind, float] | None) -> Floats:
-    """Returns the share of each of `KINDS`, scaled so that they add up to 1."""
-    stated = _DEFAULT_KIND_SHARES if kinds is None else with_known_keys("kinds", kinds, KINDS)
+    """Returns the share of each of `JOB_KINDS`, scaled so that they add up to 1."""
+    stated = _DEFAULT_KIND_SHARES if kinds is None else with_known_keys("kinds", kinds, JOB_KINDS)
     shares = floats(
-        [finite_number(f"kinds[{kind!r}]", stated.get(kind, 0), most=1e18) for kind in KINDS]
+        [finite_number(f"kinds[{kind!r}]", stated.get(kind, 0), most=1e18) for kind in JOB_KINDS]
     )
     if not shares.any():
         raise InputError(

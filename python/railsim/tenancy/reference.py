@@ -41,7 +41,9 @@ class Reference:
             domain = _catalogue_entry(cluster.domain)
         else:
             domain = hardware.domain(reference)
-        network = replace(non_blocking(domain, cluster.n_gpus), as_written=cluster.as_written)
+        network = replace(
+            non_blocking_cluster(domain, cluster.n_gpus), as_written=cluster.as_written
+        )
         if cluster.as_written:
             # A file's links have no packet overheads, so for a fair comparison these have none.
             network = replace(network, fabric=replace(network.fabric, is_fluid=True))
@@ -70,7 +72,7 @@ class Reference:
         )
 
 
-def non_blocking(domain: Domain, gpus: int) -> Cluster:
+def non_blocking_cluster(domain: Domain, gpus: int) -> Cluster:
     """Builds a non-blocking rail-optimized network with at least this many GPUs."""
     return rail_optimized(domain, gpus=ceil_div(gpus, domain.size) * domain.size)
 

@@ -16,7 +16,7 @@ from railsim.fabric import Cluster
 from railsim.fabric.reach import rails_meet
 from railsim.pricing import PricesLike
 from railsim.pricing.ownership import Ownership
-from railsim.tenancy.jobs import Jobs
+from railsim.tenancy.jobs import CheckedJobs
 from railsim.tenancy.reference import work_unit_of
 from railsim.tenancy.scheduler import QueueHistory
 
@@ -76,7 +76,7 @@ class Tenancy(Summarized):
 
     cluster: Cluster
     reference: Cluster
-    _jobs: Jobs
+    _jobs: CheckedJobs
     _history: QueueHistory
     _prices: PricesLike
 

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from railsim._base.columns import Ints
 from railsim.fabric import Cluster
-from railsim.llm.placement import Placement
+from railsim.llm.placement import PlanPlacement
 from railsim.serving.rounds import decoding_round
 from railsim.tenancy.jobs import JobProgram
-from railsim.tenancy.kinds import default_decode_pool, usual_model, usual_plan
+from railsim.tenancy.kinds import default_decode_pool, default_model, default_plan
 from railsim.training.experts import ExpertOptions
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 from railsim.training.playback import simulate_step
 from railsim.training.rank_map import RankMap
 from railsim.workloads import Run, Settings, Simulator
@@ -29,7 +29,7 @@ class PlayedRound(NamedTuple):
 
 def serving_loop(program: JobProgram, cluster: Cluster, gpus: Ints) -> Ops:
     """Returns a serving job's loop, which depends on the rails of its GPUs."""
-    model = program.model or usual_model(program.kind, program.gpus)
+    model = program.model or default_model(program.kind, program.gpus)
     pool = default_decode_pool(model, program.gpus, cluster.domain.size, program.deepep)
     return decoding_round(cluster, model, pool, gpus)
 
@@ -47,10 +47,12 @@ def play_round(
         run = simulator.play(serving_loop(program, cluster, gpus).on(gpus))
         return PlayedRound(run.time, run, is_training_step=False)
     domain_size = cluster.domain.size
-    model = program.model or usual_model(program.kind, program.gpus)
-    plan = program.plan or usual_plan(model, program.gpus, domain_size)
+    model = program.model or default_model(program.kind, program.gpus)
+    plan = program.plan or default_plan(model, program.gpus, domain_size)
     # The scheduler has already chosen the GPUs, so the number of domains is not a limit here.
-    inside = Placement.parse(plan.placement).settled(plan.degrees, domain_size, plan.n_gpus)
+    inside = PlanPlacement.parse(plan.placement).degrees_inside(
+        plan.degrees, domain_size, plan.n_gpus
+    )
     rank_map = RankMap(plan, gpus.reshape(plan.degrees[::-1]), inside)
-    step = simulate_step(Job.of(cluster, model, rank_map, ExpertOptions()), simulator)
+    step = simulate_step(PlacedJob.of(cluster, model, rank_map, ExpertOptions()), simulator)
     return PlayedRound(step.time, step.played.run, is_training_step=True)

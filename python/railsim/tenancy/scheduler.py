@@ -16,9 +16,9 @@ import numpy as np
 
 from railsim._base.columns import Floats, Ints, floats, ints
 from railsim._base.progress import Progress
-from railsim.tenancy.jobs import JobProgram, Jobs
+from railsim.tenancy.jobs import CheckedJobs, JobProgram
 from railsim.tenancy.placement import FreeGpus
-from railsim.tenancy.sites import Site, Sites
+from railsim.tenancy.sites import Site, SiteFinder
 from railsim.workloads.sharing import SharedLinks
 
 # How far down the queue backfilling looks. This is Slurm's default.
@@ -65,7 +65,12 @@ class Scheduler:
     """Simulates the queue from the first arrival to the last finish."""
 
     def __init__(
-        self, jobs: Jobs, sites: Sites, free: FreeGpus, links: SharedLinks, retime: float
+        self,
+        jobs: CheckedJobs,
+        sites: SiteFinder,
+        free: FreeGpus,
+        links: SharedLinks,
+        retime: float,
     ) -> None:
         self._jobs = jobs
         self._sites = sites

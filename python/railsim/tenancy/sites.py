@@ -14,7 +14,7 @@ from railsim.tenancy.placement import FreeGpus
 from railsim.tenancy.reference import Reference, as_shared_cluster
 from railsim.tenancy.rounds import play_round, serving_loop
 from railsim.workloads import Run, Settings
-from railsim.workloads.loops import LoopPlayer, shape_of
+from railsim.workloads.loops import LoopPlayer, placement_key
 from railsim.workloads.ops import Ops
 
 _MAX_CACHED_UNROUTABLE = 10_000
@@ -49,7 +49,7 @@ class _RoutedOffer(NamedTuple):
     round_alone: Run | None
 
 
-class Sites:
+class SiteFinder:
     """Finds sites for programs on one cluster, and caches what it has timed.
 
     Args:
@@ -141,7 +141,7 @@ class Sites:
         if len(gpus) == 1 or (is_in_one_domain and self._is_healthy[gpus].all()):
             return _RoutedOffer(gpus, None)
         # In a healthy Clos, whether there are routes depends only on the rails in each domain.
-        key = program, gpus.tobytes() if cluster.fabric.is_damaged else shape_of(cluster, gpus)
+        key = program, gpus.tobytes() if cluster.fabric.is_damaged else placement_key(cluster, gpus)
         if key in self._unroutable:
             return None
         try:
@@ -153,7 +153,7 @@ class Sites:
     def _loop(self, program: JobProgram, gpus: Ints) -> Ops:
         if not program.is_default_serving:
             return self._loop_source.round_of(program).loop
-        key = program, shape_of(self._cluster, gpus)
+        key = program, placement_key(self._cluster, gpus)
         if key not in self._serving_loops:
             self._serving_loops[key] = serving_loop(program, self._cluster, gpus)
         return self._serving_loops[key]

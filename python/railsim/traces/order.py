@@ -25,7 +25,7 @@ def nodes_in_a_cycle(waits: NodeWaits, n_nodes: int) -> Ints:
     return np.flatnonzero(component == cycles[0]) if cycles.size else ints([])
 
 
-def in_order(waits: NodeWaits, n_nodes: int) -> Ints:
+def topological_order(waits: NodeWaits, n_nodes: int) -> Ints:
     """Sorts the nodes of an acyclic graph topologically. The lowest ready node goes first.
 
     Example:

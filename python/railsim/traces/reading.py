@@ -17,7 +17,7 @@ from railsim.schedules.goals import SEND
 from railsim.traces.layout import ReplicaLayout
 from railsim.traces.merge import merge_traces
 from railsim.traces.trace import Trace
-from railsim.workloads.ops import refuse_too_many
+from railsim.workloads.ops import refuse_too_many_ops
 
 _FILE_SUFFIXES = re.compile(r"(\.(gz|tgz|tar|json|trace|pt|et|txt))+$", re.IGNORECASE)
 
@@ -101,7 +101,7 @@ def read_trace(path: FilePath, *, dp: int | None = None) -> Trace:
                 if trace:
                     traces.append(trace)
                     n_nodes += len(trace.seconds)
-                    refuse_too_many(n_nodes, "Use fewer ranks or steps.")
+                    refuse_too_many_ops(n_nodes, "Use fewer ranks or steps.")
         del file  # Frees the content before the next file is read.
     with errors_located_at(path):
         if written_by_railsim := chakra.written_by_railsim(name, dp):

@@ -9,19 +9,21 @@ from railsim._base.notes import EvidenceNote
 from railsim._base.resources import data_table
 from railsim.llm.model import Model
 
-GROUP = ("software", "model", "hardware", "precision")
+RUN_GROUP_COLUMNS = ("software", "model", "hardware", "precision")
 """Many published runs are near repeats, so runs that agree in these columns count as one group."""
 _KIND_IN_WORDS = {"moe": "MoE steps", "megatron": "dense Megatron steps", "fsdp": "FSDP steps"}
 
 
-def kind_of(model: Model, software: str) -> str:
+def step_kind(model: Model, software: str) -> str:
     """Returns the kind under which a step's error is reported: "moe", or else its software."""
     return "moe" if model.experts else software
 
 
-def scores(errors: pl.DataFrame, column: str = "error") -> pl.DataFrame:
+def median_errors(errors: pl.DataFrame, column: str = "error") -> pl.DataFrame:
     """For each kind of step, takes the median over groups of each group's median absolute error."""
-    groups = errors.group_by("kind", *GROUP).agg(pl.col(column).abs().median(), runs=pl.len())
+    groups = errors.group_by("kind", *RUN_GROUP_COLUMNS).agg(
+        pl.col(column).abs().median(), runs=pl.len()
+    )
     return (
         groups.group_by("kind").agg(pl.sum("runs"), pl.median(column), groups=pl.len()).sort("kind")
     )
@@ -29,7 +31,7 @@ def scores(errors: pl.DataFrame, column: str = "error") -> pl.DataFrame:
 
 @cache
 def _median_left_out_error(kind: str) -> float:
-    medians = scores(data_table("step_errors.csv"), "left_out")
+    medians = median_errors(data_table("step_errors.csv"), "left_out")
     return float(medians.filter(kind=kind)["left_out"].item())
 
 

@@ -7,13 +7,13 @@ import numpy as np
 from railsim._base.columns import Ints, floats, ints
 from railsim.llm.memory import USABLE_SHARE, total_memory
 from railsim.training.analytic.step_time import stage_seconds
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 
 # The most pairs of a stage and a number of layers that are compared.
 _MAX_TRIALS = 4_000_000
 
 
-def balanced(job: Job) -> Job:
+def balanced(job: PlacedJob) -> PlacedJob:
     """Fills in each split that the plan leaves open, if that makes the step fit or run faster."""
     # The even splits stay where a chunk may run on several stages, or microbatches go in pairs.
     if job.plan.pipeline.stages_per_chunk > 1 or callable(job.plan.schedule):
@@ -29,12 +29,12 @@ def balanced(job: Job) -> Job:
     return job
 
 
-def fit_then_time(job: Job) -> tuple[float, float]:
+def fit_then_time(job: PlacedJob) -> tuple[float, float]:
     """A sort key that puts the better job first: by the memory that it lacks, then by its time."""
     return max(job.missing_memory, 0.0), job.slowest_estimated_time
 
 
-def balanced_batches(job: Job) -> tuple[int, ...]:
+def balanced_batches(job: PlacedJob) -> tuple[int, ...]:
     """Returns each replica's sequences. A microbatch goes to the replica that finishes it first."""
     # scipy is slow to import, and only mixed clusters need it here.
     from scipy.optimize import bisect
@@ -64,7 +64,7 @@ def balanced_batches(job: Job) -> tuple[int, ...]:
     return tuple((counts * plan.microbatch).tolist())
 
 
-def _balanced_layers(job: Job) -> tuple[int, ...] | None:
+def _balanced_layers(job: PlacedJob) -> tuple[int, ...] | None:
     """Returns each stage's layers, or None if there is nothing to choose or too much to compare.
 
     Each layer goes to the stage that is fastest with it, among the stages that have the memory.

@@ -12,7 +12,7 @@ from railsim.llm.plan_table import Amount, PerBlock, block_kinds
 from railsim.llm.segments import Segment, Segments
 from railsim.training.calls import StepCalls
 from railsim.training.dag import NONE
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 
 TAGS = ("forward", "backward", "tp", "cp", "ep", "pp", "dp", "optimizer")
 """The tags of a step's ops. Compute has its direction, and traffic its kind of parallelism."""
@@ -52,7 +52,7 @@ class BlockOpTable(NamedTuple):
     """The collective that overlaps with each op. Its call is `NONE` where there is none."""
 
     @staticmethod
-    def of(replicas: Job, calls: StepCalls) -> "BlockOpTable":
+    def of(replicas: PlacedJob, calls: StepCalls) -> "BlockOpTable":
         work, plan = replicas.healthy_work, replicas.plan
         passes: dict[int, BlockPasses] = {FORWARD_PASS: work.forward, BACKWARD_PASS: work.backward}
         if "ep" in plan.overlap or plan.schedule != "1f1b":
@@ -76,7 +76,7 @@ class BlockOpTable(NamedTuple):
         """Returns the numbers of the table's ops for each of these passes through a block."""
         return self.rows.take(pass_type * _BLOCK_KINDS + block_kind)
 
-    def ops_per_microbatch(self, replicas: Job) -> int:
+    def ops_per_microbatch(self, replicas: PlacedJob) -> int:
         """Estimates how many ops one microbatch adds to the step."""
         plan = replicas.plan
         blocks = block_kinds(replicas.model)
@@ -113,7 +113,9 @@ def _only_weight_gradients(backward: Segments) -> Segments:
     return [Segment(segment.weight_gradients) for segment in backward]
 
 
-def _ops_of_block(segments: Segments, tag: int, replicas: Job, calls: StepCalls) -> list[_BlockOp]:
+def _ops_of_block(
+    segments: Segments, tag: int, replicas: PlacedJob, calls: StepCalls
+) -> list[_BlockOp]:
     """Lists the ops of one pass through a block. Compute between two collectives is one op."""
     compute_call = calls.compute(replicas)
     ops: list[_BlockOp] = []

@@ -6,13 +6,13 @@ import numpy as np
 
 from railsim._base.columns import Ints, ints
 from railsim.collectives.algorithms.operation import Operation
-from railsim.collectives.deepep import algorithm_of
+from railsim.collectives.deepep import deepep_algorithm
 from railsim.collectives.rank_grid import RankGrid
 from railsim.collectives.request import Call
 from railsim.llm.groups import ProcessGroup
 from railsim.schedules.goals import SEND
 from railsim.training.dag import NONE
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 from railsim.workloads.ops import COMPUTE
 
 
@@ -24,7 +24,7 @@ class StepCalls:
     `replicas` is one of the job's `replica_groups`, or the whole job.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: PlacedJob) -> None:
         self.calls: list[Call] = []
         self._job = job
         self._indices: dict[Hashable, Ints] = {}
@@ -35,14 +35,14 @@ class StepCalls:
             first_group = RankGrid.of(job.cluster, job.rank_map.ranks("ep")[0, 0])
             self._all_to_alls = job.dispatch.operations(first_group, job.model.top_k)
 
-    def compute(self, replicas: Job) -> Ints:
+    def compute(self, replicas: PlacedJob) -> Ints:
         """Returns, for each stage, the call in which the stage's GPUs compute."""
         key = (replicas, COMPUTE.op)
         if key not in self._indices:
             self._add(key, [Call(COMPUTE, gpus[None]) for gpus in replicas.rank_map.by_stage])
         return self._indices[key]
 
-    def collective(self, replicas: Job, group: ProcessGroup, op: str) -> Ints:
+    def collective(self, replicas: PlacedJob, group: ProcessGroup, op: str) -> Ints:
         """Returns each stage's call for a collective, or `NONE` if the group has a single rank."""
         operation = self._all_to_alls.get(op, Operation(op))
         key = (replicas, group, operation.op, id(operation.shares))
@@ -53,11 +53,11 @@ class StepCalls:
                 return np.full(stages, NONE)
             algorithm = self._algorithm
             if group == "ep" and not self._needs_backend(ranks):
-                algorithm = algorithm_of(op, self._dispatch_algorithm())
+                algorithm = deepep_algorithm(op, self._dispatch_algorithm())
             self._add(key, [Call(operation, groups, algorithm, lockstep=True) for groups in ranks])
         return self._indices[key]
 
-    def sends(self, replicas: Job, from_stage: Ints, to_stage: Ints) -> Ints:
+    def sends(self, replicas: PlacedJob, from_stage: Ints, to_stage: Ints) -> Ints:
         """Returns a call for each pair of stages. Each GPU sends to the GPU at its position."""
         gpus = replicas.rank_map.by_stage
         pp = replicas.plan.pp

@@ -8,14 +8,19 @@ from railsim._base.choices import ExchangeMode, ExchangeOperation, ExchangePreci
 from railsim._base.columns import Ints
 from railsim._base.errors import InputError, NoRouteError
 from railsim._base.notes import EvidenceNote, ProblemNote
-from railsim.collectives.deepep import MEASURED, MODES, algorithm_of, deepep_of
+from railsim.collectives.deepep import (
+    ALGORITHM_OF_MODE,
+    MEASURED_DOMAINS,
+    deepep_algorithm,
+    deepep_of,
+)
 from railsim.collectives.rank_grid import RankGrid
 from railsim.collectives.request import Request, check_ranks
 from railsim.fabric import Cluster, check_cluster
 from railsim.fabric.reach import must_change_rails
 from railsim.llm.model import Model, as_model
 from railsim.llm.volumes import DISPATCH, FP8_WITH_SCALES
-from railsim.training.experts import dispatch_of, routing_of
+from railsim.training.experts import expert_dispatch, expert_routing
 from railsim.workloads import Result, Settings, Simulator
 from railsim.workloads.ops import Ops
 
@@ -86,8 +91,8 @@ def expert_exchange(
             "experts, and name no more GPUs in ranks than it has experts."
         )
     settings = Settings.checked(routing, seed, tolerance=tolerance)
-    token_routing = routing_of(model, skew=skew, limit=domains_per_token, seed=settings.seed)
-    dispatch = dispatch_of(token_routing, len(gpus), MODES[mode])
+    token_routing = expert_routing(model, skew=skew, limit=domains_per_token, seed=settings.seed)
+    dispatch = expert_dispatch(token_routing, len(gpus), ALGORITHM_OF_MODE[mode])
     operation = dispatch.operations(RankGrid.of(cluster, gpus), model.top_k)[op]
     elements = whole_number("tokens", tokens, most=2**40) * model.top_k * model.hidden
     element_bytes = FP8_WITH_SCALES if op == DISPATCH and precision == "fp8" else 2.0
@@ -97,9 +102,9 @@ def expert_exchange(
             "DeepEP runs within one vendor's GPUs. Name ranks in one part of the mixed cluster."
         )
     # DeepEP's kernels wait for the slowest rank.
-    call = request.call(algorithm_of(op, dispatch.algorithm))._replace(lockstep=True)
+    call = request.call(deepep_algorithm(op, dispatch.algorithm))._replace(lockstep=True)
     notes = (*_check_crossing_rails(cluster, gpus, mode), *_accuracy_notes(cluster, mode))
-    run = Simulator(cluster, settings).play(Ops.lone(call, request.size))
+    run = Simulator(cluster, settings).play(Ops.single(call, request.size))
     return Result(request, run, remarks=notes)
 
 
@@ -120,8 +125,8 @@ def _check_crossing_rails(cluster: Cluster, gpus: Ints, mode: ExchangeMode) -> t
 def _accuracy_notes(cluster: Cluster, mode: ExchangeMode) -> tuple[str, ...]:
     if not cluster.has_overheads:
         return ()
-    if cluster.domain.name in MEASURED:
-        error = deepep_of(MODES[mode]).left_out_error
+    if cluster.domain.name in MEASURED_DOMAINS:
+        error = deepep_of(ALGORITHM_OF_MODE[mode]).left_out_error
         note = (
             f"Against published runs that were left out of railsim's fit, DeepEP's {mode} mode had "
             f"a median error of {error:.0%}."

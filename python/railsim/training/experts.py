@@ -9,13 +9,13 @@ from railsim._base.checks import finite_number, one_of, whole_number
 from railsim._base.choices import AllToAllAlgorithm
 from railsim._base.columns import Floats, floats, sum_by_bin
 from railsim._base.errors import InputError
-from railsim.collectives.algorithms.all_to_all import relays
+from railsim.collectives.algorithms.all_to_all import two_phase_relays
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.rank_grid import RankGrid
 from railsim.llm.dispatchers import dispatchers
 from railsim.llm.model import Model
 from railsim.llm.plan import Plan
-from railsim.llm.routing import ExpertGroupLimit, Routing
+from railsim.llm.routing import ExpertGroupLimit, ExpertRouting
 from railsim.llm.volumes import COMBINE, DISPATCH
 
 # Traffic that is not uniform needs a matrix with ep × ep entries.
@@ -26,7 +26,7 @@ _MAX_EP_WITH_MATRIX = 2048
 class ExpertDispatch:
     """The all-to-all of one expert-parallel group."""
 
-    routing: Routing = field(default_factory=Routing)
+    routing: ExpertRouting = field(default_factory=ExpertRouting)
     algorithm: str = "direct"
     shares: Floats | None = None
     """The traffic by [src, dst], as shares of what a mean GPU sends. None means uniform."""
@@ -66,7 +66,7 @@ class ExpertDispatch:
 
         # Hops are numbered src × ep + dst.
         rank = np.arange(ep)
-        relay = relays(grid).T
+        relay = two_phase_relays(grid).T
         first_rank_of_domain = domains.values[domains.offsets[:-1]]
         first_hop = rank[:, None] * ep + relay[:, first_rank_of_domain]
         second_hop = relay * ep + rank
@@ -79,7 +79,7 @@ class ExpertDispatch:
 class ExpertOptions:
     """The checked options of `train_step` that say where tokens go."""
 
-    routing: Routing = field(default_factory=Routing)
+    routing: ExpertRouting = field(default_factory=ExpertRouting)
     two_phase: bool = False
     traffic: Floats | None = None
     """Measured traffic by [src, dst], as shares of what a mean GPU sends."""
@@ -97,8 +97,8 @@ class ExpertOptions:
     ) -> "ExpertOptions":
         """Checks the user's options. `ep` is None if a search has yet to choose it."""
         two_phase = one_of("all_to_all", all_to_all, get_args(AllToAllAlgorithm)) == "two_phase"
-        routing = routing_of(model, skew=skew, limit=domains_per_token, seed=seed)
-        if not model.experts and (routing != Routing() or skew or expert_traffic is not None):
+        routing = expert_routing(model, skew=skew, limit=domains_per_token, seed=seed)
+        if not model.experts and (routing != ExpertRouting() or skew or expert_traffic is not None):
             raise InputError(
                 f"{model.name} has no experts to route to. Leave out skew, domains_per_token and "
                 "expert_traffic."
@@ -124,10 +124,10 @@ class ExpertOptions:
                 "all_to_all='direct' with it."
             )
         algorithm = "two_phase" if self.two_phase else dispatchers()[plan.dispatch].algorithm
-        return dispatch_of(self.routing, plan.ep, algorithm, self.traffic)
+        return expert_dispatch(self.routing, plan.ep, algorithm, self.traffic)
 
 
-def routing_of(model: Model, *, skew: float, limit: int | None, seed: int) -> Routing:
+def expert_routing(model: Model, *, skew: float, limit: int | None, seed: int) -> ExpertRouting:
     """Checks `skew` and `domains_per_token` (here `limit`), and draws the experts' popularity."""
     limit = None if limit is None else whole_number("domains_per_token", limit)
     skew = finite_number("skew", skew, most=10)
@@ -135,13 +135,13 @@ def routing_of(model: Model, *, skew: float, limit: int | None, seed: int) -> Ro
     if model.expert_groups and not limit:
         group_limit = ExpertGroupLimit(model.groups_per_token, model.expert_groups)
     if not skew or not model.experts:
-        return Routing(None, limit, group_limit)
+        return ExpertRouting(None, limit, group_limit)
     popularity = np.random.default_rng(seed).lognormal(sigma=skew, size=model.experts)
-    return Routing(tuple(popularity / popularity.mean()), limit, group_limit)
+    return ExpertRouting(tuple(popularity / popularity.mean()), limit, group_limit)
 
 
-def dispatch_of(
-    routing: Routing, ep: int, algorithm: str, traffic: Floats | None = None
+def expert_dispatch(
+    routing: ExpertRouting, ep: int, algorithm: str, traffic: Floats | None = None
 ) -> ExpertDispatch:
     """Describes the all-to-all of `ep` GPUs, from measured `traffic` or else from the routing."""
     needs_matrix = routing.popularity or routing.domains_per_token or algorithm != "direct"

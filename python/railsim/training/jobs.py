@@ -13,10 +13,10 @@ from railsim.fabric import Cluster
 from railsim.llm.kernels import Kernels, kernels_of
 from railsim.llm.memory import USABLE_SHARE, total_memory
 from railsim.llm.model import Model
-from railsim.llm.passes import StepWork, work_of
+from railsim.llm.passes import StepWork, step_work
 from railsim.llm.placement import PP
 from railsim.llm.plan import Plan
-from railsim.llm.plan_table import Plans, StageTable, stages_of
+from railsim.llm.plan_table import PlanTable, StageTable, exact_stages
 from railsim.training.analytic.costs import TrafficCosts
 from railsim.training.analytic.placed_costs import placed_costs
 from railsim.training.analytic.step_time import analytic_parts
@@ -32,7 +32,7 @@ def kernels_by_partition(cluster: Cluster, software: TrainingSoftware) -> tuple[
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class PlacedJob:
     """A model and a plan on particular GPUs. It may stand for only one group of the replicas."""
 
     cluster: Cluster
@@ -51,27 +51,27 @@ class Job:
         rank_map: RankMap,
         experts: ExpertOptions,
         transport: TransportName = "hetccl",
-    ) -> "Job":
+    ) -> "PlacedJob":
         # A cluster of one vendor has no links through its hosts, so it ignores the transport.
         backend = BACKENDS[transport if cluster.border else "hetccl"]
         dispatch = experts.dispatch(rank_map.plan)
         kernels = kernels_by_partition(cluster, rank_map.plan.software)
-        return Job(cluster, model, rank_map, dispatch, kernels, backend)
+        return PlacedJob(cluster, model, rank_map, dispatch, kernels, backend)
 
     @property
     def plan(self) -> Plan:
         return self.rank_map.plan
 
     @cached_property
-    def plans(self) -> Plans:
+    def plans(self) -> PlanTable:
         """The plan as a table of one row, which is what the formulas take."""
-        return Plans.of(
+        return PlanTable.of(
             self.model, self.plan, routing=self.dispatch.routing, is_ideal=self.cluster.is_ideal
         )
 
     @cached_property
     def stages(self) -> StageTable:
-        return stages_of(self.model, self.plan)
+        return exact_stages(self.model, self.plan)
 
     @cached_property
     def _speeds(self) -> dict[Kernels, Floats]:
@@ -85,13 +85,13 @@ class Job:
     @cached_property
     def work(self) -> StepWork:
         """The work of each stage, at the speed of the stage's slowest GPU."""
-        return work_of(self.plans, self._speeds)
+        return step_work(self.plans, self._speeds)
 
     @cached_property
     def healthy_work(self) -> StepWork:
         """The work if no GPU were degraded. Workloads state this, and the simulator slows it."""
         speeds = {kernels: np.maximum(speed, 1.0) for kernels, speed in self._speeds.items()}
-        return work_of(self.plans, speeds)
+        return step_work(self.plans, speeds)
 
     @cached_property
     def capacity_by_stage(self) -> Floats:
@@ -113,12 +113,12 @@ class Job:
         """The most bytes that any GPU lacks. It is zero or less if the plan fits."""
         return float((self.memory_by_stage - USABLE_SHARE * self.capacity_by_stage).max())
 
-    def with_plan_fields(self, **fields: Any) -> "Job":
+    def with_plan_fields(self, **fields: Any) -> "PlacedJob":
         """Returns the job on the same GPUs, with some fields of its plan changed."""
         return replace(self, rank_map=replace(self.rank_map, plan=replace(self.plan, **fields)))
 
     @cached_property
-    def replica_groups(self) -> list["Job"]:
+    def replica_groups(self) -> list["PlacedJob"]:
         """A job for each group of replicas in lockstep. The slowest group ends the step."""
         groups = self.rank_map.replica_groups(self.cluster)
         if len(groups) == 1:

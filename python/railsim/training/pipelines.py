@@ -23,7 +23,7 @@ from railsim.training.block_ops import (
 )
 from railsim.training.calls import StepCalls
 from railsim.training.dag import NONE, DagBuilder
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 
 
 class TrafficStalls(NamedTuple):
@@ -41,7 +41,7 @@ class PipelineOps:
     then in running order.
     """
 
-    replicas: Job
+    replicas: PlacedJob
     order: PipelineOrder
     visits: Ragged
     """For each pass in `order`, the blocks that it visits, by their numbers in the model."""
@@ -54,7 +54,7 @@ class PipelineOps:
 
     @staticmethod
     def added_to(
-        dag: DagBuilder, replicas: Job, table: BlockOpTable, microbatches: int
+        dag: DagBuilder, replicas: PlacedJob, table: BlockOpTable, microbatches: int
     ) -> "PipelineOps":
         """Adds every stage's ops to `dag`. Each op waits for the previous op on its stage."""
         plan = replicas.plan

@@ -12,7 +12,7 @@ from railsim.llm.pipeline import ACTIONS
 from railsim.training.analytic.step_time import PARTS
 from railsim.training.block_ops import TAGS
 from railsim.training.dag import NONE
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 from railsim.training.pipelines import PipelineOps, TrafficStalls
 from railsim.training.workload import StepOps, StepWriter
 from railsim.workloads import Run, Simulator
@@ -134,7 +134,7 @@ class _ShortRuns(NamedTuple):
     longer: int
 
 
-def simulate_step(job: Job, simulator: Simulator) -> StepSimulation:
+def simulate_step(job: PlacedJob, simulator: Simulator) -> StepSimulation:
     """Plays the job's step on its cluster."""
     writer = StepWriter(job)
     short_runs = {
@@ -144,10 +144,10 @@ def simulate_step(job: Job, simulator: Simulator) -> StepSimulation:
     def play(step: StepOps) -> PlayedStep:
         return PlayedStep(step, simulator.play(step.ops))
 
-    def is_cheaper_whole(group: Job) -> bool:
+    def is_cheaper_whole(group: PlacedJob) -> bool:
         return group.plan.microbatches <= sum(short_runs[group])
 
-    def simulate_alone(group: Job) -> StepSimulation:
+    def simulate_alone(group: PlacedJob) -> StepSimulation:
         microbatches = group.plan.microbatches
         if is_cheaper_whole(group):
             return StepSimulation(play(writer.write({group: microbatches})))
@@ -162,7 +162,7 @@ def simulate_step(job: Job, simulator: Simulator) -> StepSimulation:
     return max(map(simulate_alone, job.replica_groups), key=lambda simulation: simulation.time)
 
 
-def _short_runs(replicas: Job, ops_per_microbatch: int) -> _ShortRuns:
+def _short_runs(replicas: PlacedJob, ops_per_microbatch: int) -> _ShortRuns:
     """Chooses two runs that reach the steady state, and have about `LONG_STEP` ops together.
 
     Both have the same remainder after whole rounds of pp as the real step, so they end as it does.

@@ -11,7 +11,7 @@ from railsim._base.columns import Floats, Ints, ints
 from railsim._base.errors import InputError
 from railsim.fabric import Cluster
 from railsim.llm.groups import Degrees, ProcessGroup, traffic_kind
-from railsim.llm.placement import CP, DP, TP, Placement
+from railsim.llm.placement import CP, DP, TP, PlanPlacement
 from railsim.llm.plan import Plan
 
 # If the replicas would form more groups than this, their GPUs are in no useful order, and they are
@@ -153,16 +153,16 @@ class RankMap:
 def map_ranks(cluster: Cluster, plan: Plan, gpus: object = None) -> RankMap:
     """Places a plan on the user's `gpus`, or else on the first domains that have lost no GPU."""
     intact = IntactDomains.of(cluster)
-    placement = Placement.parse(plan.placement)
+    placement = PlanPlacement.parse(plan.placement)
     if gpus is not None:
-        inside = placement.settled(plan.degrees, intact.size, cluster.n_gpus // intact.size)
+        inside = placement.degrees_inside(plan.degrees, intact.size, cluster.n_gpus // intact.size)
         return RankMap(plan, _checked_gpus(cluster, plan, gpus), inside)
     if len(intact.gpus) < plan.n_gpus:
         raise InputError(
             f"The plan needs {plan.n_gpus} GPUs, and the faults leave {len(intact.gpus)} in whole "
             "domains. Use a smaller dp, add spare domains, or name the GPUs with gpus=."
         )
-    inside = placement.settled(plan.degrees, intact.size, intact.count)
+    inside = placement.degrees_inside(plan.degrees, intact.size, intact.count)
     positions = placement.gpu_numbers(plan.degrees, inside, intact.size)
     return RankMap(plan, intact.gpus[positions], inside)
 

@@ -22,13 +22,13 @@ from railsim.llm.model import Model, as_model
 from railsim.llm.placement import TP
 from railsim.llm.plan import Plan, check_plan
 from railsim.llm.refusals import refusals
-from railsim.training.accuracy import accuracy_note, kind_of
+from railsim.training.accuracy import accuracy_note, step_kind
 from railsim.training.analytic.alpha_beta import UNREACHABLE
 from railsim.training.analytic.coverage import formulas_hold, require_closed_form
 from railsim.training.analytic.routed_costs import routed_costs
 from railsim.training.balance import balanced
 from railsim.training.experts import ExpertOptions
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 from railsim.training.libraries import has_fused_experts
 from railsim.training.playback import StepSimulation, simulate_step
 from railsim.training.rank_map import map_ranks
@@ -93,7 +93,7 @@ class Step(Summarized):
     """
 
     method: StepMethod
-    _job: Job
+    _job: PlacedJob
     _simulation: StepSimulation | None
     """The simulated step, or None if the method is analytic."""
     _analytic_parts: dict[str, float] = field(default_factory=dict)
@@ -234,7 +234,7 @@ class Step(Summarized):
             return
         gpu = cluster.domain.gpu
         if gpu.kernel_speed == 1:
-            yield accuracy_note(kind_of(self.model, self.plan.software))
+            yield accuracy_note(step_kind(self.model, self.plan.software))
         else:
             yield EvidenceNote(
                 f"Kernels on {gpu.name} are calibrated to {gpu.kernel_speed:.2f} times railsim's "
@@ -384,11 +384,11 @@ def train_step(
         )
     rank_map = map_ranks(cluster, plan, gpus)
     transport = one_of("transport", transport, get_args(TransportName))
-    job = Job.of(cluster, model, rank_map, experts, transport)
+    job = PlacedJob.of(cluster, model, rank_map, experts, transport)
     return time_job(job, method, Simulator(cluster, settings))
 
 
-def time_job(job: Job, method: StepMethod, simulator: Simulator) -> Step:
+def time_job(job: PlacedJob, method: StepMethod, simulator: Simulator) -> Step:
     """Times the step of a checked job. Steps that share a simulator reuse its tuned algorithms."""
     if job.cluster.border:
         job = balanced(job)
@@ -397,7 +397,7 @@ def time_job(job: Job, method: StepMethod, simulator: Simulator) -> Step:
     require_closed_form(job.cluster)
     use_formulas = formulas_hold(job, simulator.settings)
 
-    def parts_of(replicas: Job) -> dict[str, float]:
+    def parts_of(replicas: PlacedJob) -> dict[str, float]:
         # If the formulas find no route, routing the traffic either finds one or names the cause.
         if use_formulas and replicas.estimated_time < UNREACHABLE:
             return replicas.estimated_parts

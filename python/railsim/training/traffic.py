@@ -10,17 +10,17 @@ from railsim._base.errors import InputError
 from railsim.collectives.algorithms import ALGORITHMS
 from railsim.collectives.rank_grid import RankGrid
 from railsim.collectives.request import Call
-from railsim.collectives.tuner import shapes
-from railsim.schedules.goals import PAIRWISE
+from railsim.collectives.tuner import group_shapes
+from railsim.schedules.goals import PAIRWISE_OPERATIONS
 from railsim.schedules.traffic import Exchange
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 from railsim.training.workload import StepWriter
 
 MAX_PAIRS = 50_000_000
 _SCHEMA = {"src": pl.Int64, "dst": pl.Int64, "kind": pl.String, "bytes": pl.Float64}
 
 
-def traffic_table(job: Job) -> pl.DataFrame:
+def traffic_table(job: PlacedJob) -> pl.DataFrame:
     """Lists the bytes that each GPU sends to each other GPU in a step, before any relaying.
 
     Gathers and reductions count as the hierarchical algorithm sends them, whichever algorithm the
@@ -41,7 +41,7 @@ def traffic_table(job: Job) -> pl.DataFrame:
     return _scaled_by_batch(job, merged).sort("src", "dst", "kind")
 
 
-def _flows(job: Job, call: Call) -> Iterator[tuple[Ints, Ints, Floats]]:
+def _flows(job: PlacedJob, call: Call) -> Iterator[tuple[Ints, Ints, Floats]]:
     """Yields the senders, the receivers and the shares of the call's size, pattern by pattern."""
     fabric = job.cluster.fabric
     op = call.operation.op
@@ -50,7 +50,7 @@ def _flows(job: Job, call: Call) -> Iterator[tuple[Ints, Ints, Floats]]:
             f"ep={job.plan.ep} on {job.plan.n_gpus:,} GPUs has more than the limit of "
             f"{MAX_PAIRS:,} pairs to list. Use a smaller ep or dp."
         )
-    example_groups, shape_of_group = shapes(fabric, call.groups)
+    example_groups, shape_of_group = group_shapes(fabric, call.groups)
     for shape, example in enumerate(example_groups):
         grid = RankGrid.of(job.cluster, call.groups[example])
         [schedule] = ALGORITHMS[_counted_algorithm(job, op, grid)].schedules(call.operation, grid)
@@ -63,16 +63,16 @@ def _flows(job: Job, call: Call) -> Iterator[tuple[Ints, Ints, Floats]]:
             yield src[is_sent], dst[is_sent], share[is_sent]
 
 
-def _counted_algorithm(job: Job, op: str, grid: RankGrid) -> str:
+def _counted_algorithm(job: PlacedJob, op: str, grid: RankGrid) -> str:
     """Names the algorithm whose traffic the table lists for a group."""
     if grid.partitions or job.backend.carries_all:
         return job.backend.name
     if op == "all_to_all":
         return job.dispatch.algorithm
-    return "direct" if op in PAIRWISE else "hierarchical"
+    return "direct" if op in PAIRWISE_OPERATIONS else "hierarchical"
 
 
-def _scaled_by_batch(job: Job, traffic: pl.DataFrame) -> pl.DataFrame:
+def _scaled_by_batch(job: PlacedJob, traffic: pl.DataFrame) -> pl.DataFrame:
     """Scales down what replicas with smaller batches send, except for weights and gradients."""
     if not (batches := job.plan.batch_per_replica):
         return traffic

@@ -14,7 +14,7 @@ from railsim.training.analytic.step_time import count_buckets
 from railsim.training.block_ops import TAGS
 from railsim.training.calls import StepCalls
 from railsim.training.dag import NONE, DagBuilder
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 from railsim.training.pipelines import PipelineOps, TrafficStalls
 
 
@@ -33,7 +33,7 @@ class WeightTraffic:
     """
 
     dag: DagBuilder
-    job: Job
+    job: PlacedJob
     calls: StepCalls
     pipelines: Sequence[PipelineOps]
     stalls: list[TrafficStalls] = field(default_factory=list)

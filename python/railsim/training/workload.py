@@ -9,10 +9,10 @@ from railsim._base.columns import Floats, Ints
 from railsim.training.block_ops import TAGS, BlockOpTable
 from railsim.training.calls import StepCalls
 from railsim.training.dag import DagBuilder
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 from railsim.training.pipelines import PipelineOps, TrafficStalls
 from railsim.training.weights import WeightTraffic
-from railsim.workloads.ops import Ops, refuse_too_many
+from railsim.workloads.ops import Ops, refuse_too_many_ops
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +32,12 @@ class StepOps:
 class StepWriter:
     """Writes a job's step, with the plan's number of microbatches or with another number."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: PlacedJob) -> None:
         self._job = job
         self._calls = StepCalls(job)
-        self._tables: dict[Job, BlockOpTable] = {}
+        self._tables: dict[PlacedJob, BlockOpTable] = {}
 
-    def ops_per_microbatch(self, replicas: Job) -> int:
+    def ops_per_microbatch(self, replicas: PlacedJob) -> int:
         return self._table(replicas).ops_per_microbatch(replicas)
 
     def write_whole(self) -> StepOps:
@@ -57,10 +57,10 @@ class StepWriter:
         repeats[step.per_step_ops] = 1
         return step, repeats
 
-    def write(self, microbatches: Mapping[Job, int]) -> StepOps:
+    def write(self, microbatches: Mapping[PlacedJob, int]) -> StepOps:
         """Writes a step in which each of these groups of replicas runs this many microbatches."""
         size = sum(self.ops_per_microbatch(group) * count for group, count in microbatches.items())
-        refuse_too_many(size, "Use method='analytic', or fewer microbatches.")
+        refuse_too_many_ops(size, "Use method='analytic', or fewer microbatches.")
         dag = DagBuilder()
         pipelines = [
             PipelineOps.added_to(dag, group, self._table(group), count)
@@ -99,7 +99,7 @@ class StepWriter:
             dag.wait(updates, barrier)
         return int(barrier)
 
-    def _table(self, replicas: Job) -> BlockOpTable:
+    def _table(self, replicas: PlacedJob) -> BlockOpTable:
         if replicas not in self._tables:
             self._tables[replicas] = BlockOpTable.of(replicas, self._calls)
         return self._tables[replicas]

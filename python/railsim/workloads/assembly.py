@@ -12,7 +12,7 @@ import numpy as np
 from railsim._base.columns import Bools, Ints, Ragged, distinct_rows, ints
 from railsim.collectives.candidates import Candidate, patterns_of, with_relays
 from railsim.collectives.request import Call
-from railsim.collectives.tuner import Choice, Tuner, call_signature, shapes
+from railsim.collectives.tuner import Choice, Tuner, call_signature, group_shapes
 from railsim.engine.lowering import Lowered, lower
 from railsim.engine.playback import refuse_too_many_transfers
 from railsim.schedules import Schedule
@@ -214,7 +214,7 @@ class _TaskAssembler:
         """Works like `tuner.shapes`, but gives a group that cannot share a choice its own shape."""
         if len(gpus) == 1:
             return ints([0]), ints([0])
-        first_groups, shape = shapes(self.tuner.cluster.fabric, gpus)
+        first_groups, shape = group_shapes(self.tuner.cluster.fabric, gpus)
         graph = call.algorithm.send_graph if isinstance(call.algorithm, Schedule) else None
         names_links = graph is not None and graph.names_links
         is_separate = self.is_tuned_separately[gpus].any(axis=1, keepdims=True) | names_links

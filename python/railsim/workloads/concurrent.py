@@ -118,4 +118,4 @@ def _play_alone(job: Mapping[str, Any], simulator: Simulator) -> tuple[Result, O
     result = simulator.play_alone(request, values["algorithm"])
     [alone] = result.run.workloads
     [call] = alone.calls
-    return result, Ops.lone(call, request.size, start=start)
+    return result, Ops.single(call, request.size, start=start)

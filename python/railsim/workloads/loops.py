@@ -21,7 +21,7 @@ from railsim.workloads.simulator import Simulator
 _CACHE_SIZE = 100_000
 
 
-class Repeated(NamedTuple):
+class RepeatedCall(NamedTuple):
     """A call with its seconds or bytes, and how many times in a row it runs."""
 
     call: Call
@@ -29,13 +29,13 @@ class Repeated(NamedTuple):
     repeats: float = 1.0
 
 
-Phase = Sequence[Sequence[Repeated]]
+Phase = Sequence[Sequence[RepeatedCall]]
 """Chains that run side by side. The calls of one chain run one after another."""
 
 
 def in_phases(name: str, phases: Sequence[Phase]) -> Ops:
     """Makes a workload in which each phase starts when the phase before it has ended."""
-    ops: list[Repeated] = []
+    ops: list[RepeatedCall] = []
     after: list[list[int]] = []
     previous_ends: list[int] = []
     for chains in phases:
@@ -104,10 +104,10 @@ class LoopPlayer:
         # A user's own schedule may name links, and then it suits no other GPUs.
         if not all(isinstance(call.algorithm, str) for call in loop.calls):
             return gpus.tobytes()
-        return shape_of(self._cluster, gpus), self._cluster.fabric.gpu_speed[gpus].tobytes()
+        return placement_key(self._cluster, gpus), self._cluster.fabric.gpu_speed[gpus].tobytes()
 
 
-def shape_of(cluster: Cluster, gpus: Ints) -> Hashable:
+def placement_key(cluster: Cluster, gpus: Ints) -> Hashable:
     """Returns a key that is equal for sets of GPUs that differ only in their domains of a Clos."""
     if not cluster.is_clos:
         return gpus.tobytes()

@@ -40,7 +40,7 @@ class Ops:
     """How many times in a row each op runs. The engine plays the repeats as one longer op."""
 
     @staticmethod
-    def lone(call: Call, size: float, *, start: float = 0.0, name: str = "collective") -> "Ops":
+    def single(call: Call, size: float, *, start: float = 0.0, name: str = "collective") -> "Ops":
         """Makes a workload of one op."""
         return Ops(
             name=name,
@@ -87,6 +87,6 @@ class Ops:
         return np.flatnonzero(np.bincount(self.gpus_by_call.values))
 
 
-def refuse_too_many(ops: int, advice: str) -> None:
+def refuse_too_many_ops(ops: int, advice: str) -> None:
     if ops > MAX_OPS:
         raise TooLargeError(f"A workload of {ops:,} ops is past the limit of {MAX_OPS:,}. {advice}")

@@ -14,7 +14,7 @@ from railsim._base.files import FilePath
 from railsim._base.notes import merge_notes
 from railsim._base.text import made_unique
 from railsim._base.units import format_time
-from railsim.collectives.tuner import shapes
+from railsim.collectives.tuner import group_shapes
 from railsim.engine.bounds import lower_bound
 from railsim.engine.link_use import link_use
 from railsim.engine.playback import Playback, play_tasks
@@ -258,7 +258,7 @@ class Run(Summarized):
         for number in np.unique(ops.call[~ops.computes]):
             call = ops.calls[number]
             operation = call.operation
-            first_groups, _ = shapes(self.cluster.fabric, call.groups)
+            first_groups, _ = group_shapes(self.cluster.fabric, call.groups)
             bounds = [
                 lower_bound(self.cluster, operation.op, gpus, operation.root, operation.shares)
                 for gpus in call.groups[first_groups]

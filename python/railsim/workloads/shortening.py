@@ -19,7 +19,7 @@ import numpy as np
 from railsim._base.columns import Bools, Floats, Ints, Ragged, ints, sum_by_bin
 from railsim.collectives.request import Call
 from railsim.collectives.tuner import call_signature
-from railsim.workloads.loops import Phase, Repeated, in_phases
+from railsim.workloads.loops import Phase, RepeatedCall, in_phases
 from railsim.workloads.ops import COMPUTE, Ops
 from railsim.workloads.run import Run
 
@@ -39,9 +39,9 @@ class _CallFamily(NamedTuple):
     mean: float
     """The mean seconds or bytes of one op."""
 
-    def amounting_to(self, amount: float) -> Repeated:
+    def amounting_to(self, amount: float) -> RepeatedCall:
         """Repeats the mean op often enough to reach this many seconds or bytes."""
-        return Repeated(self.call, self.mean, amount / self.mean)
+        return RepeatedCall(self.call, self.mean, amount / self.mean)
 
 
 def shortened(run: Run, time: float) -> Ops:
@@ -79,9 +79,9 @@ def shortened(run: Run, time: float) -> Ops:
 
     def phase(number: int) -> Phase:
         is_in_phase = phase_of_op[path] == number
-        critical_chain: list[Repeated] = []
+        critical_chain: list[RepeatedCall] = []
         # Hidden calls with the same tag take turns, as on one CUDA stream.
-        hidden_chains: dict[str, list[Repeated]] = {}
+        hidden_chains: dict[str, list[RepeatedCall]] = {}
         for family, hidden_amount, is_cover in zip(
             families, hidden_amounts, hides_behind, strict=True
         ):

@@ -9,7 +9,7 @@ from railsim._base.choices import RoutingName
 from railsim._base.errors import InputError, NoRouteError
 from railsim.engine.settings import Settings
 from railsim.fabric import Cluster, check_cluster
-from railsim.workloads.ops import Ops, refuse_too_many
+from railsim.workloads.ops import Ops, refuse_too_many_ops
 from railsim.workloads.run import Run
 from railsim.workloads.simulator import Simulator
 from railsim.workloads.workload import Workload
@@ -70,7 +70,7 @@ def simulate(
     workloads = [
         instance_of("workload", entry, Workload, "rs.Workload").columns() for entry in listed
     ]
-    refuse_too_many(sum(map(len, workloads)), "Play fewer workloads together.")
+    refuse_too_many_ops(sum(map(len, workloads)), "Play fewer workloads together.")
     for ops in workloads:
         _check_gpus(cluster, ops)
     return Simulator(cluster, settings).play(*workloads)

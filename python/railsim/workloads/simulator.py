@@ -16,7 +16,7 @@ from railsim.engine.lowering import lower
 from railsim.engine.playback import play_tasks
 from railsim.engine.settings import Settings
 from railsim.fabric import Cluster
-from railsim.fabric.reach import neighbours, with_best_drain
+from railsim.fabric.reach import gpus_in_same_domains, with_best_drain
 from railsim.schedules import Schedule
 from railsim.schedules.traffic import SWITCH
 from railsim.workloads.assembly import Assembled, assemble, follows_pauses
@@ -57,7 +57,7 @@ class Simulator:
         if isinstance(algorithm, Schedule):
             operation = Operation(request.op, algorithm.root, algorithm.shares)
             request = replace(request, operation=operation)
-        return Result(request, self.play(Ops.lone(request.call(algorithm), request.size)))
+        return Result(request, self.play(Ops.single(request.call(algorithm), request.size)))
 
     def replay_on_other_gpus(self, run: Run, ops: Ops, old_gpus: Ints, new_gpus: Ints) -> Run:
         """Plays a run's schedules on other GPUs. `ops` is the run's workload on the new GPUs."""
@@ -135,7 +135,7 @@ def _assemble_with_retries(tuner: Tuner, workloads: Sequence[Ops]) -> Assembled:
         try:
             return assemble(tuner, workloads, is_tuned_separately)
         except NoRouteError as error:
-            near = neighbours(tuner.cluster, np.array(error.gpus, np.int64))
+            near = gpus_in_same_domains(tuner.cluster, np.array(error.gpus, np.int64))
             if has_one_group or is_tuned_separately[near].all():
                 raise
             if is_tuned_separately.any():

@@ -33,7 +33,7 @@ from railsim.collectives.tuner import call_signature
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.schedules import Schedule
 from railsim.schedules.goals import OPERATIONS, SEND
-from railsim.workloads.ops import COMPUTE, MAX_OPS, Ops, refuse_too_many
+from railsim.workloads.ops import COMPUTE, MAX_OPS, Ops, refuse_too_many_ops
 
 MAX_REFERENCES = 100_000_000
 """The limit on a workload's GPUs in distinct groups and its entries of `after`, added together."""
@@ -355,7 +355,7 @@ class Workload(Summarized):
     def _add(self, call: Call, amount: float, after: After, start: float | str, tag: str) -> int:
         """Adds an op. All checks come first, so that an error leaves the workload unchanged."""
         number = len(self)
-        refuse_too_many(number + 1, "Merge ops that follow one another.")
+        refuse_too_many_ops(number + 1, "Merge ops that follow one another.")
         awaited = _earlier_ops(after, number)
         earliest_start = parse_time("start", start)
         tag = string("tag", tag)

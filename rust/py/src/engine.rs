@@ -33,7 +33,7 @@ impl PyCrowd {
 fn read_accuracy(accuracy: &Bound<'_, PyAny>) -> PyResult<Accuracy> {
     Ok(Accuracy {
         tolerance: accuracy.getattr("tolerance")?.extract()?,
-        min_crowd: accuracy.getattr("least_crowd")?.extract()?,
+        min_crowd: accuracy.getattr("min_crowd")?.extract()?,
     })
 }
 

@@ -173,10 +173,10 @@ fn read_options(options: &Bound<'_, PyAny>) -> PyResult<LowerOptions> {
         detours: optional(options, "detours")?.map(read_request).transpose()?,
         lists_streams: options.getattr("lists_streams")?.extract()?,
         fold: options.getattr("fold")?.extract()?,
-        max_listed: options.getattr("most_listed")?.extract()?,
+        max_listed: options.getattr("max_listed")?.extract()?,
         budget: options.getattr("budget")?.extract()?,
         sums_equal_flows: options.getattr("sums_equal_flows")?.extract()?,
-        min_crowd: options.getattr("least_crowd")?.extract()?,
+        min_crowd: options.getattr("min_crowd")?.extract()?,
     })
 }
 
@@ -187,8 +187,8 @@ fn read_pattern(pattern: &Bound<'_, PyAny>, queue_pairs: u32) -> PyResult<Patter
         communicators: ragged(pattern, "communicators")?,
         job: indices(pattern, "job")?,
         forwards_anywhere: pattern.getattr("forwards_anywhere")?.extract()?,
-        is_ring_or_tree: pattern.getattr("in_channels")?.extract()?,
-        host_link_kinds: pattern.getattr("through_host")?.extract()?,
+        is_ring_or_tree: pattern.getattr("is_ring_or_tree")?.extract()?,
+        host_link_kinds: pattern.getattr("host_link_kinds")?.extract()?,
         always_through_host: pattern.getattr("always_through_host")?.extract()?,
         queue_pairs,
     })
@@ -199,7 +199,7 @@ fn read_body(pattern: &Bound<'_, PyAny>) -> PyResult<PatternBody> {
         let groups = ragged(pattern, "groups")?;
         let size = pattern.getattr("size")?.extract()?;
         let border_only = pattern.getattr("border_only")?.extract()?;
-        let lockstep = pattern.getattr("paced")?.extract()?;
+        let lockstep = pattern.getattr("lockstep")?.extract()?;
         let shares: Option<PyReadonlyArray2<f64>> = pattern.getattr("shares")?.extract()?;
         let shares = shares.map(|shares| {
             let row_major = shares.as_array().as_standard_layout().into_owned();
@@ -229,7 +229,7 @@ fn read_body(pattern: &Bound<'_, PyAny>) -> PyResult<PatternBody> {
     let hops = Ragged::grouped(size.len(), (0..flow.len()).map(hop));
     let pinned = indices(&pins, "link")?.into_iter().zip(column::<f64>(&pins, "weight")?);
     let pins = Ragged::grouped(size.len(), indices(&pins, "flow")?.into_iter().zip(pinned));
-    let separate_patterns = pattern.getattr("apart")?.extract()?;
+    let separate_patterns = pattern.getattr("separate_patterns")?.extract()?;
     Ok(PatternBody::Flows { size, hops, pins, separate_patterns })
 }
 

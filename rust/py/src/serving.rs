@@ -35,7 +35,7 @@ fn read_costs(costs: &Object) -> PyResult<(StepCosts, Vec<ReplicaCosts>)> {
         dense: read_curves(costs, "dense")?.remove(0),
         head: read_curves(costs, "head")?.remove(0),
         experts: read_curves(costs, "experts")?.remove(0),
-        waits_for_busiest_worker: costs.getattr("is_paced_by_busiest")?.extract()?,
+        waits_for_busiest_worker: costs.getattr("waits_for_busiest_worker")?.extract()?,
         host_decoding: number("host_decoding")?,
         host_prompt: number("host_prompt")?,
         host_request: number("host_request")?,

@@ -153,10 +153,10 @@ fn read_chunks(chunks: &Bound<'_, PyAny>) -> PyResult<Chunks> {
 fn read_params(params: &Bound<'_, PyAny>) -> PyResult<GreedyParams> {
     Ok(GreedyParams {
         seed: params.getattr("seed")?.extract()?,
-        min_share: params.getattr("least_share")?.extract()?,
+        min_share: params.getattr("min_share")?.extract()?,
         local_rarity: params.getattr("local_rarity")?.extract()?,
-        latency_weight: params.getattr("haste")?.extract()?,
-        shard_order_weight: params.getattr("pace")?.extract()?,
+        latency_weight: params.getattr("latency_weight")?.extract()?,
+        shard_order_weight: params.getattr("shard_order_weight")?.extract()?,
     })
 }
 

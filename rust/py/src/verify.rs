@@ -14,13 +14,19 @@ const EFFECTS: [Effect; 3] = [Effect::Copy, Effect::Add, Effect::Move];
 /// Raises a `ScheduleError` unless the sends take the ranks from the holdings `before` to those
 /// `after`.
 ///
-/// `read_holdings` and `read_sends` name the columns of the tables. With `frugal`, a copy that
-/// changes nothing is an error too.
+/// `read_holdings` and `read_sends` name the columns of the tables. With `forbids_repeats`, a
+/// copy that changes nothing is an error too.
 #[pyfunction]
-fn replay(py: Python<'_>, before: Table, after: Table, sends: Table, frugal: bool) -> PyResult<()> {
+fn replay(
+    py: Python<'_>,
+    before: Table,
+    after: Table,
+    sends: Table,
+    forbids_repeats: bool,
+) -> PyResult<()> {
     let goal = Goal { before: read_holdings(&before), after: read_holdings(&after) };
     let sends = read_sends(&sends);
-    py.detach(|| verify(&goal, &sends, frugal))
+    py.detach(|| verify(&goal, &sends, forbids_repeats))
         .map_err(|flaw| ScheduleError::new_err(format!("The schedule is wrong: {flaw}.")))
 }
 

@@ -18,7 +18,7 @@ from railsim.collectives.backends import BACKENDS
 from railsim.collectives.deepep import KERNELS
 from railsim.collectives.rank_grid import RankGrid
 from railsim.schedules import Schedule
-from railsim.schedules.goals import PAIRWISE
+from railsim.schedules.goals import PAIRWISE_OPERATIONS
 
 _UNROOTED = ("all_reduce", "all_gather", "reduce_scatter")
 _ROOTED = ("broadcast", "reduce")
@@ -46,13 +46,13 @@ ALGORITHMS = {
     "hierarchical": Algorithm(hierarchical, _UNROOTED + _ROOTED),
     "in_switch": Algorithm(in_switch, _UNROOTED),
     "pat": Algorithm(pat, ("all_gather", "reduce_scatter")),
-    "direct": Algorithm(direct, _UNROOTED + PAIRWISE),
+    "direct": Algorithm(direct, _UNROOTED + PAIRWISE_OPERATIONS),
     "two_phase": Algorithm(two_phase, ("all_to_all",)),
     "spanning_trees": Algorithm(spanning_trees, _UNROOTED + _ROOTED),
 } | {
     name: Algorithm(
         partial(over_all_ranks if backend.carries_all else across_vendors, backend),
-        _UNROOTED + _ROOTED + PAIRWISE,
+        _UNROOTED + _ROOTED + PAIRWISE_OPERATIONS,
         crosses_vendors=True,
     )
     for name, backend in BACKENDS.items()

@@ -12,7 +12,7 @@ from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.deepep import QUEUE_PAIRS
 from railsim.collectives.rank_grid import DoesNotApplyError, RankGrid
 from railsim.schedules import Schedule
-from railsim.schedules.goals import PAIRWISE, SEND, bands, matrix_regions
+from railsim.schedules.goals import PAIRWISE_OPERATIONS, SEND, equal_shards, matrix_regions
 from railsim.schedules.sends import Sends, regions
 from railsim.schedules.stages import LockstepStage, ParallelStage, PipelinedStage, Traffic
 from railsim.schedules.traffic import Exchange, independent_flows
@@ -26,7 +26,7 @@ _Leg = Literal["whole_way", "to_relay", "from_relay"]
 def direct(operation: Operation, grid: RankGrid) -> Schedule:
     """Sends between all pairs at once, each on its own route. Relays forward data as it arrives."""
     n_ranks = grid.n_ranks
-    if operation.op in PAIRWISE:
+    if operation.op in PAIRWISE_OPERATIONS:
         return operation.schedule("direct", n_ranks, [pair_by_pair(operation, grid)])
     if n_ranks > MAX_GATHERING_RANKS:
         raise DoesNotApplyError(
@@ -34,7 +34,7 @@ def direct(operation: Operation, grid: RankGrid) -> Schedule:
             f"there are {n_ranks:,}. Use ring or hierarchical."
         )
     everyone = Ragged.from_rows([np.arange(n_ranks)])
-    gather: LockstepStage = levels.gather_directly(everyone, bands(n_ranks))
+    gather: LockstepStage = levels.gather_directly(everyone, equal_shards(n_ranks))
     stages = operation.from_spread([gather])
     return operation.schedule("direct", n_ranks, [PipelinedStage(tuple(stages))])
 
@@ -78,7 +78,7 @@ def two_phase(operation: Operation, grid: RankGrid) -> Schedule:
     elif n_ranks <= _MAX_UNEVEN_RANKS:
         matrix = np.full((n_ranks, n_ranks), 1 / n_ranks) if shares is None else shares
         rank = np.arange(n_ranks)
-        relay = relays(grid)
+        relay = two_phase_relays(grid)
         inside = _exchange_between(rank[:, None], relay, matrix)
         along_rails = _exchange_between(relay, rank, matrix)
     else:
@@ -94,7 +94,7 @@ def two_phase(operation: Operation, grid: RankGrid) -> Schedule:
     return operation.schedule("two_phase", n_ranks, stages)
 
 
-def relays(grid: RankGrid) -> Ints:
+def two_phase_relays(grid: RankGrid) -> Ints:
     """Returns the rank in the sender's domain that forwards to a receiver, by [sender, receiver].
 
     That is the rank at the receiver's place in its domain. If the domains differ in size, it is the
@@ -138,7 +138,7 @@ def _all_to_all_sends(grid: RankGrid, shares: Floats | None, leg: _Leg) -> Sends
         region = matrix_regions(shares)
         has_data = shares.ravel() > 0
     if leg == "to_relay":
-        dst = relays(grid).ravel()
+        dst = two_phase_relays(grid).ravel()
     elif leg == "from_relay":
-        src = relays(grid).ravel()
+        src = two_phase_relays(grid).ravel()
     return Sends.of(src, dst, region)[has_data & (src != dst)]

@@ -12,10 +12,10 @@ from railsim._base.columns import Ragged
 from railsim.collectives.algorithms.all_to_all import pair_by_pair
 from railsim.collectives.algorithms.operation import Operation
 from railsim.collectives.algorithms.ring import ChannelRings
-from railsim.collectives.backends import Backend, copies_of
+from railsim.collectives.backends import Backend, gloo_copies
 from railsim.collectives.rank_grid import RankGrid
 from railsim.schedules import Schedule
-from railsim.schedules.goals import PAIRWISE
+from railsim.schedules.goals import PAIRWISE_OPERATIONS
 from railsim.schedules.stages import NO_COPIES, ParallelStage, Stage
 from railsim.schedules.traffic import Steps
 
@@ -24,10 +24,10 @@ def over_all_ranks(backend: Backend, operation: Operation, grid: RankGrid) -> Sc
     """Sends pairwise operations directly, and every other operation around one ring."""
     backend = backend.without(operation.without)
     n_ranks = grid.n_ranks
-    op = backend.runs(operation.op)
-    copies = copies_of(op, n_ranks)
+    op = backend.actual_operation(operation.op)
+    copies = gloo_copies(op, n_ranks)
     stages: list[Stage] = []
-    if operation.op in PAIRWISE:
+    if operation.op in PAIRWISE_OPERATIONS:
         direct = pair_by_pair(operation, grid)
         [traffic] = direct.parts
         stages.append(replace(direct, parts=[backend.carrying(traffic.pattern, copies)]))

@@ -20,10 +20,10 @@ from railsim.collectives.algorithms.all_to_all import pair_by_pair
 from railsim.collectives.algorithms.border_shares import SharedSegment, balanced_shares
 from railsim.collectives.algorithms.hierarchical import broadcast_along_channels
 from railsim.collectives.algorithms.operation import Operation
-from railsim.collectives.backends import Backend, copies_of
+from railsim.collectives.backends import Backend, gloo_copies
 from railsim.collectives.rank_grid import PartitionRanks, RankGrid
 from railsim.schedules import Schedule
-from railsim.schedules.goals import PAIRWISE, SEND
+from railsim.schedules.goals import PAIRWISE_OPERATIONS, SEND
 from railsim.schedules.sends import Effect, Sends, areas
 from railsim.schedules.stages import (
     Copies,
@@ -55,12 +55,12 @@ def across_vendors(backend: Backend, operation: Operation, grid: RankGrid) -> Sc
     if not backend.has("spreading"):
         partitions = tuple(ranks.weighted_by_ranks() for ranks in partitions)
     stages: list[Stage]
-    if operation.op in PAIRWISE:
+    if operation.op in PAIRWISE_OPERATIONS:
         stages = [_pairwise_stage(operation, grid, backend)]
     else:
         spread = _spreading_phases(operation, partitions)
         phases = operation.from_spread(spread)
-        if backend.runs(operation.op) != operation.op:
+        if backend.actual_operation(operation.op) != operation.op:
             # Gloo runs a whole all-reduce at the border, so the scattered sums cross back too.
             phases.append(spread[0])
         stages = [stage for phase in phases for stage in phase.stages(partitions, backend)]
@@ -275,7 +275,7 @@ def _pairwise_stage(operation: Operation, grid: RankGrid, backend: Backend) -> S
     stage = pair_by_pair(operation, grid)
     partitions = grid.partitions
     all_pairs = stage.parts[0].pattern
-    copies = copies_of(operation.op, grid.n_ranks)
+    copies = gloo_copies(operation.op, grid.n_ranks)
     if operation.op == SEND:
         return replace(stage, parts=[backend.carrying(all_pairs, copies)])
     inside: list[Pattern]

@@ -140,7 +140,7 @@ class _PackedTrees(Stage):
     def schedule(self, operation: Operation) -> Schedule:
         schedule = operation.schedule("spanning_trees", self.forest.ranks, [self])
         # A shard that was handed to a root comes back down the tree to the rank that still has it.
-        return replace(schedule, frugal=not self.forest.has_shared_trees)
+        return replace(schedule, forbids_repeats=not self.forest.has_shared_trees)
 
     @property
     def n_sends(self) -> int:

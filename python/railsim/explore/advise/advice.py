@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from railsim._base.units import format_dollars, format_gigabits
 from railsim.explore.advise.break_even import describe_break_even_prices
 from railsim.explore.advise.candidates import CandidateDesign
-from railsim.explore.advise.evaluation import Appraisal
+from railsim.explore.advise.evaluation import DesignEvaluation
 from railsim.explore.advise.inputs import NetworkOptions, SizeLimits
 from railsim.explore.advise.margins import (
     COVERAGE,
@@ -45,7 +45,7 @@ class Advice:
     limits: SizeLimits
 
     @property
-    def first(self) -> Appraisal:
+    def first(self) -> DesignEvaluation:
         """The design that does the most for a dollar."""
         return self.ranking.evaluations[0]
 
@@ -56,7 +56,7 @@ class Advice:
         subject = f"{design}, with {design.gpus:,} GPUs,"
         if len(self._feasible) == 1:
             return f"{subject} is the only design that runs the whole workload."
-        mix = self.first.brief.mix
+        mix = self.first.inputs.mix
         claim = f"{subject} {mix.winning_claim} for a dollar."
         lost = [scenario for scenario in self.scenarios if _is_notable(scenario.behind(design))]
         if not lost:
@@ -110,7 +110,7 @@ class Advice:
         return [caution for caution in cautions if caution]
 
     @property
-    def layouts(self) -> list[str]:
+    def how_models_run(self) -> list[str]:
         """Says how the first design trains or serves each model."""
         sentences = []
         for part, timing in self.first.performance.timings.items():
@@ -124,12 +124,12 @@ class Advice:
         return sentences
 
     @property
-    def changes(self) -> dict[str, str]:
+    def scenario_outcomes(self) -> dict[str, str]:
         """Says how the first design fares after each change, in words that can follow "it"."""
         return {scenario.change: self._outcome_in(scenario) for scenario in self.scenarios[1:]}
 
     @property
-    def price_flips(self) -> list[str]:
+    def break_even_prices(self) -> list[str]:
         """Says at which prices another design would win."""
         return list(describe_break_even_prices(self._feasible)) if len(self._feasible) > 1 else []
 
@@ -148,7 +148,7 @@ class Advice:
             f"time where the GPUs differ. That covers {COVERAGE:.0%} of the model's errors against "
             "published runs.",
         ]
-        mix = self.first.brief.mix
+        mix = self.first.inputs.mix
         if "jobs" not in mix.shares:
             paragraphs.append(
                 "This advice is for one job that has the network to itself. For a shared cluster, "
@@ -163,7 +163,7 @@ class Advice:
             )
         return paragraphs
 
-    def why(self, evaluation: Appraisal) -> str:
+    def why(self, evaluation: DesignEvaluation) -> str:
         """Writes a design's `why`, which is the verdict or a comparison with the first design."""
         if evaluation is self.first:
             return self._verdict()
@@ -177,19 +177,19 @@ class Advice:
         )
 
     @property
-    def _feasible(self) -> list[Appraisal]:
+    def _feasible(self) -> list[DesignEvaluation]:
         """The timed designs that run the whole workload, the best first."""
         return self.scenarios[0].evaluations
 
     def _verdict(self) -> str:
-        outcomes = self.changes
+        outcomes = self.scenario_outcomes
         lines = [
             self.recommendation,
             self.margin,
             *self.cautions,
-            *self.layouts,
+            *self.how_models_run,
             *(f"With {change}, it {outcome}." for change, outcome in outcomes.items()),
-            *self.price_flips,
+            *self.break_even_prices,
             *self.method,
             " ".join(self.first.notes),
         ]

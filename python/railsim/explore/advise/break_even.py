@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from railsim.explore.advise.evaluation import Appraisal
+from railsim.explore.advise.evaluation import DesignEvaluation
 
 # A relative difference below this is only rounding.
 _NEGLIGIBLE = 1e-9
@@ -13,17 +13,17 @@ class _BreakEven(NamedTuple):
     """The factor on a price at which a rival ties with the first design."""
 
     factor: float
-    rival: Appraisal
+    rival: DesignEvaluation
 
 
-def describe_break_even_prices(ranked: list[Appraisal]) -> Iterator[str]:
+def describe_break_even_prices(ranked: list[DesignEvaluation]) -> Iterator[str]:
     """Says how far each of three prices must move before another design wins."""
     gpu = ranked[0].design.domain.gpu.name
 
-    def spent_on_that_gpu(evaluation: Appraisal) -> float:
+    def spent_on_that_gpu(evaluation: DesignEvaluation) -> float:
         return evaluation.gpu_dollars if evaluation.design.domain.gpu.name == gpu else 0.0
 
-    spending_by_item: dict[str, Callable[[Appraisal], float]] = {
+    spending_by_item: dict[str, Callable[[DesignEvaluation], float]] = {
         "network parts": lambda evaluation: evaluation.network_dollars,
         f"{gpu} GPUs": spent_on_that_gpu,
         "electricity": lambda evaluation: evaluation.electricity_dollars,
@@ -38,7 +38,7 @@ def describe_break_even_prices(ranked: list[Appraisal]) -> Iterator[str]:
 
 
 def _nearest_break_evens(
-    ranked: list[Appraisal], spending: Callable[[Appraisal], float]
+    ranked: list[DesignEvaluation], spending: Callable[[DesignEvaluation], float]
 ) -> list[_BreakEven]:
     """Finds the nearest factors on one price, below and above 1, at which a rival takes the lead.
 
@@ -50,7 +50,7 @@ def _nearest_break_evens(
     This is a straight line in f, so each rival's line crosses the first design's line at most once.
     """
 
-    def level_and_slope(evaluation: Appraisal) -> tuple[float, float]:
+    def level_and_slope(evaluation: DesignEvaluation) -> tuple[float, float]:
         seconds = evaluation.performance.seconds
         return seconds * evaluation.lifetime_dollars, seconds * spending(evaluation)
 

@@ -11,7 +11,7 @@ from railsim._base.divisors import divisors, largest_divisor
 from railsim._base.errors import InputError
 from railsim._base.units import format_gigabits
 from railsim.fabric import Cluster
-from railsim.fabric.topologies.builders import MAX_RADIX, build
+from railsim.fabric.topologies.builders import MAX_RADIX, build_clos
 from railsim.fabric.topologies.clos import DoesNotFitError
 from railsim.fabric.topologies.design import Design
 from railsim.fabric.topologies.flat import dragonfly, zcube
@@ -65,7 +65,7 @@ class CandidateDesign:
             return replace(
                 candidate,
                 network=clos.network,
-                oversubscription=clos.thinnest.oversubscription,
+                oversubscription=clos.thinnest_tier.oversubscription,
                 planes=clos.planes,
                 pod=_pod_under_spines(clos),
                 rails=clos.rails,
@@ -165,7 +165,7 @@ class CandidateDesign:
             return cluster
         options: dict[str, Any] = {"relay": relay, "name": str(self)}
         if network := self._clos_network:
-            return build(
+            return build_clos(
                 network,
                 self.domain,
                 self.gpus,

@@ -90,18 +90,18 @@ class Performance:
 
 
 @dataclass(frozen=True, eq=False)
-class Appraisal:
+class DesignEvaluation:
     """A design that has been priced and timed under some inputs."""
 
     design: CandidateDesign
     bill: DesignBill
     """It includes the servers."""
     performance: Performance
-    brief: ScenarioInputs
+    inputs: ScenarioInputs
 
     @property
     def electricity_dollars(self) -> float:
-        return self.brief.ownership.electricity(self.bill.watts)
+        return self.inputs.ownership.electricity(self.bill.watts)
 
     @property
     def gpu_dollars(self) -> float:
@@ -114,12 +114,12 @@ class Appraisal:
 
     @cached_property
     def lifetime_dollars(self) -> float:
-        return lifetime_dollars(self.bill, self.brief)
+        return lifetime_dollars(self.bill, self.inputs)
 
     @property
-    def value(self) -> float:
+    def output_per_dollar(self) -> float:
         """The work that a dollar buys over the cluster's life. Designs are ranked by this."""
-        return work_for_a_dollar(self.performance.seconds, self.lifetime_dollars, self.brief)
+        return work_for_a_dollar(self.performance.seconds, self.lifetime_dollars, self.inputs)
 
     @property
     def runs_everything(self) -> bool:
@@ -144,12 +144,12 @@ def work_for_a_dollar(seconds: float, dollars: float, inputs: ScenarioInputs) ->
     return inputs.mix.output * inputs.ownership.seconds / seconds / dollars
 
 
-def best_first(evaluations: list[Appraisal]) -> list[Appraisal]:
+def best_first(evaluations: list[DesignEvaluation]) -> list[DesignEvaluation]:
     """Ranks designs by their output per dollar. Those that cannot run everything come last."""
 
-    def rank(evaluation: Appraisal) -> tuple[bool, float]:
+    def rank(evaluation: DesignEvaluation) -> tuple[bool, float]:
         # With nine digits, designs that differ only by rounding are equal, and keep their order.
-        rounded = float(format(evaluation.value, ".9g"))
+        rounded = float(format(evaluation.output_per_dollar, ".9g"))
         return not evaluation.runs_everything, -rounded
 
     return sorted(evaluations, key=rank)

@@ -8,7 +8,7 @@ from railsim._base.errors import InputError
 from railsim._base.progress import Progress
 from railsim._base.threads import on_all_cores
 from railsim.explore.advise.candidates import CandidateDesign
-from railsim.explore.advise.evaluation import Appraisal, DesignBill, Performance, best_first
+from railsim.explore.advise.evaluation import DesignBill, DesignEvaluation, Performance, best_first
 from railsim.explore.advise.inputs import NetworkOptions, ScenarioInputs
 from railsim.explore.advise.workload.part import (
     CLOSE_ENOUGH,
@@ -64,12 +64,14 @@ class DesignEvaluator:
 
     def evaluate(
         self, designs: Sequence[CandidateDesign], inputs: ScenarioInputs
-    ) -> tuple[list[Appraisal], DesignRefusals]:
+    ) -> tuple[list[DesignEvaluation], DesignRefusals]:
         """Returns the feasible designs, the best first, and why the others are not feasible."""
         bills, cannot_be_built = self.network_bills(designs, inputs.prices)
         performances, cannot_run = self.performances(list(bills), inputs)
         evaluations = [
-            Appraisal(design, bills[design].with_servers(design, inputs), performance, inputs)
+            DesignEvaluation(
+                design, bills[design].with_servers(design, inputs), performance, inputs
+            )
             for design, performance in performances.items()
         ]
         return best_first(evaluations), cannot_be_built | cannot_run
@@ -204,7 +206,7 @@ def _network_bill(design: CandidateDesign, prices: Prices) -> DesignBill:
 
 def _find_shortlist(case: _PartOnDesign, options: NetworkOptions) -> list[ShortlistedConfig]:
     cluster = options.cluster_of(case.design)
-    return case.part.shortlist(cluster, options.settings.fair_to(cluster))
+    return case.part.shortlist(cluster, options.settings.for_comparing(cluster))
 
 
 def _time_fastest(
@@ -213,10 +215,12 @@ def _time_fastest(
     if isinstance(shortlist, InputError):
         raise shortlist
     cluster = options.cluster_of(case.design)
-    return case.part.fastest_timing(cluster, options.settings.fair_to(cluster), shortlist)
+    return case.part.fastest_timing(cluster, options.settings.for_comparing(cluster), shortlist)
 
 
 def _time_damaged(damaged: _DamagedCase, options: NetworkOptions) -> PartTiming:
     healthy = options.cluster_of(damaged.case.design)
     cluster = healthy.fail(share=damaged.faults, seed=options.settings.seed)
-    return damaged.case.part.time_with(cluster, options.settings.fair_to(cluster), damaged.config)
+    return damaged.case.part.time_with(
+        cluster, options.settings.for_comparing(cluster), damaged.config
+    )

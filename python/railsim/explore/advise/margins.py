@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from railsim.calibration.differences import error_of_no_difference, errors_of_differences
-from railsim.explore.advise.evaluation import Appraisal
+from railsim.explore.advise.evaluation import DesignEvaluation
 
 COVERAGE = 0.8
 """The share of the measured errors that a range allows for."""
@@ -42,7 +42,7 @@ def error_of_a_difference() -> float:
     return float(np.quantile(errors_of_differences(), COVERAGE))
 
 
-def error_of_a_time(evaluation: Appraisal) -> float:
+def error_of_a_time(evaluation: DesignEvaluation) -> float:
     """Returns the relative error to allow for in a design's whole time."""
     performance = evaluation.performance
     errors = {
@@ -51,7 +51,7 @@ def error_of_a_time(evaluation: Appraisal) -> float:
     return performance.mean_over_time(errors)
 
 
-def margin_between(leader: Appraisal, other: Appraisal) -> Margin:
+def margin_between(leader: DesignEvaluation, other: DesignEvaluation) -> Margin:
     """Returns how far `other` trails `leader`. With jobs, the range also spans the draws."""
     if other is leader:
         return Margin(0.0, 0.0, 0.0)
@@ -67,4 +67,4 @@ def margin_between(leader: Appraisal, other: Appraisal) -> Margin:
     log_time_range = [(log_time_ratio - error).min(), (log_time_ratio + error).max()]
     # The margin is 1 − 1 / (price ratio × time ratio).
     least, most = -np.expm1(-log_price_ratio - log_time_range)
-    return Margin(1 - other.value / leader.value, float(least), float(most))
+    return Margin(1 - other.output_per_dollar / leader.output_per_dollar, float(least), float(most))

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from railsim._base.progress import Progress
 from railsim.explore.advise.candidates import CandidateDesign, ServerChoice
 from railsim.explore.advise.evaluation import (
-    Appraisal,
     DesignBill,
+    DesignEvaluation,
     lifetime_dollars,
     work_for_a_dollar,
 )
@@ -38,7 +38,7 @@ _MAX_QUICK_FLAT_GPUS = 4096
 class Ranking(NamedTuple):
     """The outcome of the search. Every design is in exactly one of the fields."""
 
-    evaluations: list[Appraisal]
+    evaluations: list[DesignEvaluation]
     """The designs that were timed, the best first."""
     ceilings: dict[CandidateDesign, float]
     """The designs that could not win, with the most output per dollar that each could have."""
@@ -79,7 +79,7 @@ class _BranchAndBound:
             in_order = [design for design in self._designs if design in tried]
             evaluations, refusals = self._evaluator.evaluate(in_order, self._inputs)
             best = next((entry for entry in evaluations if entry.runs_everything), None)
-            to_beat = best.value if best else 0.0
+            to_beat = best.output_per_dollar if best else 0.0
             ceilings, infeasible = self._ceilings(evaluations, tried, to_beat)
             contenders = [design for design, ceiling in ceilings.items() if ceiling > to_beat]
             progress.count(len(self._designs) - len(contenders))
@@ -92,7 +92,7 @@ class _BranchAndBound:
             tried.update(batch)
 
     def _ceilings(
-        self, timed: list[Appraisal], tried: set[CandidateDesign], to_beat: float
+        self, timed: list[DesignEvaluation], tried: set[CandidateDesign], to_beat: float
     ) -> tuple[dict[CandidateDesign, float], DesignRefusals]:
         """Returns the ceilings of the untried designs, and those of them that prove infeasible.
 
@@ -138,7 +138,7 @@ class _BranchAndBound:
             del ceilings[design]
         return ceilings, refusals | cannot_be_built
 
-    def _designs_to_compare(self, best: Appraisal | None) -> list[CandidateDesign]:
+    def _designs_to_compare(self, best: DesignEvaluation | None) -> list[CandidateDesign]:
         """Lists the simplest design of each network and of each technology, for the best's servers.
 
         These are timed even if they cannot win, so that the table shows what each choice costs.

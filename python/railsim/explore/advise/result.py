@@ -12,7 +12,7 @@ from railsim._base.files import FilePath
 from railsim._base.notes import notes_in_one_cell
 from railsim.explore.advise.advice import Advice
 from railsim.explore.advise.candidates import CandidateDesign
-from railsim.explore.advise.evaluation import Appraisal
+from railsim.explore.advise.evaluation import DesignEvaluation
 from railsim.explore.advise.inputs import NetworkOptions
 from railsim.explore.advise.margins import CANNOT_RUN, margin_between
 from railsim.explore.advise.software import SoftwareSetting, required_settings
@@ -136,7 +136,7 @@ class Designs(pl.DataFrame):
             return str(design), design.network, design.domain.name, behind, reason
 
         ranking = self._advice.ranking
-        best = self._advice.first.value
+        best = self._advice.first.output_per_dollar
         behind = {design: 1 - ceiling / best for design, ceiling in ranking.ceilings.items()}
         nearest_first = sorted(behind, key=behind.__getitem__)
         rows = [row(design, behind[design], _CANNOT_WIN) for design in nearest_first]
@@ -218,7 +218,7 @@ class Designs(pl.DataFrame):
 
         return write_advice(path, self, self._advice)
 
-    def _evaluation_at(self, row: int) -> Appraisal:
+    def _evaluation_at(self, row: int) -> DesignEvaluation:
         evaluations = self._advice.ranking.evaluations
         return evaluations[whole_number("row", row, least=0, most=len(evaluations) - 1)]
 
@@ -234,10 +234,10 @@ def _on_pareto_front(costs: Floats) -> Bools:
     return ~np.array(is_dominated)
 
 
-def _row(evaluation: Appraisal, advice: Advice) -> dict[str, Any]:
+def _row(evaluation: DesignEvaluation, advice: Advice) -> dict[str, Any]:
     design = evaluation.design
     performance = evaluation.performance
-    mix = evaluation.brief.mix
+    mix = evaluation.inputs.mix
     behind = margin_between(advice.first, evaluation) if evaluation.runs_everything else CANNOT_RUN
     labels = (timing.label for timing in performance.timings.values())
     return {
@@ -253,7 +253,7 @@ def _row(evaluation: Appraisal, advice: Advice) -> dict[str, Any]:
         "watts": evaluation.bill.watts,
         "time_to_train": performance.seconds,
         "goodput": performance.goodput,
-        mix.ranking_column: evaluation.value,
+        mix.ranking_column: evaluation.output_per_dollar,
         **performance.metrics,
         **performance.choices,
         **({"never_placed": performance.never_placed} if "jobs" in mix.shares else {}),
@@ -286,5 +286,5 @@ def _routing_of(design: CandidateDesign, options: NetworkOptions) -> str:
     """Names a design's routing. That of a Clos is known without the work of building it again."""
     if design.user_cluster or design.is_flat:
         cluster = options.cluster_of(design)
-        return options.settings.fair_to(cluster).routing_on(cluster)
+        return options.settings.for_comparing(cluster).routing_on(cluster)
     return options.settings.routing or technology_of(design.technology).routing

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from railsim._base.choices import JobKind, JobPlacement
 from railsim._base.threads import on_all_cores
 from railsim.explore.advise.candidates import CandidateDesign, ServerChoice
-from railsim.explore.advise.evaluation import Appraisal
+from railsim.explore.advise.evaluation import DesignEvaluation
 from railsim.explore.advise.evaluator import DesignEvaluator
 from railsim.explore.advise.inputs import ScenarioInputs
 from railsim.explore.advise.margins import CANNOT_RUN, Margin, margin_between
@@ -15,7 +15,7 @@ from railsim.explore.advise.workload.jobs import JobsPart
 from railsim.explore.advise.workload.part import WorkloadPart
 from railsim.explore.advise.workload.training import MAX_SIMULATED_GPUS, TrainingPart
 from railsim.pricing.prices import price_list
-from railsim.tenancy.kinds import usual_model
+from railsim.tenancy.kinds import default_model
 
 _NO_CHANGE = "the inputs as given"
 ADJUSTED_BATCH = "a batch that suits each design's number of GPUs"
@@ -45,10 +45,10 @@ class Scenario:
 
     change: str
     """Describes the change, in words that can follow "with"."""
-    evaluations: list[Appraisal]
+    evaluations: list[DesignEvaluation]
     """The designs that still run the whole workload, the best first. There is at least one."""
 
-    def evaluation_of(self, design: CandidateDesign) -> Appraisal | None:
+    def evaluation_of(self, design: CandidateDesign) -> DesignEvaluation | None:
         return next((entry for entry in self.evaluations if entry.design == design), None)
 
     def restricted_to(self, servers: ServerChoice) -> "Scenario | None":
@@ -63,7 +63,7 @@ class Scenario:
 
 
 def run_scenarios(
-    ranked: list[Appraisal], evaluator: DesignEvaluator
+    ranked: list[DesignEvaluation], evaluator: DesignEvaluator
 ) -> tuple[list[CandidateDesign], list[Scenario]]:
     """Returns the finalists and the scenarios. The first scenario changes nothing."""
     ranked = [evaluation for evaluation in ranked if evaluation.runs_everything]
@@ -95,13 +95,13 @@ def run_scenarios(
     return finalists, [baseline, *filter(None, [*retimed, *repriced])]
 
 
-def main_rival(ranked: list[Appraisal]) -> Appraisal:
+def main_rival(ranked: list[DesignEvaluation]) -> DesignEvaluation:
     """Returns the best design that is more than a variant of the winner, or else the runner-up.
 
     A variant has the same servers, the same network and the same oversubscription.
     """
 
-    def main_choices(evaluation: Appraisal) -> object:
+    def main_choices(evaluation: DesignEvaluation) -> object:
         design = evaluation.design
         return design.servers, design.network, design.oversubscription
 
@@ -109,19 +109,21 @@ def main_rival(ranked: list[Appraisal]) -> Appraisal:
     return next((entry for entry in ranked if main_choices(entry) != of_winner), ranked[1])
 
 
-def best_with_full_spine(ranked: list[Appraisal]) -> Appraisal | None:
+def best_with_full_spine(ranked: list[DesignEvaluation]) -> DesignEvaluation | None:
     """Returns the best design that has the winner's GPU on a network that does not block."""
     gpu = ranked[0].design.domain.gpu
     with_same_gpu = (entry for entry in ranked if entry.design.domain.gpu == gpu)
     return next((entry for entry in with_same_gpu if entry.design.has_full_spine), None)
 
 
-def _winner_and_rivals(ranked: list[Appraisal]) -> Iterator[CandidateDesign]:
+def _winner_and_rivals(ranked: list[DesignEvaluation]) -> Iterator[CandidateDesign]:
     """Yields the winner, and the best design that differs from it in each of the main choices."""
     winner = ranked[0].design
     all_designs = [evaluation.design for evaluation in ranked]
-    threshold = (1 - _NEAR_RIVAL_MARGIN) * ranked[0].value
-    near_designs = [evaluation.design for evaluation in ranked if evaluation.value > threshold]
+    threshold = (1 - _NEAR_RIVAL_MARGIN) * ranked[0].output_per_dollar
+    near_designs = [
+        evaluation.design for evaluation in ranked if evaluation.output_per_dollar > threshold
+    ]
 
     def best_with_other(choice: str, designs: list[CandidateDesign]) -> CandidateDesign:
         of_winner = getattr(winner, choice)
@@ -137,9 +139,9 @@ def _winner_and_rivals(ranked: list[Appraisal]) -> Iterator[CandidateDesign]:
         yield full_spine.design
 
 
-def _price_changes(winner: Appraisal) -> Iterator[tuple[str, ScenarioInputs]]:
+def _price_changes(winner: DesignEvaluation) -> Iterator[tuple[str, ScenarioInputs]]:
     """Yields a description of each change of price, and the inputs after that change."""
-    inputs = winner.brief
+    inputs = winner.inputs
     paper = price_list("paper")
     shop = price_list("shop")
     if inputs.prices == paper:
@@ -161,20 +163,20 @@ def _price_changes(winner: Appraisal) -> Iterator[tuple[str, ScenarioInputs]]:
     )
 
 
-def _fault_changes(winner: Appraisal) -> Iterator[_TimedChange]:
+def _fault_changes(winner: DesignEvaluation) -> Iterator[_TimedChange]:
     """Adds faults if the user asked for none, and removes them otherwise."""
     # With faults every collective must be routed, which takes too long on the largest clusters.
     if winner.design.gpus <= MAX_SIMULATED_GPUS:
-        faults = 0.0 if winner.brief.faults else _DEAD_SHARE
+        faults = 0.0 if winner.inputs.faults else _DEAD_SHARE
         yield _TimedChange(f"{faults:.0%} of the network's parts dead", {}, faults)
 
 
 def _workload_changes(
-    ranked: list[Appraisal], finalists: list[CandidateDesign]
+    ranked: list[DesignEvaluation], finalists: list[CandidateDesign]
 ) -> Iterator[_TimedChange]:
     """Yields other batches, another placement of the jobs, and the other kind of model."""
     winner = ranked[0]
-    parts = list(winner.brief.mix.amounts)
+    parts = list(winner.inputs.mix.amounts)
     trained = [part for part in parts if isinstance(part, TrainingPart)]
     if trained:
         # All the models that are trained have the same batch.
@@ -199,7 +201,7 @@ def _workload_changes(
             )
     if not all(isinstance(part, JobsPart) for part in parts):
         kind: JobKind = "dense" if any(part.model.experts for part in trained) else "moe"
-        model = usual_model(kind, winner.design.gpus)
+        model = default_model(kind, winner.design.gpus)
         new_part = replace(trained[0], model=model) if trained else TrainingPart(model)
         # The new model replaces all the trained models, or the served model if none is trained.
         replaced = trained or parts[:1]
@@ -207,14 +209,14 @@ def _workload_changes(
 
 
 def _inputs_after(
-    change: _TimedChange, winner: Appraisal, evaluator: DesignEvaluator
+    change: _TimedChange, winner: DesignEvaluation, evaluator: DesignEvaluator
 ) -> ScenarioInputs | None:
     """Applies a change, or returns None if no network lets the winner's servers run the new parts.
 
     Each new part gets so much work that it takes the winner's servers, on one switch, as long as
     the old part took the winner. That keeps the parts' shares of the time.
     """
-    inputs = winner.brief
+    inputs = winner.inputs
     if change.faults is not None:
         return replace(inputs, faults=change.faults)
     reference = winner.design.on_one_switch

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from railsim.explore.advise.evaluation import Appraisal
+from railsim.explore.advise.evaluation import DesignEvaluation
 from railsim.fabric import Cluster
 from railsim.fabric.reach import rails_meet
 from railsim.workloads import Settings
@@ -17,12 +17,12 @@ class SoftwareSetting(NamedTuple):
 
 
 def required_settings(
-    evaluation: Appraisal, cluster: Cluster, user_settings: Settings
+    evaluation: DesignEvaluation, cluster: Cluster, user_settings: Settings
 ) -> list[SoftwareSetting]:
     design = evaluation.design
     required = [
         *_rail_settings(evaluation, cluster),
-        *_routing_settings(cluster, user_settings.fair_to(cluster)),
+        *_routing_settings(cluster, user_settings.for_comparing(cluster)),
     ]
     if design.planes > 1 or design.network == "zcube":
         reason = "NCCL then uses all the ports of a NIC as one. This is the default."
@@ -33,7 +33,7 @@ def required_settings(
     return required
 
 
-def _rail_settings(evaluation: Appraisal, cluster: Cluster) -> Iterator[SoftwareSetting]:
+def _rail_settings(evaluation: DesignEvaluation, cluster: Cluster) -> Iterator[SoftwareSetting]:
     rails_are_separate = not rails_meet(cluster, np.arange(cluster.n_gpus))
     if rails_are_separate:
         yield SoftwareSetting(

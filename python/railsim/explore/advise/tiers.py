@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from railsim._base.units import format_dollars
 from railsim.explore.advise.candidates import CandidateDesign
-from railsim.explore.advise.evaluation import Appraisal
+from railsim.explore.advise.evaluation import DesignEvaluation
 from railsim.explore.advise.evaluator import DesignEvaluator
 from railsim.explore.advise.space import DesignSpace
 
@@ -14,7 +14,7 @@ _LARGEST_CUT_OF_OTHERS = 1 / 32
 
 
 def describe_tier_saving(
-    winner: Appraisal, space: DesignSpace, evaluator: DesignEvaluator
+    winner: DesignEvaluation, space: DesignSpace, evaluator: DesignEvaluator
 ) -> str | None:
     """Names the cheapest network for the winner's servers in which a small cut saves a tier."""
     smaller_of = {
@@ -24,7 +24,7 @@ def describe_tier_saving(
     smaller_of[winner.design] = _with_one_tier_fewer(winner.design, _LARGEST_CUT_OF_WINNER)
     pairs = [(design, smaller) for design, smaller in smaller_of.items() if smaller]
     to_price = [design for pair in pairs for design in pair]
-    bills, _ = evaluator.network_bills(to_price, winner.brief.prices)
+    bills, _ = evaluator.network_bills(to_price, winner.inputs.prices)
     dollars_per_gpu = {
         (design, smaller): bills[smaller].dollars / smaller.gpus
         for design, smaller in pairs

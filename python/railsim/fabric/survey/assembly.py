@@ -14,7 +14,7 @@ from railsim._base.errors import InputError
 from railsim.fabric.cluster import Cluster
 from railsim.fabric.faults import damaged
 from railsim.fabric.graph import Fabric
-from railsim.fabric.partition import Graph, Partition
+from railsim.fabric.partition import GraphDescription, Partition
 from railsim.fabric.survey.findings import findings_note
 from railsim.fabric.survey.inspection import Inspection
 from railsim.fabric.survey.inventory import Inventory
@@ -67,7 +67,7 @@ def surveyed_cluster(name: str, survey: Survey, like: Domain) -> Cluster:
             f"Some racks have fewer hosts than the largest. The {absent:,} GPUs that they lack "
             f"count as failed, which leaves {n_gpus - absent:,}.",
         )
-    partition = Partition(name, domain, graph=Graph(rails_meet), notes=notes)
+    partition = Partition(name, domain, graph=GraphDescription(rails_meet), notes=notes)
     faults = inventory.faults()
     return Cluster(
         name, damaged(fabric, faults, True), (partition,), faults=(*faults,), inventory=inventory

@@ -37,7 +37,7 @@ class Finding:
     """The rows of `Cluster.links` that are slow, dead or misplaced: one for each cable."""
     speed: float = 1.0
     """The share of their expected speed that those links have."""
-    home: str | None = None
+    new_leaf: str | None = None
     """The leaf that a repair moves those links to."""
     new_trunks: tuple[Trunk, ...] = ()
     """The cables that a repair adds."""

@@ -7,7 +7,7 @@ from functools import cached_property
 from statistics import mode
 
 from railsim.fabric.survey.findings import Finding, FindingKind
-from railsim.fabric.survey.rails import RailLayout, Seat, Stripe
+from railsim.fabric.survey.rails import HostSlot, RailLayout, Stripe
 from railsim.fabric.survey.records import NicCable, Survey, Trunk, ports_per_nic
 from railsim.fabric.survey.speeds import CableSpeed, ExpectedSpeeds
 from railsim.fabric.survey.switch_graph import SwitchGraph
@@ -29,7 +29,7 @@ class Inspection:
         self.layout = RailLayout.of(hosts, survey.nics, survey.slots, host_size)
         self.graph = SwitchGraph.of(survey.nics, survey.trunks)
         self.speeds = ExpectedSpeeds(survey, self.graph.tiers)
-        host_slots = (Seat(host, slot) for host in hosts for slot in range(survey.slots))
+        host_slots = (HostSlot(host, slot) for host in hosts for slot in range(survey.slots))
         self._row = {host_slot: 2 * place for place, host_slot in enumerate(host_slots)}
         self._homes = self.layout.homes()
         self._strays = {} if survey.has_assumed_cables else self.layout.strays()
@@ -41,7 +41,7 @@ class Inspection:
         A missing cable leads to the leaf that it belongs on. If that leaf is missing too, the cable
         leads to the nearest leaf of the same rail.
         """
-        present = {Seat(cable.host, cable.slot): cable for cable in self.survey.nics}
+        present = {HostSlot(cable.host, cable.slot): cable for cable in self.survey.nics}
         by_slot = defaultdict(list)
         for cable in self.survey.nics:
             by_slot[cable.slot].append(cable)
@@ -93,7 +93,7 @@ class Inspection:
                 f"{' and '.join(map(str, rails))}, and belongs on {home} with rail "
                 f"{host_slot.slot // self.ports}"
             )
-            yield replace(self._about(cable, "wrong rail", detail), home=home)
+            yield replace(self._about(cable, "wrong rail", detail), new_leaf=home)
 
     def _slow_nics(self) -> Iterator[Finding]:
         for cable in self.survey.nics:
@@ -123,7 +123,7 @@ class Inspection:
                 continue
             # If no host of the stripe has a slot, the leaf is missing and not each NIC.
             for slot in stripe.slots:
-                host_slots = [Seat(host, slot) for host in stripe.hosts]
+                host_slots = [HostSlot(host, slot) for host in stripe.hosts]
                 if not any(host_slot in self._homes for host_slot in host_slots):
                     missing -= set(host_slots)
                     yield self._missing_leaf(stripe, host_slots)
@@ -135,7 +135,7 @@ class Inspection:
             )
             yield replace(self._about(cable, "missing NIC", detail), speed=0.0)
 
-    def _missing_leaf(self, stripe: Stripe, host_slots: list[Seat]) -> Finding:
+    def _missing_leaf(self, stripe: Stripe, host_slots: list[HostSlot]) -> Finding:
         """Makes the finding for a leaf that is down, with the uplinks for a new leaf.
 
         The new leaf copies the uplinks of another leaf of its stripe, if the stripe's leaves share
@@ -157,14 +157,14 @@ class Inspection:
             nic=first.nic,
             links=tuple(self._row[host_slot] for host_slot in host_slots),
             speed=0.0,
-            home=name,
+            new_leaf=name,
             new_trunks=tuple(uplinks),
         )
 
     def _missing_uplinks(self) -> Iterator[Finding]:
         loads: dict[str, float] = defaultdict(float)
         for cable in self.nics:
-            if (host_slot := Seat(cable.host, cable.slot)) in self._homes:
+            if (host_slot := HostSlot(cable.host, cable.slot)) in self._homes:
                 loads[self._strays.get(host_slot, cable.switch)] += cable.bandwidth
         trunk_into = {trunk.peer: trunk for trunk in self.trunks}
         cut_off: dict[str, list[Trunk]] = defaultdict(list)
@@ -193,7 +193,7 @@ class Inspection:
                 new_trunks=tuple(trunks),
             )
 
-    def _cable(self, host_slot: Seat) -> NicCable:
+    def _cable(self, host_slot: HostSlot) -> NicCable:
         return self.nics[self._row[host_slot] // 2]
 
     def _about(self, cable: NicCable, kind: FindingKind, detail: str) -> Finding:
@@ -205,7 +205,7 @@ class Inspection:
             nic=cable.nic,
             switch=cable.switch,
             port=cable.port or None,
-            links=(self._row[Seat(cable.host, cable.slot)],),
+            links=(self._row[HostSlot(cable.host, cable.slot)],),
         )
 
 

@@ -37,7 +37,7 @@ def peer_groups(switches_above: Mapping[str, Sequence[str]]) -> list[list[str]]:
     return list(groups.values())
 
 
-def usual(values: Iterable[Number]) -> Number:
+def healthy_value(values: Iterable[Number]) -> Number:
     """Returns the highest value that at least a third of the values reach.
 
     A fault only ever lowers a speed or a count, so the healthy value is among the highest.

@@ -27,7 +27,7 @@ _MOST_STRAY_SHARE = 0.25
 _ONE_SWAP = 2
 
 
-class Seat(NamedTuple):
+class HostSlot(NamedTuple):
     """One compute port of one host."""
 
     host: str
@@ -39,7 +39,7 @@ class Stripe(NamedTuple):
 
     hosts: list[str]
     slots: range
-    homes: dict[Seat, str]
+    homes: dict[HostSlot, str]
     """The leaf that each port belongs on. A slot that no host of the stripe has is left out."""
     has_rails: bool
     """Whether a NIC on another leaf is out of place. In a fat tree, any leaf will do."""
@@ -50,7 +50,7 @@ class RailLayout:
     """The stripes of a survey, which say where each NIC's cable should lead."""
 
     stripes: list[Stripe]
-    leaves: dict[Seat, str]
+    leaves: dict[HostSlot, str]
     """The leaf that each port is really cabled to."""
 
     @staticmethod
@@ -59,7 +59,7 @@ class RailLayout:
     ) -> "RailLayout":
         """Finds the stripes. If a NIC has several ports, each is a plane with its own stripes."""
         ports = ports_per_nic(slots, host_size)
-        leaves = {Seat(cable.host, cable.slot): cable.switch for cable in nics}
+        leaves = {HostSlot(cable.host, cable.slot): cable.switch for cable in nics}
         names = list(hosts)
         planes = (range(plane, slots, ports) for plane in range(ports))
         stripes = [stripe for plane in planes for stripe in _stripes(names, plane, leaves)]
@@ -69,7 +69,7 @@ class RailLayout:
     def has_rails(self) -> bool:
         return any(stripe.has_rails for stripe in self.stripes)
 
-    def homes(self) -> dict[Seat, str]:
+    def homes(self) -> dict[HostSlot, str]:
         """Returns the leaf that each port belongs on, over all stripes."""
         return {
             host_slot: leaf for stripe in self.stripes for host_slot, leaf in stripe.homes.items()
@@ -82,7 +82,7 @@ class RailLayout:
             served[leaf].add(host_slot.slot)
         return dict(served)
 
-    def strays(self) -> dict[Seat, str]:
+    def strays(self) -> dict[HostSlot, str]:
         """Returns the home leaf of each port that is cabled to a leaf of other rails."""
         served = self.slots_served()
         return {
@@ -94,10 +94,10 @@ class RailLayout:
         }
 
 
-def _stripes(hosts: list[str], slots: range, leaves: Mapping[Seat, str]) -> list[Stripe]:
+def _stripes(hosts: list[str], slots: range, leaves: Mapping[HostSlot, str]) -> list[Stripe]:
     """Groups the hosts into stripes, and picks the layout that best explains each stripe."""
     leaves_of_host = {
-        host: [leaves[host_slot] for slot in slots if (host_slot := Seat(host, slot)) in leaves]
+        host: [leaves[host_slot] for slot in slots if (host_slot := HostSlot(host, slot)) in leaves]
         for host in hosts
     }
     cables_on_leaf = Counter(
@@ -111,7 +111,7 @@ def _stripes(hosts: list[str], slots: range, leaves: Mapping[Seat, str]) -> list
     full_leaf_sizes = multimode(cables_on_leaf.values())
     stripes = []
     for members in peer_groups(leaves_of_host):
-        host_slots = [Seat(host, slot) for slot in slots for host in members]
+        host_slots = [HostSlot(host, slot) for slot in slots for host in members]
         leaf_per_rail = _by_majority(_runs(host_slots, len(members)), leaves, cables_on_leaf)
         packed_layouts = []
         if len({leaves[host_slot] for host_slot in host_slots if host_slot in leaves}) > 1:
@@ -137,14 +137,14 @@ def _stripes(hosts: list[str], slots: range, leaves: Mapping[Seat, str]) -> list
     return stripes
 
 
-def _runs(host_slots: list[Seat], length: int) -> list[list[Seat]]:
+def _runs(host_slots: list[HostSlot], length: int) -> list[list[HostSlot]]:
     """Cuts a list of ports into consecutive runs of this length."""
     return [host_slots[first : first + length] for first in range(0, len(host_slots), length)]
 
 
 def _by_majority(
-    runs: list[list[Seat]], leaves: Mapping[Seat, str], cables_on_leaf: Mapping[str, int]
-) -> dict[Seat, str]:
+    runs: list[list[HostSlot]], leaves: Mapping[HostSlot, str], cables_on_leaf: Mapping[str, int]
+) -> dict[HostSlot, str]:
     """Gives each run of ports a home leaf: the leaf that most of them are cabled to.
 
     A tie goes to the leaf with fewer other cables. After that, the nth run prefers the nth leaf in
@@ -154,7 +154,7 @@ def _by_majority(
     by_name = sorted(
         {leaf for run_votes in votes for leaf in run_votes}, key=lambda name: (len(name), name)
     )
-    homes: dict[Seat, str] = {}
+    homes: dict[HostSlot, str] = {}
     for place, (run, run_votes) in enumerate(zip(runs, votes, strict=True)):
         same_place_by_name = by_name[place : place + 1]
         if ranked := {

@@ -26,20 +26,20 @@ def repaired(cluster: Cluster, findings: Collection[Finding]) -> Cluster:
 
 def rewired(fabric: Fabric, findings: Collection[Finding]) -> Fabric:
     """Moves and adds cables in an undamaged fabric. Existing links and nodes keep their rows."""
-    if not any(finding.home or finding.new_trunks for finding in findings):
+    if not any(finding.new_leaf or finding.new_trunks for finding in findings):
         return fabric
     switches = np.flatnonzero(fabric.switch_of >= 0)
     node = dict(zip(fabric.node_names.gather(switches), switches.tolist(), strict=True))
     for finding in findings:
-        if finding.home and finding.home not in node:
-            node[finding.home] = fabric.n_nodes
-            fabric = _with_a_leaf(fabric, finding.home)
+        if finding.new_leaf and finding.new_leaf not in node:
+            node[finding.new_leaf] = fabric.n_nodes
+            fabric = _with_a_leaf(fabric, finding.new_leaf)
     src = fabric.src.copy()
     dst = fabric.dst.copy()
     for finding in findings:
-        if finding.home:
+        if finding.new_leaf:
             rows = ints(finding.links)
-            dst[rows] = src[rows + 1] = node[finding.home]
+            dst[rows] = src[rows + 1] = node[finding.new_leaf]
     trunks = [trunk for finding in findings for trunk in finding.new_trunks]
     ends = ints([(node[trunk.switch], node[trunk.peer]) for trunk in trunks]).reshape(-1, 2)
     nominal = np.append(fabric.nominal, np.repeat([trunk.bandwidth for trunk in trunks], 2))

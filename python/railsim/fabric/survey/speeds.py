@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
-from railsim.fabric.survey.peers import usual
+from railsim.fabric.survey.peers import healthy_value
 from railsim.fabric.survey.records import NicCable, Survey, Trunk
 
 
@@ -67,5 +67,5 @@ class ExpectedSpeeds:
 
 def usual_speed(speeds: Iterable[CableSpeed]) -> CableSpeed:
     listed = list(speeds)
-    bandwidth = usual(speed.bandwidth for speed in listed)
+    bandwidth = healthy_value(speed.bandwidth for speed in listed)
     return next(speed for speed in listed if speed.bandwidth == bandwidth)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from statistics import median_high
 from typing import NamedTuple
 
-from railsim.fabric.survey.peers import peer_groups, usual
+from railsim.fabric.survey.peers import healthy_value, peer_groups
 from railsim.fabric.survey.switch_graph import SwitchGraph
 
 # A part-filled switch with at most this share of its peers' uplinks was given fewer on purpose.
@@ -97,9 +97,11 @@ def _among_peers(
         for parent in sorted(arriving)
     }
     # If many switches each lack a different cable, the medians per parent still show the plan.
-    expected = max(usual(totals.values()), min(max(totals.values()), sum(per_parent.values())))
+    expected = max(
+        healthy_value(totals.values()), min(max(totals.values()), sum(per_parent.values()))
+    )
     cabled_loads = [loads[switch] for switch, total in totals.items() if total >= expected]
-    pattern = _UplinkPattern(per_parent, expected, usual(cabled_loads), min(cabled_loads))
+    pattern = _UplinkPattern(per_parent, expected, healthy_value(cabled_loads), min(cabled_loads))
     for switch, present in uplinks.items():
         wanted = pattern.uplinks_for(present, loads[switch])
         lacking = Counter[str]()

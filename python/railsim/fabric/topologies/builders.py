@@ -24,7 +24,7 @@ from railsim.fabric.cluster import Cluster
 from railsim.fabric.graph import check_relay, tier_name
 from railsim.fabric.partition import Partition
 from railsim.fabric.topologies.clos import DoesNotFitError
-from railsim.fabric.topologies.design import NETWORKS, Design, by_tier
+from railsim.fabric.topologies.design import NETWORKS, Design, as_tuple
 from railsim.fabric.topologies.domains import whole_domains
 from railsim.fabric.topologies.link_tables import missing_unit_notes
 from railsim.fabric.topologies.wiring import wire
@@ -116,7 +116,7 @@ def rail_only(
         >>> cluster.switches["name"].to_list()
         ['leaf0', 'leaf1', 'leaf2', 'leaf3', 'leaf4', 'leaf5', 'leaf6', 'leaf7']
     """
-    return build("rail-only", **locals())
+    return build_clos("rail-only", **locals())
 
 
 def rail_optimized(
@@ -195,7 +195,7 @@ def rail_optimized(
         >>> [len(cluster.switches.filter(tier=tier)) for tier in (1, 2)]
         [16, 8]
     """
-    return build("rail-optimized", **locals())
+    return build_clos("rail-optimized", **locals())
 
 
 def fat_tree(
@@ -271,10 +271,10 @@ def fat_tree(
         >>> [len(cluster.switches.filter(tier=tier)) for tier in (1, 2)]
         [8, 2]
     """
-    return build("fat-tree", **locals())
+    return build_clos("fat-tree", **locals())
 
 
-def build(
+def build_clos(
     network: NetworkName,
     domain: str | Domain,
     gpus: int,
@@ -295,7 +295,7 @@ def build(
     """Builds the Clos network that `network` names. `rail_only` describes the other arguments."""
     domain = hardware.domain(domain)
     radixes = per_tier("radix", radix, check_radix)
-    check_ratio = partial(finite_number, least=1, most=max(by_tier(radixes)) - 1)
+    check_ratio = partial(finite_number, least=1, most=max(as_tuple(radixes)) - 1)
     design = Design(
         network=one_of("network", network, NETWORKS),
         domain=domain,
@@ -327,7 +327,9 @@ def build(
 
 def rebuilt(design: Design, **changes: Any) -> Cluster:
     """Builds a design's cluster again, with some of the builder's arguments changed."""
-    return build(**{field.name: getattr(design, field.name) for field in fields(design)} | changes)
+    return build_clos(
+        **{field.name: getattr(design, field.name) for field in fields(design)} | changes
+    )
 
 
 def per_tier(name: str, value: object, check: Callable[[str, object], T]) -> T | tuple[T, ...]:
@@ -368,7 +370,7 @@ def check_radix(name: str, radix: object) -> int:
 
 def _check_tiers(design: Design) -> tuple[str, ...]:
     """Refuses tiers that cannot be built. Returns a note if fewer are needed than described."""
-    speeds = [design.port_bandwidth, *by_tier(design.uplink_bandwidth or design.port_bandwidth)]
+    speeds = [design.port_bandwidth, *as_tuple(design.uplink_bandwidth or design.port_bandwidth)]
     if max(speeds) > _MAX_SPEEDUP * min(speeds):
         raise InputError(
             f"uplink_bandwidth differs from the speed of a NIC's port by a factor of over "
@@ -409,7 +411,7 @@ def _error_for_tier(design: Design, error: DoesNotFitError) -> InputError:
     level = error.level
     ports = design.ports_per_domain(level)
     # The last radix that was given also applies to the tiers above it.
-    radix = by_tier(design.radix)[: level + 1][-1]
+    radix = as_tuple(design.radix)[: level + 1][-1]
     switch = f"a {tier_name(level + 1)} of radix {radix}"
     valid_pods = [
         endpoints // ports * design.domain.size

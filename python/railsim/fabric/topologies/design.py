@@ -82,11 +82,11 @@ class Design:
     @cached_property
     def clos(self) -> Clos:
         """One of the identical Clos networks that make up the cluster."""
-        uplink_speeds = () if self.uplink_bandwidth is None else by_tier(self.uplink_bandwidth)
+        uplink_speeds = () if self.uplink_bandwidth is None else as_tuple(self.uplink_bandwidth)
         clos = Clos(
             endpoints=self.n_domains * self.domain.nics // self.copies_per_plane,
-            radixes=by_tier(self.radix),
-            oversubscriptions=by_tier(self.oversubscription),
+            radixes=as_tuple(self.radix),
+            oversubscriptions=as_tuple(self.oversubscription),
             speeds=(self.port_bandwidth, *uplink_speeds),
             reaches=tuple(
                 gpus // self.domain.size * self.ports_per_domain(level) if gpus else None
@@ -110,7 +110,7 @@ class Design:
         return self.clos.capacity_below // self.ports_per_domain(1) * self.domain.size
 
     @property
-    def thinnest(self) -> ThinnestTier:
+    def thinnest_tier(self) -> ThinnestTier:
         """The most oversubscribed tier. Of several that are equal, it is the lowest."""
         clos = self.clos
         ratios = [round(clos.thinning(level), 9) for level in range(len(clos.tiers) - 1)] or [1.0]
@@ -119,6 +119,6 @@ class Design:
         return ThinnestTier(level, ratios[level], reach / self.ports_per_domain(level))
 
 
-def by_tier(values: T | tuple[T, ...]) -> tuple[T, ...]:
+def as_tuple(values: T | tuple[T, ...]) -> tuple[T, ...]:
     """Wraps a single value in a tuple, and returns a tuple unchanged."""
     return values if isinstance(values, tuple) else (values,)

@@ -17,9 +17,9 @@ from railsim._base.divisors import ceil_div
 from railsim._base.errors import InputError
 from railsim._base.units import parse_bandwidth, parse_time
 from railsim.fabric.cluster import Cluster
-from railsim.fabric.partition import Graph
+from railsim.fabric.partition import GraphDescription
 from railsim.fabric.topologies.builders import per_tier
-from railsim.fabric.topologies.design import by_tier
+from railsim.fabric.topologies.design import as_tuple
 from railsim.fabric.topologies.domains import whole_domains
 from railsim.fabric.topologies.tables import from_links, refuse_too_many_links
 from railsim.hardware import Domain
@@ -67,7 +67,7 @@ def torus(
         ['gpu1', 'gpu12', 'gpu3', 'gpu4']
     """
     domain = hardware.domain("dgx-h100", size=1) if domain is None else hardware.domain(domain)
-    sides = by_tier(per_tier("shape", shape, whole_number))
+    sides = as_tuple(per_tier("shape", shape, whole_number))
     rates = per_tier("bandwidth", bandwidth, parse_bandwidth)
     if isinstance(rates, tuple) and len(rates) != len(sides):
         raise InputError(
@@ -273,5 +273,5 @@ def _cluster(
         table = table.with_columns(latency=options["latency"])
     cluster = from_links(table, domain=domain, both_ways=True, relay=options["relay"], name=name)
     [partition] = cluster.partitions
-    graph = Graph(partition.rails_meet, network=network, options=options)
+    graph = GraphDescription(partition.rails_meet, network=network, options=options)
     return replace(cluster, partitions=(replace(partition, graph=graph),))

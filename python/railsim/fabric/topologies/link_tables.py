@@ -18,7 +18,7 @@ from railsim._base.sheets import split_unit
 from railsim._base.units import parse_bandwidth, parse_time
 from railsim.hardware.catalogue import MAX_GPUS
 
-REQUIRED = ("src", "dst", "bandwidth")
+REQUIRED_LINK_COLUMNS = ("src", "dst", "bandwidth")
 _SYNONYMS = {"source": "src", "from": "src", "target": "dst", "to": "dst", "destination": "dst"}
 _SYNONYMS |= {"bw": "bandwidth", "capacity": "bandwidth", "delay": "latency"}
 _PARSERS: dict[str, Callable[[str, object], float]] = {
@@ -29,14 +29,14 @@ _PARSERS: dict[str, Callable[[str, object], float]] = {
 _IMPLIED = ("link", "kind")
 
 
-class Column(NamedTuple):
+class LinkHeader(NamedTuple):
     """The meaning of a header: a field of a link, and the unit of the column's plain numbers."""
 
     field: str
     unit: str = ""
 
     @staticmethod
-    def of(header: str) -> "Column":
+    def of(header: str) -> "LinkHeader":
         """Parses a header. `Latency (us)`, `latency_us` and `delay` all mean `latency`.
 
         A header that is not understood becomes a field of that name.
@@ -44,13 +44,13 @@ class Column(NamedTuple):
         word, unit = split_unit(header)
         field = _SYNONYMS.get(word, word)
         if not unit:
-            return Column(field)
+            return LinkHeader(field)
         unit = re.sub(r"(?i)[_ ](per[_ ])?s(ec)?$", "/s", unit)
         try:
             _PARSERS[field](header, f"1{unit}")
         except (KeyError, InputError):
-            return Column(header)
-        return Column(field, unit)
+            return LinkHeader(header)
+        return LinkHeader(field, unit)
 
     def parse(self, cell: object) -> float:
         """Converts a cell to bytes per second or seconds. A unit in the cell beats the header's."""
@@ -68,15 +68,17 @@ def link_columns(
     ignored = []
     # A header that is exactly a field's name takes precedence over a synonym.
     for header in sorted(filter(None, headers), key=lambda header: header.lower() not in fields):
-        field = Column.of(header).field
+        field = LinkHeader.of(header).field
         if field in found and (header.lower() == field or found[field].lower() != field):
             raise InputError(f"{found[field]!r} and {header!r} both give the {field}. Keep one.")
         if field in fields and field not in found:
             found[field] = header
         elif field not in _IMPLIED:
             ignored.append(repr(header[:40]))
-    if missing := [field for field in REQUIRED if field not in found]:
-        raise InputError(f"There is no column {missing[0]!r}. Give it {', '.join(REQUIRED)}.")
+    if missing := [field for field in REQUIRED_LINK_COLUMNS if field not in found]:
+        raise InputError(
+            f"There is no column {missing[0]!r}. Give it {', '.join(REQUIRED_LINK_COLUMNS)}."
+        )
     note = f"Columns passed over: {', '.join(ignored[:10])}. Only {', '.join(fields)} are read."
     return found, (note,) if ignored else ()
 
@@ -86,7 +88,7 @@ def clean_links(table: pl.DataFrame, latency: float) -> tuple[pl.DataFrame, tupl
 
     A link whose latency is blank gets `latency`.
     """
-    headers, notes = link_columns(table.columns, [*REQUIRED, "latency", "copper"])
+    headers, notes = link_columns(table.columns, [*REQUIRED_LINK_COLUMNS, "latency", "copper"])
     if table.is_empty():
         raise InputError("The table has no link. Add rows such as gpu0, leaf0, 400Gb/s.")
     columns = {end: _names(table[headers[end]], end) for end in ("src", "dst")}
@@ -94,7 +96,7 @@ def clean_links(table: pl.DataFrame, latency: float) -> tuple[pl.DataFrame, tupl
     written = []
     for field, default in {"bandwidth": None, "latency": latency}.items():
         cells = table[headers[field]] if field in headers else blank
-        column = Column.of(headers.get(field, field))
+        column = LinkHeader.of(headers.get(field, field))
         columns[field] = _converted(cells, column.parse, default)
         distinct = [cell for cell in cells.unique(maintain_order=True) if cell not in (None, "")]
         written.append(WrittenColumn(cells.name, column.unit, distinct))

@@ -8,7 +8,7 @@ from railsim import hardware
 from railsim._base.columns import Bools, sum_by_bin
 from railsim.fabric.cluster import Cluster
 from railsim.fabric.graph import Fabric
-from railsim.fabric.partition import Graph
+from railsim.fabric.partition import GraphDescription
 from railsim.fabric.topologies.tiers import components_by_rail, with_tiers
 
 _MAX_SPEEDS = 16
@@ -79,7 +79,9 @@ def as_servers(
         switch_reduces=switch_reduces and is_switched,
     )
     partition = replace(
-        graph.partitions[0], domain=domain, graph=Graph(rails_meet=not np.ptp(components))
+        graph.partitions[0],
+        domain=domain,
+        graph=GraphDescription(rails_meet=not np.ptp(components)),
     )
     return replace(graph, fabric=servers, partitions=(partition,))
 

@@ -19,9 +19,9 @@ from railsim._base.columns import Ints, ints, sum_by_bin
 from railsim._base.errors import InputError
 from railsim.fabric.cluster import Cluster
 from railsim.fabric.graph import MAX_LINKS, Fabric, Zone, check_relay
-from railsim.fabric.partition import Graph, Partition
+from railsim.fabric.partition import GraphDescription, Partition
 from railsim.fabric.topologies.builders import MAX_RADIX, Counts, check_rails, per_tier
-from railsim.fabric.topologies.design import by_tier
+from railsim.fabric.topologies.design import as_tuple
 from railsim.fabric.topologies.domains import (
     count_domain_links,
     domain_cables,
@@ -139,7 +139,7 @@ def from_links(
         pxn=np.full(fabric.n_gpus, pxn and rails_meet and _leaves_are_rails(fabric, domain)),
     )
     label = "graph" if name is None else string("name", name)
-    graph = Graph(rails_meet, sharp=options["sharp"], network="links", options=options)
+    graph = GraphDescription(rails_meet, sharp=options["sharp"], network="links", options=options)
     return Cluster(label, fabric, (Partition(label, domain, graph=graph, notes=notes),))
 
 
@@ -252,7 +252,7 @@ def _radixes(fabric: Fabric, radix: int | tuple[int, ...] | None) -> Ints:
             f"radix={radix} describes {len(radix)} tiers, but the table has {len(most_used)}. "
             "Give one value for each tier."
         )
-    radixes = np.broadcast_to(by_tier(radix), most_used.shape)
+    radixes = np.broadcast_to(as_tuple(radix), most_used.shape)
     if (radixes < most_used).any():
         needed = tuple(most_used.tolist()) if isinstance(radix, tuple) else most_used.max()
         raise InputError(f"radix={radix} is too few ports for the table's switches. Use {needed}.")

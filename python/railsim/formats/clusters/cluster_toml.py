@@ -20,11 +20,11 @@ from railsim._base.files import FilePath, errors_located_at, write_atomically
 from railsim._base.toml_files import VERSION, as_list, parse_toml, with_known_keys
 from railsim.fabric import Cluster, dragonfly, from_links, mixed, torus, zcube
 from railsim.fabric.border import Border
-from railsim.fabric.faults import PARTS
+from railsim.fabric.faults import FAULT_PARTS
 from railsim.fabric.mixing import for_each_part
-from railsim.fabric.partition import Graph, Partition
+from railsim.fabric.partition import GraphDescription, Partition
 from railsim.fabric.survey.assembly import surveyed_cluster
-from railsim.fabric.topologies.builders import build
+from railsim.fabric.topologies.builders import build_clos
 from railsim.fabric.topologies.design import NETWORKS, Design
 from railsim.fabric.topologies.graphs import Edge, graph_cluster
 from railsim.fabric.topologies.servers import as_servers
@@ -79,7 +79,7 @@ def cluster_from_table(table: object) -> Cluster:
     if true_or_false("ideal", settings.get("ideal", False)):
         cluster = cluster.ideal()
     for entry in as_list(settings.get("fault", [])):
-        fault = with_known_keys("fault", entry, [*PARTS, "speed"])
+        fault = with_known_keys("fault", entry, [*FAULT_PARTS, "speed"])
         cluster = _with_fault(cluster, fault.pop("speed", 0), fault)
     if not true_or_false("recover", settings.get("recover", True)):
         cluster = cluster.fail(recover=False)
@@ -124,7 +124,7 @@ def _without_unset(options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
-def _graph_table(cluster: Cluster, graph: Graph) -> dict[str, Any]:
+def _graph_table(cluster: Cluster, graph: GraphDescription) -> dict[str, Any]:
     options = _without_unset(graph.options)
     table = {"network": graph.network, **options, "domain": _domain_table(cluster.domain)}
     fabric = cluster.fabric
@@ -210,7 +210,7 @@ def _from_design(settings: dict[str, Any]) -> Cluster:
         )
     options = {key: settings[key] for key in ["name", *_DESIGN_KEYS] if key in settings}
     options["domain"] = _read_domain(settings["domain"])
-    return build(**options)
+    return build_clos(**options)
 
 
 def _from_links(settings: dict[str, Any]) -> Cluster:

@@ -11,9 +11,9 @@ from statistics import mode
 from typing import NamedTuple
 
 from railsim._base.errors import InputError
-from railsim.fabric.survey.peers import usual
+from railsim.fabric.survey.peers import healthy_value
 from railsim.formats.clusters.adapters import Adapter
-from railsim.formats.clusters.host_lists import natural_order, some_names
+from railsim.formats.clusters.host_lists import abbreviated_names, natural_order
 from railsim.formats.clusters.servers import ServerOptions
 
 AdaptersByHost = Mapping[str, list[Adapter]]
@@ -112,7 +112,9 @@ def _by_device_port(hosts: AdaptersByHost) -> dict[str, dict[DevicePort, Adapter
     for adapters in hosts.values():
         for adapter in adapters:
             counts_by_device[adapter.device].append(linked_ports[adapter.guid])
-    is_multi_port = {device: usual(counts) > 1 for device, counts in counts_by_device.items()}
+    is_multi_port = {
+        device: healthy_value(counts) > 1 for device, counts in counts_by_device.items()
+    }
     ports_of: dict[str, dict[DevicePort, Adapter]] = {}
     for host, adapters in hosts.items():
         ports_of[host] = {}
@@ -158,7 +160,7 @@ def _ports_named_by_user(
     compute_ports = []
     for name in names:
         if not (found := [port for port in known if port.device == name.lower()]):
-            devices = some_names(list(dict.fromkeys(port.device for port in known)), 16)
+            devices = abbreviated_names(list(dict.fromkeys(port.device for port in known)), 16)
             raise InputError(f"nics holds {name!r}, which no GPU host has. Use some of {devices}.")
         compute_ports += found
     return compute_ports
@@ -177,7 +179,9 @@ def _compute_ports(
     """
     wanted = servers.nics_per_host
     adapters = {port: [host[port] for host in hosts if port in host] for port in ports}
-    speeds = {port: usual(adapter.bandwidth for adapter in adapters[port]) for port in ports}
+    speeds = {
+        port: healthy_value(adapter.bandwidth for adapter in adapters[port]) for port in ports
+    }
     fastest = [port for port in ports if speeds[port] == max(speeds.values())]
     if len(ports) <= wanted:
         is_uneven = wanted % len(ports) and not wanted % len(fastest)
@@ -205,8 +209,9 @@ def _compute_ports(
     if len(ports) <= servers.like.host_size:
         return ports
     raise InputError(
-        f"The GPU hosts have {len(ports)} ports ({some_names([*map(str, ports)], 16)}), but a host "
-        f"of {servers.like.name} has {wanted} compute NICs. The file does not show which ports "
+        f"The GPU hosts have {len(ports)} ports ({abbreviated_names([*map(str, ports)], 16)}), "
+        f"but a host of {servers.like.name} has {wanted} compute NICs. "
+        "The file does not show which ports "
         f"those are. Name the compute NICs in the order of their GPUs in {_HOW_TO_NAME_NICS}."
     )
 

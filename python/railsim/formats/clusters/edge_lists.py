@@ -9,22 +9,22 @@ from railsim._base.link_units import WrittenColumn, unit_notes
 from railsim._base.sheets import Sheet, left_out_notes
 from railsim.fabric import Cluster
 from railsim.fabric.topologies.graphs import Edge, graph_cluster
-from railsim.fabric.topologies.link_tables import REQUIRED, Column, link_columns
+from railsim.fabric.topologies.link_tables import REQUIRED_LINK_COLUMNS, LinkHeader, link_columns
 from railsim.fabric.topologies.servers import find_servers
 from railsim.hardware import Domain
 
 MAX_EDGES = 2_000_000
-_COLUMNS_WITHOUT_UNITS = Column("bandwidth"), Column("latency")
+_COLUMNS_WITHOUT_UNITS = LinkHeader("bandwidth"), LinkHeader("latency")
 
 
 def read_edge_list(path: Path, text: str, name: str, like: Domain) -> Cluster:
-    sheet = Sheet(path, text, REQUIRED, lambda header: Column.of(header).field)
+    sheet = Sheet(path, text, REQUIRED_LINK_COLUMNS, lambda header: LinkHeader.of(header).field)
     with errors_located_at(path):
         headers, notes = link_columns(sheet.headers, Edge._fields)
     bandwidth_header = headers["bandwidth"]
     latency_header = headers.get("latency", "latency")
-    bandwidth_column = Column.of(bandwidth_header)
-    latency_column = Column.of(latency_header)
+    bandwidth_column = LinkHeader.of(bandwidth_header)
+    latency_column = LinkHeader.of(latency_header)
     edges: list[Edge] = []
     bandwidths: set[str] = set()
     latencies: set[str] = set()
@@ -51,7 +51,7 @@ def read_edge_list(path: Path, text: str, name: str, like: Domain) -> Cluster:
 
 
 def edge_from_row(
-    row: Mapping[str, object], columns: tuple[Column, Column] = _COLUMNS_WITHOUT_UNITS
+    row: Mapping[str, object], columns: tuple[LinkHeader, LinkHeader] = _COLUMNS_WITHOUT_UNITS
 ) -> Edge:
     """Parses a link. `columns` give the units of a bandwidth and a latency that have none."""
     for end in ("src", "dst"):

@@ -63,7 +63,7 @@ class _NamePattern(NamedTuple):
         ]
 
 
-def expand(host_list: str) -> list[str]:
+def expand_host_list(host_list: str) -> list[str]:
     """Lists each name of a host list once. A list past the limit is refused before it is expanded.
 
     Example:
@@ -98,7 +98,7 @@ def names_in_option(option: str, value: object) -> list[str] | None:
     if value is None:
         return None
     entries = bounded_list(option, value, MAX_NAMES) if is_list(value) else [value]
-    names = expand(",".join(string(option, entry) for entry in entries))
+    names = expand_host_list(",".join(string(option, entry) for entry in entries))
     if not names:
         raise InputError(f"{option} is empty. Give names, or leave it out.")
     return names
@@ -115,7 +115,7 @@ def name_pattern(name: str) -> str:
     return re.sub(r"[0-9]+", "#", name.lower())
 
 
-def some_names(names: list[str], most: int = 4) -> str:
+def abbreviated_names(names: list[str], most: int = 4) -> str:
     """Lists the first few names for a message, and counts the rest."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from railsim._base.errors import InputError
 from railsim._base.files import errors_located_at
 from railsim._base.units import format_gigabits
-from railsim.fabric.survey.peers import usual
+from railsim.fabric.survey.peers import healthy_value
 from railsim.fabric.survey.rails import RailLayout
 from railsim.fabric.survey.records import NicCable, Survey, Trunk
 from railsim.fabric.survey.switch_graph import SwitchGraph
 from railsim.formats.clusters.adapters import Adapter, adapters_by_host, gpu_hosts, host_and_device
 from railsim.formats.clusters.compute_nics import ComputeNics, compute_nics
-from railsim.formats.clusters.host_lists import natural_order, some_names
+from railsim.formats.clusters.host_lists import abbreviated_names, natural_order
 from railsim.formats.clusters.ibnetdiscover import DumpedNode, DumpedPort, parse_ibnetdiscover
 from railsim.formats.clusters.servers import HOW_TO_NAME_HOSTS, ServerOptions
 from railsim.formats.clusters.unnamed_adapters import UnnamedAdapters
@@ -84,8 +84,8 @@ def _survey(dump: _NodesById, servers: ServerOptions) -> Survey:
     notes += [*compute.notes, *rack_notes, *unnamed_notes]
     if other_hosts and not servers.hosts:
         notes.append(
-            f"These hosts seem to have no GPUs, and are left out: {some_names(other_hosts)}. To "
-            f"change that, name the GPU hosts in {HOW_TO_NAME_HOSTS}."
+            f"These hosts seem to have no GPUs, and are left out: {abbreviated_names(other_hosts)}. "
+            f"To change that, name the GPU hosts in {HOW_TO_NAME_HOSTS}."
         )
     idle_switches = [name for name in names.values() if name not in radixes]
     notes += _notes_on_idle_parts(idle_switches, whole_graph, graph)
@@ -230,7 +230,7 @@ def _radix(switch: DumpedNode) -> int:
 def _notes_on_servers(nics: tuple[NicCable, ...], slots: int, servers: ServerOptions) -> list[str]:
     """Returns a note if the file's hosts have other NICs than the servers of `like`."""
     like = servers.like
-    speed = usual(nic.bandwidth for nic in nics)
+    speed = healthy_value(nic.bandwidth for nic in nics)
     if (slots, speed) == (servers.nics_per_host, like.nic_bandwidth):
         return []
     shared = ", with adjacent GPUs sharing a NIC" if slots < like.host_size else ""
@@ -246,7 +246,8 @@ def _notes_on_idle_parts(switches: list[str], whole: SwitchGraph, kept: SwitchGr
     notes = []
     if switches:
         notes.append(
-            f"No route between GPU hosts needs {some_names(switches)}. Such switches are left out."
+            f"No route between GPU hosts needs {abbreviated_names(switches)}. "
+            "Such switches are left out."
         )
     tiers = kept.tiers
     within_a_tier = [
@@ -259,7 +260,7 @@ def _notes_on_idle_parts(switches: list[str], whole: SwitchGraph, kept: SwitchGr
     ]:
         notes.append(
             "Routes go up and then down, so these cables within a tier are left out: "
-            f"{some_names(dropped)}."
+            f"{abbreviated_names(dropped)}."
         )
     return notes
 

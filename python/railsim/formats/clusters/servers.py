@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from railsim._base.errors import InputError
 from railsim.fabric.survey.records import SurveyedHost
-from railsim.formats.clusters.host_lists import natural_order, some_names
+from railsim.formats.clusters.host_lists import abbreviated_names, natural_order
 from railsim.hardware import Domain
 
 MAX_SURVEYED_GPUS = 262_144
@@ -45,11 +45,11 @@ class ServerOptions(NamedTuple):
             found = list(dict.fromkeys(filter(None, matches.values())))
             if not found:
                 raise InputError(
-                    f"The file has none of the hosts {some_names(self.hosts)}. It has "
-                    f"{some_names(sorted(known, key=natural_order))}."
+                    f"The file has none of the hosts {abbreviated_names(self.hosts)}. It has "
+                    f"{abbreviated_names(sorted(known, key=natural_order))}."
                 )
             absent = [name for name, match in matches.items() if not match]
-            notes = [f"The file lacks these hosts: {some_names(absent)}."] if absent else []
+            notes = [f"The file lacks these hosts: {abbreviated_names(absent)}."] if absent else []
         if (gpus := len(found) * self.like.host_size) > MAX_SURVEYED_GPUS:
             raise InputError(
                 f"The file's hosts have {gpus:,} GPUs, and the limit is {MAX_SURVEYED_GPUS:,}. "

@@ -8,7 +8,7 @@ from railsim._base.errors import InputError
 from railsim._base.files import errors_located_at
 from railsim._base.units import format_gigabits
 from railsim.fabric.survey.records import NicCable, Survey, SurveyedHost, Trunk
-from railsim.formats.clusters.host_lists import natural_order, some_names
+from railsim.formats.clusters.host_lists import abbreviated_names, natural_order
 from railsim.formats.clusters.servers import HOW_TO_NAME_HOSTS, ServerOptions
 from railsim.formats.clusters.slurm_topology import (
     SlurmTopology,
@@ -175,7 +175,9 @@ def _assumptions(topology: SlurmTopology, servers: ServerOptions) -> list[str]:
         notes[0] += f" If some hosts have no GPUs, name the GPU hosts in {HOW_TO_NAME_HOSTS}."
     entries = topology.switches | topology.blocks
     if empty := [name for name, entry in entries.items() if not (entry.hosts or entry.switches)]:
-        notes.append(f"These switches or blocks are empty, and are left out: {some_names(empty)}.")
+        notes.append(
+            f"These switches or blocks are empty, and are left out: {abbreviated_names(empty)}."
+        )
     if topology.has_link_speeds:
         notes.append("LinkSpeed has no unit, so railsim ignores it, as Slurm does.")
     if topology.blocks and servers.hosts_per_rack == 1:

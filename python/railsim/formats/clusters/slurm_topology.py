@@ -9,7 +9,7 @@ from typing import NamedTuple
 from railsim._base.errors import InputError
 from railsim._base.files import errors_located_at
 from railsim._base.toml_files import with_known_keys
-from railsim.formats.clusters.host_lists import expand, natural_order
+from railsim.formats.clusters.host_lists import expand_host_list, natural_order
 from railsim.formats.clusters.slurm_conf import SlurmStatement, statements
 
 MAX_NAMES_IN_A_FILE = 500_000
@@ -96,8 +96,8 @@ def _add_statement(statement: SlurmStatement, topology: SlurmTopology) -> int:
         values.pop("Nodes", None)
     if "Nodes" in values and "Switches" in values:
         raise InputError(f"{name} has both Nodes and Switches, which Slurm refuses. Keep one.")
-    hosts = expand(values.get("Nodes", "").replace("(null)", ""))
-    switches = expand(values.get("Switches", "").replace("(null)", ""))
+    hosts = expand_host_list(values.get("Nodes", "").replace("(null)", ""))
+    switches = expand_host_list(values.get("Switches", "").replace("(null)", ""))
     entries[name] = TopologyEntry(statement.location, hosts, switches)
     topology.has_link_speeds |= "LinkSpeed" in values and "Level" not in values
     return len(hosts) + len(switches)

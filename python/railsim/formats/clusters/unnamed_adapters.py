@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from statistics import mode
 
-from railsim.fabric.survey.rails import RailLayout, Seat, Stripe
+from railsim.fabric.survey.rails import HostSlot, RailLayout, Stripe
 from railsim.formats.clusters.adapters import Adapter
 from railsim.formats.clusters.compute_nics import AdapterBySlot
 
@@ -46,7 +46,7 @@ class UnnamedAdapters:
         Returns:
             For each new host's name, the named host on the nearest port and the new host's slots.
         """
-        seats = (Seat(stripe.hosts[0], slot) for slot in stripe.slots)
+        seats = (HostSlot(stripe.hosts[0], slot) for slot in stripe.slots)
         leaves = {seat.slot: stripe.homes[seat] for seat in seats if seat in stripe.homes}
         if not stripe.has_rails or len(set(leaves.values())) < len(leaves):
             return {}

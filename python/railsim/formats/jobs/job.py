@@ -90,13 +90,13 @@ class TrainingJob(Summarized):
 
 
 @dataclass(frozen=True)
-class Supplied:
+class SuppliedJobInputs:
     """What the user says about a job in addition to its text. See the arguments of `read_job`."""
 
     gpus: int | None = None
     args: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
-    keeps_time: bool = False
+    prefers_measured_gpus: bool = False
     """Whether to ignore `gpus` for a job that has a measured step, so that the time stays valid."""
 
 
@@ -165,13 +165,13 @@ def read_job(
     variables = {
         _as_text("env", name): _as_text("env", value) for name, value in (env or {}).items()
     }
-    supplied = Supplied(gpus, [_as_text("args", value) for value in args], variables)
+    supplied = SuppliedJobInputs(gpus, [_as_text("args", value) for value in args], variables)
     if isinstance(path, str) and _PASTED_TEXT.search(path):
         return _parse_job(path.replace("\r\n", "\n"), "job", supplied)
-    return job_in(path, supplied)
+    return read_job_file(path, supplied)
 
 
-def job_in(path: FilePath, supplied: Supplied) -> TrainingJob:
+def read_job_file(path: FilePath, supplied: SuppliedJobInputs) -> TrainingJob:
     """Reads the job in a file, and names its model after the file."""
     text = read_text(path)
     file = as_path(path)
@@ -185,7 +185,7 @@ def _as_text(name: str, value: object) -> str:
     return str(value)
 
 
-def _parse_job(text: str, model_name: str, supplied: Supplied) -> TrainingJob:
+def _parse_job(text: str, model_name: str, supplied: SuppliedJobInputs) -> TrainingJob:
     run, notes = log.last_run(_COLOUR_CODES.sub("", text))
     arguments = log.printed_arguments(run) or _command_arguments(run.text, supplied)
     refuse_unsupported_models(arguments)
@@ -197,7 +197,7 @@ def _parse_job(text: str, model_name: str, supplied: Supplied) -> TrainingJob:
     measured_gpus = 0
     if step_time and "world_size" not in arguments.unknown_errors:
         measured_gpus = arguments.count("world_size", default=0)
-    gpus = measured_gpus if measured_gpus and supplied.keeps_time else supplied.gpus
+    gpus = measured_gpus if measured_gpus and supplied.prefers_measured_gpus else supplied.gpus
     plan = plan_from_arguments(arguments, model, gpus)
     notes += check_parameter_counts(run.text, arguments, model, plan)
 
@@ -216,7 +216,7 @@ def _parse_job(text: str, model_name: str, supplied: Supplied) -> TrainingJob:
     return TrainingJob(model, plan, step_time, ignored, all_notes, peak_memory, causes)
 
 
-def _command_arguments(text: str, supplied: Supplied) -> MegatronArguments:
+def _command_arguments(text: str, supplied: SuppliedJobInputs) -> MegatronArguments:
     """Reads the arguments from a script or a command, which the job's output may follow."""
     # The shell's grammar takes a while to load, and a log does not need it.
     from railsim.formats.jobs.megatron.command import SHAPE_FLAG, read_command

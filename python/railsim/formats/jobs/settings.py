@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from railsim._base.notes import ProblemNote
-from railsim.formats.nccl_tests.statements import Statements, quoted
+from railsim.formats.nccl_tests.statements import LogStatements, quote_line
 
 _OVER_TCP = "Traffic between hosts went over TCP, and not over RDMA"
 _CAUSE_BY_DISABLED_TRANSPORT = {
@@ -26,13 +26,13 @@ def slowdown_causes(
         numbered_lines: The lines of the job's output, each after its line number.
         environment: The variables of the launch, each as `NAME=value`.
     """
-    nccl = Statements()
+    nccl = LogStatements()
     quote_by_cause: dict[str, str] = {}
     for number, line in [*((None, setting) for setting in environment), *numbered_lines]:
         if "NCCL" in line:
-            nccl.note(line, quoted(_part_to_quote(line), number))
+            nccl.read_line(line, quote_line(_part_to_quote(line), number))
         if "_LAUNCH_BLOCKING" in line and (blocking := _LAUNCH_BLOCKING.search(line)):
-            quote = quoted(blocking.group(), number)
+            quote = quote_line(blocking.group(), number)
             quote_by_cause.setdefault("The host waited for each kernel", quote)
     for transport, quote in nccl.turned_off().items():
         quote_by_cause[_CAUSE_BY_DISABLED_TRANSPORT[transport]] = quote

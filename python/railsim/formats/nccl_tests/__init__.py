@@ -21,7 +21,7 @@ from railsim.formats.nccl_tests.rows import (
     find_runs,
     first_table_line,
 )
-from railsim.formats.nccl_tests.statements import Statements
+from railsim.formats.nccl_tests.statements import LogStatements
 
 SCHEMA = pl.Schema(
     {
@@ -40,7 +40,7 @@ _SHARDED_OPS = ("all_gather", "reduce_scatter", "all_to_all")
 # For these operations, busbw equals algbw.
 _UNIT_RATIO_OPS = ("broadcast", "reduce", "send_recv")
 _OPERATIONS = {op.replace("_", ""): op for op in ("all_reduce", *_SHARDED_OPS, *_UNIT_RATIO_OPS)}
-OTHER_PROGRAMS = ("gather", "scatter", "hypercube", "alltoallv")
+UNMODELLED_PROGRAMS = ("gather", "scatter", "hypercube", "alltoallv")
 """The programs of nccl-tests whose logs can be read, but which railsim does not model."""
 _BYTES_PER_ELEMENT = {"half": 2, "float": 4, "double": 8, "char": 1}
 
@@ -67,7 +67,7 @@ class TimedSize(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class NcclTestRun:
     """One run of a log. It has no rows if the program stopped before it printed any.
 
     `op`, `ranks` and `hosts` are None where the log neither states nor implies them.
@@ -76,7 +76,7 @@ class Entry:
     op: str | None
     ranks: int | None
     hosts: int | None
-    stated: Statements
+    statements: LogStatements
     rows: list[TimedSize] = field(default_factory=list)
     rank_counts: dict[str, range] = field(default_factory=dict)
     """Each operation that could have printed the rows, with the numbers of ranks that fit it."""
@@ -130,23 +130,23 @@ def read_nccl_tests(path: FilePath) -> pl.DataFrame:
     """
     records = [
         (entry.op, entry.ranks, *row, number, entry.hosts)
-        for number, entry in enumerate(read_tables(path))
+        for number, entry in enumerate(read_runs_with_rows(path))
         for row in entry.rows
     ]
     return pl.DataFrame(records, schema=SCHEMA, orient="row")
 
 
-def read_tables(path: FilePath) -> list[Entry]:
+def read_runs_with_rows(path: FilePath) -> list[NcclTestRun]:
     """Returns the runs of a log that have rows. A log with no such run is refused."""
     entries, lines = _parse_log(path)
     if tables := [entry for entry in entries if entry.rows]:
         return tables
-    if failure := next(filter(None, (entry.stated.failure for entry in entries)), ""):
+    if failure := next(filter(None, (entry.statements.failure for entry in entries)), ""):
         raise InputError(f"{path} has no times, since the run crashed ({failure}). Run it again.")
     raise _no_rows_error(path, lines)
 
 
-def read_entries(path: FilePath) -> list[Entry]:
+def read_all_runs(path: FilePath) -> list[NcclTestRun]:
     """Returns every run of a log, including runs that failed before their first row."""
     entries, lines = _parse_log(path)
     if not entries:
@@ -154,7 +154,7 @@ def read_entries(path: FilePath) -> list[Entry]:
     return entries
 
 
-def _parse_log(path: FilePath) -> tuple[list[Entry], list[str]]:
+def _parse_log(path: FilePath) -> tuple[list[NcclTestRun], list[str]]:
     """Returns the runs of a log, and its lines."""
     text = read_text(path)
     with errors_located_at(path):
@@ -162,14 +162,16 @@ def _parse_log(path: FilePath) -> tuple[list[Entry], list[str]]:
     runs = find_runs(lines, numbered=not is_json(text))
     tables = [(run, run.complete_rows()) for run in runs]
     # The tables of one launch of a program share their statements.
-    launches_with_rows = {id(run.stated) for run, rows in tables if rows}
+    launches_with_rows = {id(run.statements) for run, rows in tables if rows}
     entries = []
     for run, rows in tables:
         if rows:
             entries.append(_entry(run, rows))
-        elif id(run.stated) not in launches_with_rows and _has_failed(run):
-            ranks = len(run.stated.members()) or None
-            entries.append(Entry(_OPERATIONS.get(run.bare_program), ranks, None, run.stated))
+        elif id(run.statements) not in launches_with_rows and _has_failed(run):
+            ranks = len(run.statements.members()) or None
+            entries.append(
+                NcclTestRun(_OPERATIONS.get(run.bare_program), ranks, None, run.statements)
+            )
     if is_json(text) and not entries:
         raise InputError(f"{path} has no result with a size, a type, a time and both rates.")
     return entries, lines
@@ -177,18 +179,18 @@ def _parse_log(path: FilePath) -> tuple[list[Entry], list[str]]:
 
 def _has_failed(run: PrintedTable) -> bool:
     """Whether a run with no usable row failed. It may instead have only tested a size of zero."""
-    stated = run.stated
+    stated = run.statements
     has_begun = stated.devices or (run.has_banner and stated.warning)
-    return bool(stated.failures or stated.twins() or (has_begun and not run.has_footer))
+    return bool(stated.failures or stated.duplicate_ranks() or (has_begun and not run.has_footer))
 
 
-def _entry(run: PrintedTable, rows: list[PrintedRow]) -> Entry:
+def _entry(run: PrintedTable, rows: list[PrintedRow]) -> NcclTestRun:
     possible = _possible_calls(run, rows, use_times=False)
     likely = _possible_calls(run, rows, use_times=True) or possible
     ops = _likeliest_ops(run, rows, likely)
     rank_counts = {_settled_rank_count(run, likely[op]) for op in ops}
     ranks = rank_counts.pop() if len(rank_counts) == 1 else None
-    members = run.stated.members()
+    members = run.statements.members()
     hosts = len({device.host for device in members.values()}) if len(members) == ranks else None
     timed_sizes = [
         TimedSize(
@@ -199,7 +201,7 @@ def _entry(run: PrintedTable, rows: list[PrintedRow]) -> Entry:
         for row in rows
     ]
     op = ops[0] if len(ops) == 1 else None
-    return Entry(op, ranks, hosts, run.stated, timed_sizes, possible)
+    return NcclTestRun(op, ranks, hosts, run.statements, timed_sizes, possible)
 
 
 def _no_rows_error(path: FilePath, lines: list[str]) -> InputError:
@@ -223,7 +225,7 @@ def _possible_calls(
 
     With `use_times`, size / time narrows the range of algbw, so that fewer numbers fit.
     """
-    if run.bare_program in OTHER_PROGRAMS:
+    if run.bare_program in UNMODELLED_PROGRAMS:
         return {run.bare_program: range(1, _MAX_RANKS)}
     ratio = _ValueRange(0, 2)
     for row in sorted(rows, key=lambda row: -row.out_of_place.algbw.value):
@@ -307,13 +309,13 @@ def _has_the_cells_of(op: str, run: PrintedTable, row: PrintedRow) -> bool:
 
 def _stated_rank_counts(run: PrintedTable) -> set[int]:
     """Returns the numbers of ranks that NCCL's messages and the list of devices suggest."""
-    members = run.stated.members()
+    members = run.statements.members()
     if not members:
-        return run.stated.ranks
-    if len({device.group for device in run.stated.devices}) > 1:
+        return run.statements.ranks
+    if len({device.group for device in run.statements.devices}) > 1:
         return {len(members)}
     # People often shorten a long list of devices but keep its end, so the highest rank counts too.
-    return run.stated.ranks | {max(members) + 1, len(members)}
+    return run.statements.ranks | {max(members) + 1, len(members)}
 
 
 def _settled_rank_count(run: PrintedTable, counts: range) -> int | None:

@@ -11,7 +11,7 @@ from decimal import Decimal
 from itertools import pairwise
 
 from railsim._base.text import COLOUR_CODE
-from railsim.formats.nccl_tests.statements import Statements, quoted
+from railsim.formats.nccl_tests.statements import LogStatements, quote_line
 
 _LONGEST_LINE = 2000
 _NUMBER = r"\d{1,20}(?:\.\d{1,9})?(?:e[-+]\d\d)?"
@@ -129,7 +129,7 @@ class PrintedTable:
 
     program: str | None = None
     header: list[str] = field(default_factory=list)
-    stated: Statements = field(default_factory=Statements)
+    statements: LogStatements = field(default_factory=LogStatements)
     """All the tables of one launch of a program share this object."""
     rows: list[PrintedRow] = field(default_factory=list)
     has_banner: bool = False
@@ -154,7 +154,7 @@ class PrintedTable:
 
     @property
     def has_ended(self) -> bool:
-        return self.has_footer or bool(self.stated.failures)
+        return self.has_footer or bool(self.statements.failures)
 
     @property
     def repeats_a_size(self) -> bool:
@@ -184,7 +184,7 @@ def find_runs(lines: Iterable[str], *, numbered: bool = True) -> list[PrintedTab
                 _add_row(runs, pending_row, pending_number)
                 pending_row = ""
             elif message := line[cells.end() :]:
-                runs[-1].stated.note(message, quoted(line, number))
+                runs[-1].statements.read_line(message, quote_line(line, number))
         elif pending_row and (rest := _TRAILING_CELLS.search(line)):
             pending_row = f"{pending_row} {rest['cells']}"[:_LONGEST_LINE]
         else:
@@ -192,12 +192,12 @@ def find_runs(lines: Iterable[str], *, numbered: bool = True) -> list[PrintedTab
                 _add_row(runs, pending_row, pending_number)
                 pending_row = ""
             if _opens_another_run(runs[-1], line):
-                runs.append(PrintedTable(stated=runs[-1].stated.inherited()))
+                runs.append(PrintedTable(statements=runs[-1].statements.inherited()))
                 _note_deferred_lines(deferred, runs[-1])
             if _belongs_to_next_run(runs[-1], line):
-                deferred.append((line, quoted(line, number)))
+                deferred.append((line, quote_line(line, number)))
             else:
-                _note_line(runs[-1], line, quoted(line, number))
+                _note_line(runs[-1], line, quote_line(line, number))
     _add_row(runs, pending_row, pending_number)
     _note_deferred_lines(deferred, runs[-1])
     _join_overlapping_runs(runs)
@@ -243,10 +243,10 @@ def _names_a_program(line: str) -> bool:
 def _opens_another_run(run: PrintedTable, line: str) -> bool:
     if run.rows:
         return _opens_a_run(line)
-    if run.stated.failures:
+    if run.statements.failures:
         return "nThread" in line or "test starting" in line
     # A program that hangs may have printed only its devices or its header.
-    starts_again = "test starting" in line and bool(run.stated.devices)
+    starts_again = "test starting" in line and bool(run.statements.devices)
     return starts_again or ("nThread" in line and bool(run.header))
 
 
@@ -268,7 +268,7 @@ def _belongs_to_next_run(run: PrintedTable, line: str) -> bool:
 
 def _note_deferred_lines(lines: list[tuple[str, str]], run: PrintedTable) -> None:
     for line, quote in lines:
-        run.stated.note(line, quote)
+        run.statements.read_line(line, quote)
     lines.clear()
 
 
@@ -278,8 +278,8 @@ def _note_line(run: PrintedTable, line: str, quote: str) -> None:
     if _is_header(line):
         run.header = line.lower().split()
     run.has_banner |= "nThread" in line
-    run.stated.note(line, quote)
-    run.has_footer |= _closes_a_run(line) and bool(run.rows or run.stated.devices)
+    run.statements.read_line(line, quote)
+    run.has_footer |= _closes_a_run(line) and bool(run.rows or run.statements.devices)
 
 
 def _join_overlapping_runs(runs: list[PrintedTable]) -> None:
@@ -291,8 +291,8 @@ def _join_overlapping_runs(runs: list[PrintedTable]) -> None:
         before = runs[index - 1]
         run = runs[index]
         is_cut_off = not before.has_ended and len(before.rows) < len(run.rows) / 2
-        if is_cut_off and before.stated is not run.stated and run.repeats_a_size:
-            run.stated.devices[:0] = before.stated.devices
+        if is_cut_off and before.statements is not run.statements and run.repeats_a_size:
+            run.statements.devices[:0] = before.statements.devices
             del runs[index - 1]
 
 
@@ -333,5 +333,5 @@ def _add_row(runs: list[PrintedTable], text: str, number: int | None) -> None:
         # One program goes through the sizes again for each type, operator or cycle.
         runs.append(PrintedTable() if runs[-1].has_footer else replace(runs[-1], rows=[]))
     runs[-1].rows.append(row)
-    if any(half.is_wrong for half in halves) and not runs[-1].stated.wrong_values:
-        runs[-1].stated.wrong_values = quoted(text, number)
+    if any(half.is_wrong for half in halves) and not runs[-1].statements.wrong_values:
+        runs[-1].statements.wrong_values = quote_line(text, number)

@@ -39,7 +39,7 @@ _TURNED_OFF_BY: dict[str, dict[str, tuple[str, ...]]] = {
 _NIC = re.compile(r"\[\d+\][\w+.-]+:\d+/\w+")
 
 
-class Device(NamedTuple):
+class LoggedDevice(NamedTuple):
     """A rank in a log's list of devices, with a quote of its line."""
 
     rank: int
@@ -51,14 +51,14 @@ class Device(NamedTuple):
     quote: str
 
 
-class Stated(NamedTuple):
+class QuotedSetting(NamedTuple):
     """The value of a setting, with a quote of the line that states it."""
 
     value: str
     quote: str
 
 
-class Counted(NamedTuple):
+class QuotedCount(NamedTuple):
     """A count, with a quote of the line that it comes from."""
 
     number: int
@@ -66,19 +66,19 @@ class Counted(NamedTuple):
 
 
 @dataclass
-class Statements:
+class LogStatements:
     """What a log states about one launch of a program.
 
     A fact is stored as a quote of the line that gave it, usually the first such line. An empty
     string means that no line did.
     """
 
-    devices: list[Device] = field(default_factory=list)
+    devices: list[LoggedDevice] = field(default_factory=list)
     ranks: set[int] = field(default_factory=set)
-    nodes: Counted | None = None
+    nodes: QuotedCount | None = None
     """NCCL's count of nodes, in which the hosts of one NVLink domain count as one node."""
-    settings: dict[str, Stated] = field(default_factory=dict)
-    exported: dict[str, Stated] = field(default_factory=dict)
+    settings: dict[str, QuotedSetting] = field(default_factory=dict)
+    exported: dict[str, QuotedSetting] = field(default_factory=dict)
     """The settings that also hold for later programs."""
     failures: dict[int, str] = field(default_factory=dict)
     """The first failure of each kind, by the index of its pattern in `_FAILURES`."""
@@ -87,11 +87,11 @@ class Statements:
     wrong_values: str = ""
     networks: dict[str, str] = field(default_factory=dict)
     """The networks that NCCL used, by their names in lower case, such as "ib" and "socket"."""
-    nics: dict[str, Counted] = field(default_factory=dict)
+    nics: dict[str, QuotedCount] = field(default_factory=dict)
     """How many NICs NCCL used on each host."""
-    direct: dict[str, str] = field(default_factory=dict)
+    gpudirect_hosts: dict[str, str] = field(default_factory=dict)
     """The hosts with a channel that uses GPUDirect."""
-    staged: dict[str, str] = field(default_factory=dict)
+    staged_hosts: dict[str, str] = field(default_factory=dict)
     """The hosts with a channel that goes through host memory instead."""
     no_gpudirect: str = ""
     shared_memory: str = ""
@@ -111,37 +111,39 @@ class Statements:
             if (setting := self.settings.get(name)) and setting.value.lower() in off_values
         }
 
-    def members(self) -> dict[int, Device]:
+    def members(self) -> dict[int, LoggedDevice]:
         """Returns the devices by rank for the first rank's communicator, which the table times."""
         group = min(self.devices, key=lambda device: device.rank).group if self.devices else None
         return {device.rank: device for device in self.devices if device.group == group}
 
-    def twins(self) -> tuple[Device, Device] | None:
+    def duplicate_ranks(self) -> tuple[LoggedDevice, LoggedDevice] | None:
         """Returns two processes that claim the same rank, if there are any."""
-        first_of_rank: dict[tuple[int, str | None], Device] = {}
+        first_of_rank: dict[tuple[int, str | None], LoggedDevice] = {}
         for device in self.devices:
             first = first_of_rank.setdefault((device.rank, device.group), device)
             if (first.host, first.pid) != (device.host, device.pid):
                 return first, device
         return None
 
-    def inherited(self) -> "Statements":
+    def inherited(self) -> "LogStatements":
         """Returns the statements that still hold when the next program starts."""
-        return Statements(settings=dict(self.exported), exported=dict(self.exported))
+        return LogStatements(settings=dict(self.exported), exported=dict(self.exported))
 
-    def note(self, line: str, quote: str) -> None:
+    def read_line(self, line: str, quote: str) -> None:
         """Records whatever a line states. `quote` is that line as the user should see it."""
         if "NCCL_" in line:
             self._note_settings(line, quote)
         if "Rank " in line:
             for rank, group, pid, host, gpu in _DEVICE.findall(line):
                 names = printable(host), printable(gpu.strip())
-                self.devices.append(Device(int(rank), group or None, pid or None, *names, quote))
+                self.devices.append(
+                    LoggedDevice(int(rank), group or None, pid or None, *names, quote)
+                )
         # This quick test matches both "nranks" and "nRanks".
         if "anks " in line and (counts := _RANKS.search(line)):
             self.ranks.add(int(counts["ranks"]))
             if counts["nodes"] and not self.nodes:
-                self.nodes = Counted(int(counts["nodes"]), quote)
+                self.nodes = QuotedCount(int(counts["nodes"]), quote)
         if "NCCL INFO" in line:
             self._note_transport(line, quote)
         # Most lines of a long log are NCCL INFO, so not searching them for failures saves time.
@@ -159,8 +161,8 @@ class Statements:
 
     def _note_settings(self, line: str, quote: str) -> None:
         for name, value in _SETTING.findall(line):
-            stated = Stated(value.rstrip(".;"), quote)
-            if self.settings.get(name, Stated("", "")).value != stated.value:
+            stated = QuotedSetting(value.rstrip(".;"), quote)
+            if self.settings.get(name, QuotedSetting("", "")).value != stated.value:
                 self.settings[name] = stated
             if _EXPORT.search(line):
                 self.exported[name] = stated
@@ -170,11 +172,11 @@ class Statements:
         if network := _NETWORK.search(line):
             self.networks.setdefault((network["chosen"] or network["of_channel"]).lower(), quote)
             if network["of_channel"]:
-                hosts = self.direct if "GDRDMA" in line else self.staged
+                hosts = self.gpudirect_hosts if "GDRDMA" in line else self.staged_hosts
                 hosts.setdefault(host, quote)
         if "NET/IB : Using" in line and (nics := _NIC.findall(line)):
             # When NCCL merges several ports into one device, it joins their names with "+".
-            self.nics.setdefault(host, Counted(sum(1 + nic.count("+") for nic in nics), quote))
+            self.nics.setdefault(host, QuotedCount(sum(1 + nic.count("+") for nic in nics), quote))
         if "GPU Direct RDMA Disabled for HCA" in line:
             self.no_gpudirect = self.no_gpudirect or quote
         if "via SHM" in line or "via direct shared memory" in line:
@@ -183,7 +185,7 @@ class Statements:
             self.collnet = self.collnet or quote
 
 
-def quoted(line: str, number: int | None) -> str:
+def quote_line(line: str, number: int | None) -> str:
     """Quotes a line for a message to the user, after its line number if it has one."""
     shortened = line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}…"
     prefix = f"line {number}: " if number else ""

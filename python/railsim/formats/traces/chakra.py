@@ -116,7 +116,7 @@ def _decode_attribute(encoded: bytes) -> tuple[str, Any]:
     return attribute.name, getattr(attribute, field) if field else 0
 
 
-def encoded(**values: bool | int | float | str) -> list[bytes]:
+def encode_attributes(**values: bool | int | float | str) -> list[bytes]:
     """Serializes attributes, each with the protobuf type that ASTRA-sim expects for it."""
     return [
         Attribute(name=name, **{_value_field(name, value): value}).SerializeToString()

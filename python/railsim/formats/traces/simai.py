@@ -19,7 +19,7 @@ from railsim._base.files import errors_located_at
 from railsim.formats.traces.rank import GAP, NodeWaits, RankTrace, TracedGroup, TracedMessage
 from railsim.formats.traces.sources import TraceFile, as_text
 from railsim.hardware.catalogue import MAX_GPUS
-from railsim.workloads.ops import refuse_too_many
+from railsim.workloads.ops import refuse_too_many_ops
 
 MAX_LAYERS = 1_000_000
 _RECOMPUTING = "HYBRID_TRANSFORMER_FWD_IN_BCKWD"
@@ -306,7 +306,7 @@ class _IterationBuilder:
     def _add_node(self, seconds: float, tag: int, after: list[int]) -> list[int]:
         """Adds a node, and returns it in a list that can be a later node's `after`."""
         node = len(self.seconds)
-        refuse_too_many(node + 1, "Use fewer layers, or recompute fewer.")
+        refuse_too_many_ops(node + 1, "Use fewer layers, or recompute fewer.")
         self.seconds.append(seconds)
         self.tag.append(tag)
         self.waits += [(node, earlier) for earlier in after]

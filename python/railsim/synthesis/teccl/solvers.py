@@ -139,9 +139,9 @@ def _order_sends(
     """Orders a solver's sends into a plan. That is quick, so it may run just past the deadline."""
     seconds = max(search.seconds_left(), 0.2)
     settings = (
-        GreedyParams(least_share=1.0),
-        GreedyParams(pace=1.0),
-        GreedyParams(least_share=1.0, channels=True),
+        GreedyParams(min_share=1.0),
+        GreedyParams(shard_order_weight=1.0),
+        GreedyParams(min_share=1.0, channels=True),
     )
     return _fastest_plan(
         run_planner(Attempt(network, chunks, params, seconds, routes)) for params in settings

@@ -27,9 +27,9 @@ from railsim.formats.traces.sources import GROUPS, TraceFile, as_text
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.schedules.goals import SEND
 from railsim.traces.chakra.round_trip import RailsimChakraFiles
-from railsim.traces.order import in_order, nodes_in_a_cycle, queue_waits
+from railsim.traces.order import nodes_in_a_cycle, queue_waits, topological_order
 from railsim.traces.trace import Trace
-from railsim.workloads.ops import refuse_too_many
+from railsim.workloads.ops import refuse_too_many_ops
 
 MAX_WAITS = 100_000_000
 _MEMORY_NODES = (chakra.MEMORY_LOAD, chakra.MEMORY_STORE)
@@ -115,7 +115,7 @@ class ChakraFiles:
         """Yields the nodes, while counting them and picking up any groups that they define."""
         for node in nodes:
             self._n_nodes += 1
-            refuse_too_many(self._n_nodes, "Use fewer ranks or steps.")
+            refuse_too_many_ops(self._n_nodes, "Use fewer ranks or steps.")
             if node.type == chakra.METADATA or "process_group:init" in node.name:
                 listing = re.search(r'\[\s*\{.*"pg_name".*\}\s*\]', node.inputs.values, re.DOTALL)
                 if listing:
@@ -187,7 +187,7 @@ class _ChakraRankFile:
         if (cycle := nodes_in_a_cycle(waits, n_nodes)).size:
             ids = ", ".join(str(self._ids[node]) for node in cycle[:8])
             raise InputError(f"the data_deps of node(s) {ids} form a cycle. Remove one of them.")
-        order = in_order(waits, n_nodes)
+        order = topological_order(waits, n_nodes)
         queue = ints(self._queue)
         has_stream = np.array([key.stream is not None for key in self._queue_numbers])
         queued = order[has_stream[queue[order]]]

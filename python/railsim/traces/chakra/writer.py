@@ -22,7 +22,7 @@ from railsim.formats.traces.rank import NodeWaits
 from railsim.formats.traces.sources import MAX_FILES
 from railsim.schedules.goals import SEND
 from railsim.traces.chakra.round_trip import options_as_json, standard_amount
-from railsim.traces.order import in_order
+from railsim.traces.order import topological_order
 from railsim.workloads.ops import COMPUTE, MAX_OPS, Ops
 
 _SCHEMA = "1.0.2-chakra.0.0.4"
@@ -76,7 +76,9 @@ class _ChakraWriter:
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
         # Every rank must issue its collectives in the same order.
-        self._order = in_order(NodeWaits(ops.after.row_of_value, ops.after.values), len(ops))
+        self._order = topological_order(
+            NodeWaits(ops.after.row_of_value, ops.after.values), len(ops)
+        )
         gpus_by_call = ops.gpus_by_call
         self._calls_of = Ragged.grouped(
             gpus_by_call.values, gpus_by_call.row_of_value, int(ops.gpus.max()) + 1
@@ -97,7 +99,7 @@ class _ChakraWriter:
         kinds = (calls.tobytes(), *(part.type for part in specific.values()))
         if (key := repr(kinds).encode()) not in self._shared_nodes:
             self._shared_nodes[key] = [*self._shared_fields(specific)]
-        metadata = chakra.encoded(
+        metadata = chakra.encode_attributes(
             schema=_SCHEMA,
             railsim_version=chakra.RAILSIM_VERSION,
             railsim_gpu=gpu,
@@ -116,18 +118,18 @@ class _ChakraWriter:
         operation = self._ops.calls[number].operation
         groups = self._ops.calls[number].groups
         if operation.op == COMPUTE.op:
-            return chakra.Node(type=chakra.COMP, attr=chakra.encoded(is_cpu_op=False))
+            return chakra.Node(type=chakra.COMP, attr=chakra.encode_attributes(is_cpu_op=False))
         row, rank_in_group = np.argwhere(groups == gpu)[0]
         ranks = tuple(groups[row].tolist())
         if operation.op == SEND:
-            ends = chakra.encoded(is_cpu_op=False, comm_src=ranks[0], comm_dst=ranks[1])
+            ends = chakra.encode_attributes(is_cpu_op=False, comm_src=ranks[0], comm_dst=ranks[1])
             return chakra.Node(
                 type=chakra.COMM_SEND if rank_in_group == 0 else chakra.COMM_RECV, attr=ends
             )
         # Names start at 1, because ASTRA-sim reserves 0 for the group of all ranks.
         name = self._group_names.setdefault(ranks, str(len(self._group_names) + 1))
         kind = chakra.COLLECTIVES.index(operation.op)
-        attributes = chakra.encoded(is_cpu_op=False, comm_type=kind, pg_name=name)
+        attributes = chakra.encode_attributes(is_cpu_op=False, comm_type=kind, pg_name=name)
         return chakra.Node(type=chakra.COMM_COLL, attr=attributes)
 
     def _shared_fields(self, specific: dict[int, Any]) -> Iterator[tuple[int, bytes]]:
@@ -162,7 +164,7 @@ class _ChakraWriter:
             if number not in calls_described and (options := options_as_json(call)):
                 attributes["railsim_options"] = options
             calls_described.add(number)
-            node.attr.extend(chakra.encoded(**attributes))
+            node.attr.extend(chakra.encode_attributes(**attributes))
             yield number, node.SerializeToString()
 
     def _local_substitutes(

@@ -14,7 +14,7 @@ import numpy as np
 
 from railsim._base.columns import Floats, Ints
 from railsim.collectives.backends import protocols_on
-from railsim.collectives.messages import NO_MESSAGES, Messages, count_messages, most_merged
+from railsim.collectives.messages import NO_MESSAGES, Messages, count_messages, max_merged_messages
 from railsim.collectives.nccl import nccl_has
 from railsim.fabric import Cluster
 from railsim.fabric.faults import shares_left
@@ -392,12 +392,12 @@ def _healthy_model(cluster: Cluster, domain_size: int, number: int | None) -> Al
         pxn=bool(cluster.fabric.pxn[cluster.fabric.partition_of == (number or 0)].any()),
         relay_reach=relay_reach(cluster, domain_size),
         falls_back_to_two_phases=cluster.relay == "nccl",
-        merged_senders=most_merged(cluster, first),
+        merged_senders=max_merged_messages(cluster, first),
     )
     if first.design is None:
         return network
     # If a pod's uplinks are the most oversubscribed, the formulas treat the pod as a leaf.
-    tier, oversubscription, domains_below = first.design.thinnest
+    tier, oversubscription, domains_below = first.design.thinnest_tier
     return replace(
         network,
         oversubscription=oversubscription,

@@ -3,11 +3,11 @@
 import numpy as np
 
 from railsim._base.columns import Floats, Ints, distinct_rows, floats
-from railsim.collectives.backends import Backend, copies_of
+from railsim.collectives.backends import Backend, gloo_copies
 from railsim.fabric import Cluster
 from railsim.fabric.graph import HostLink
 from railsim.hardware import hosts
-from railsim.schedules.goals import PAIRWISE, bus_factor, must_cross
+from railsim.schedules.goals import PAIRWISE_OPERATIONS, bus_factor, traffic_across_cut
 from railsim.schedules.stages import Copies
 from railsim.training.analytic.alpha_beta import AlphaBeta
 
@@ -29,7 +29,7 @@ def crossing_cost(cluster: Cluster, backend: Backend, op: str, members: Ints) ->
     its border NICs, or a link in its hosts. Each stage is assumed to have these links to itself.
     `members` comes from `members_by_partition`.
     """
-    if backend.runs(op) != "all_reduce":
+    if backend.actual_operation(op) != "all_reduce":
         return _one_crossing(cluster, backend, op, members, unpacks=op == "all_gather")
     # An all-reduce scatters its sums evenly over the partitions, whatever their sizes.
     splits_evenly = op == "all_reduce"
@@ -44,8 +44,8 @@ def through_hosts_cost(cluster: Cluster, backend: Backend, op: str, ranks: int) 
     """Costs a collective in which every hop passes through the hosts, by the slowest host."""
     if ranks <= 1:
         return AlphaBeta(0.0, 0.0)
-    op = backend.runs(op)
-    protocol = backend.protocol(cluster, copies_of(op, ranks))
+    op = backend.actual_operation(op)
+    protocol = backend.protocol(cluster, gloo_copies(op, ranks))
     # One thread does the sending, and it also receives as much as it sends.
     thread_rate = _host_rates(cluster, HostLink.TCP).min() / 2
     stages = _ALL_REDUCE_HALVES if op == "all_reduce" else [op]
@@ -53,8 +53,10 @@ def through_hosts_cost(cluster: Cluster, backend: Backend, op: str, ranks: int) 
     for stage in stages:
         path_rate = _host_rates(cluster, backend.host_path(reduces="reduce" in stage)).min()
         per_byte += bus_factor(stage, ranks) / min(path_rate, thread_rate)
-    hops = 1 if op in PAIRWISE else (ranks - 1) * len(stages)
-    latency = protocol.step_across + (0.0 if cluster.is_ideal else 2 * hosts.figure("copy_latency"))
+    hops = 1 if op in PAIRWISE_OPERATIONS else (ranks - 1) * len(stages)
+    latency = protocol.step_across + (
+        0.0 if cluster.is_ideal else 2 * hosts.transport_constant("copy_latency")
+    )
     return AlphaBeta(per_byte + protocol.copying, hops * latency)
 
 
@@ -106,7 +108,7 @@ def _one_crossing(
     unpacking = backend.protocol(cluster, Copies(on_the_host=unpacks)).copying
     per_byte += (most_sent + most_received) * protocol.copying + most_received * unpacking
 
-    copy_latency = 2 * hosts.figure("copy_latency") if path else 0.0
+    copy_latency = 2 * hosts.transport_constant("copy_latency") if path else 0.0
     link_latency = 0.0 if cluster.is_ideal else cluster.border.latency + copy_latency
     hops = np.count_nonzero(members, axis=2).max(axis=1) - 1
     return AlphaBeta(per_byte[:, None], (protocol.step_across + link_latency) * hops[:, None])
@@ -120,7 +122,7 @@ def _crossing_shares(op: str, members: Ints) -> tuple[Floats, Floats]:
     for example, counts in enumerate(groups[examples]):
         if len(present := np.flatnonzero(counts)) > 1:
             side_of_rank = np.repeat(np.arange(len(present)), counts[present])
-            shares[:, example, present] = must_cross(op, side_of_rank, 0, None)
+            shares[:, example, present] = traffic_across_cut(op, side_of_rank, 0, None)
     leaving, entering = shares[:, example_of_group].reshape(2, *members.shape)
     return leaving, entering
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from railsim._base.columns import Ints, ints
 from railsim._base.divisors import ceil_div
-from railsim.collectives.deepep import algorithm_of
+from railsim.collectives.deepep import deepep_algorithm
 from railsim.llm.dispatchers import dispatchers
 from railsim.llm.groups import ProcessGroup
 from railsim.llm.placement import CP, DIMENSIONS, DP, PP, TP
-from railsim.llm.plan_table import Amount, Plans
+from railsim.llm.plan_table import Amount, PlanTable
 from railsim.llm.volumes import (
     COMBINE,
     DISPATCH,
@@ -49,7 +49,7 @@ FREE_NETWORK = TrafficCosts({})
 
 
 def costs_of(
-    plans: Plans, inside: Ints, network: AlphaBetaModel, order: tuple[str, ...] = DIMENSIONS
+    plans: PlanTable, inside: Ints, network: AlphaBetaModel, order: tuple[str, ...] = DIMENSIONS
 ) -> TrafficCosts:
     """Costs the traffic of many plans. `inside` has their tp, cp, dp and pp inside a domain."""
     collectives: dict[tuple[ProcessGroup, str], AlphaBeta] = {}
@@ -70,7 +70,7 @@ def costs_of(
     )
 
 
-def typical_collectives(plans: Plans) -> Iterator[tuple[ProcessGroup, str, Amount]]:
+def typical_collectives(plans: PlanTable) -> Iterator[tuple[ProcessGroup, str, Amount]]:
     """Yields the group, the operation and a typical size of each collective that any plan runs.
 
     The size decides which algorithm and protocol the collective is costed with.
@@ -99,14 +99,14 @@ def typical_collectives(plans: Plans) -> Iterator[tuple[ProcessGroup, str, Amoun
         yield group, op, np.where(plans.zero >= 2, layer, bucket)
 
 
-def bucket_size(plans: Plans) -> Amount:
+def bucket_size(plans: PlanTable) -> Amount:
     """Returns the fewest bytes of gradients that one call reduces when dp is overlapped."""
     parameters: Amount = np.maximum(_SMALLEST_BUCKET, _BUCKET_PER_REPLICA * plans.cp * plans.dp)
     return parameters * plans.sent_gradient_bytes
 
 
 def _all_to_all_cost(
-    plans: Plans, op: str, extent: GroupExtent, size: Amount, network: AlphaBetaModel
+    plans: PlanTable, op: str, extent: GroupExtent, size: Amount, network: AlphaBetaModel
 ) -> AlphaBeta:
     """Costs a dispatch or a combine, by the GPU whose experts receive the most tokens."""
     routing = plans.routing
@@ -118,11 +118,13 @@ def _all_to_all_cost(
     top_k, domains = plans.model.top_k, extent.domains
     to_gpu = routing.chance_to_reach(plans.expert_imbalance / plans.ep, top_k, domains) / top_k
     to_domain = routing.chance_to_reach(1 / domains, top_k, domains) / top_k
-    return network.all_to_all_on_rails(extent, size, algorithm_of(op, algorithm), to_gpu, to_domain)
+    return network.all_to_all_on_rails(
+        extent, size, deepep_algorithm(op, algorithm), to_gpu, to_domain
+    )
 
 
 def _extent(
-    plans: Plans, inside: Ints, order: tuple[str, ...], group: ProcessGroup | Literal["pp"]
+    plans: PlanTable, inside: Ints, order: tuple[str, ...], group: ProcessGroup | Literal["pp"]
 ) -> GroupExtent:
     """Works out how a process group, or the pipeline, is spread over domains."""
     across = ceil_div(plans.degrees, inside)

@@ -6,7 +6,7 @@ import numpy as np
 
 from railsim._base.errors import InputError
 from railsim.fabric import Cluster
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 from railsim.training.rank_map import map_ranks
 from railsim.workloads import Settings
 
@@ -24,7 +24,7 @@ def require_closed_form(cluster: Cluster) -> None:
         )
 
 
-def formulas_hold(job: Job, settings: Settings) -> bool:
+def formulas_hold(job: PlacedJob, settings: Settings) -> bool:
     """Whether a collective's time follows from just the bandwidths of a NIC and of a domain.
 
     That needs a healthy, sprayed, non-blocking network with a NIC for each GPU, and the default
@@ -36,7 +36,7 @@ def formulas_hold(job: Job, settings: Settings) -> bool:
         return False
     designs = [partition.design for partition in cluster.partitions if partition.design]
     for design in designs:
-        _, oversubscription, _ = design.thinnest
+        _, oversubscription, _ = design.thinnest_tier
         if oversubscription > 1 or design.domain.nics < design.domain.size:
             return False
     if cluster.is_ideal:
@@ -48,7 +48,7 @@ def formulas_hold(job: Job, settings: Settings) -> bool:
     return (lies_in_one_domain or fills_domains) and not has_mesh
 
 
-def _has_default_gpus(job: Job) -> bool:
+def _has_default_gpus(job: PlacedJob) -> bool:
     try:
         return np.array_equal(job.rank_map.gpus, map_ranks(job.cluster, job.plan).gpus)
     except InputError:

@@ -7,12 +7,12 @@ import numpy as np
 from railsim._base.columns import Bools, Ints, ints
 from railsim.collectives.algorithms import ALGORITHMS
 from railsim.collectives.backends import Backend
-from railsim.collectives.deepep import algorithm_of
+from railsim.collectives.deepep import deepep_algorithm
 from railsim.collectives.rank_grid import RankGrid
 from railsim.fabric import Cluster
 from railsim.llm.groups import ProcessGroup
-from railsim.llm.placement import Placement
-from railsim.llm.plan_table import Plans
+from railsim.llm.placement import PlanPlacement
+from railsim.llm.plan_table import PlanTable
 from railsim.llm.volumes import layer_collective_size
 from railsim.training.analytic.alpha_beta import (
     AlphaBeta,
@@ -31,13 +31,17 @@ from railsim.training.rank_map import IntactDomains, RankMap
 
 
 def placed_costs(
-    cluster: Cluster, plans: Plans, rank_map: RankMap, dispatch: ExpertDispatch, backend: Backend
+    cluster: Cluster,
+    plans: PlanTable,
+    rank_map: RankMap,
+    dispatch: ExpertDispatch,
+    backend: Backend,
 ) -> TrafficCosts:
     """Costs each stage's traffic by its slowest partition, plus any crossing of the border."""
     if backend.carries_all:
         return _costs_through_hosts(cluster, plans, rank_map, backend)
     domain_size = IntactDomains.of(cluster).size
-    order = Placement.parse(rank_map.plan.placement).order
+    order = PlanPlacement.parse(rank_map.plan.placement).order
     networks = {
         partition: alpha_beta_of(cluster, domain_size, rank_map.gpus.ravel(), partition)
         for partition in cluster.partitions_of(rank_map.gpus)
@@ -59,7 +63,7 @@ def placed_costs(
 
 
 def _costs_through_hosts(
-    cluster: Cluster, plans: Plans, rank_map: RankMap, backend: Backend
+    cluster: Cluster, plans: PlanTable, rank_map: RankMap, backend: Backend
 ) -> TrafficCosts:
     collectives = {}
     for group, op, _ in typical_collectives(plans):
@@ -73,7 +77,7 @@ def _costs_through_hosts(
 def _with_exact_all_to_alls(
     costs: TrafficCosts,
     cluster: Cluster,
-    plans: Plans,
+    plans: PlanTable,
     rank_map: RankMap,
     dispatch: ExpertDispatch,
     network: AlphaBetaModel,
@@ -86,7 +90,7 @@ def _with_exact_all_to_alls(
     collectives = dict(costs.collectives)
     for op, operation in dispatch.operations(grid, plans.model.top_k).items():
         size = layer_collective_size(plans, "ep", op)
-        kernels = algorithm_of(op, dispatch.algorithm)
+        kernels = deepep_algorithm(op, dispatch.algorithm)
         [schedule] = algorithm.schedules(operation, grid)
         cost = FREE
         for traffic in schedule.traffic:
@@ -119,7 +123,7 @@ def _slowest_partition(
 def _with_border(
     costs: TrafficCosts,
     cluster: Cluster,
-    plans: Plans,
+    plans: PlanTable,
     rank_map: RankMap,
     backend: Backend,
     networks: dict[int, AlphaBetaModel],

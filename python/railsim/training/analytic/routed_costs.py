@@ -8,7 +8,7 @@ from railsim.training.analytic.alpha_beta import AlphaBeta
 from railsim.training.analytic.costs import TrafficCosts, typical_collectives
 from railsim.training.calls import StepCalls
 from railsim.training.dag import NONE, DagBuilder
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 from railsim.workloads import Simulator
 
 # Each call is played again at a size that is larger by this factor, to find the time per byte. The
@@ -16,7 +16,7 @@ from railsim.workloads import Simulator
 _SIZE_STEP = 1.001
 
 
-def routed_costs(job: Job, replicas: Job, simulator: Simulator) -> TrafficCosts:
+def routed_costs(job: PlacedJob, replicas: PlacedJob, simulator: Simulator) -> TrafficCosts:
     """Costs each stage's traffic for one group of replicas. All stages make each call at once."""
     calls = StepCalls(job)
 

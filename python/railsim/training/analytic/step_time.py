@@ -21,7 +21,7 @@ from railsim.llm.plan_table import (
     ONE_PER_BLOCK,
     Amount,
     PerBlock,
-    Plans,
+    PlanTable,
     StageTable,
     layers_in_last_chunk,
 )
@@ -64,7 +64,7 @@ class _WeightSync(NamedTuple):
 
 
 def analytic_parts(
-    plans: Plans, stages: StageTable, work: StepWork, costs: TrafficCosts, pp_inside: Ints
+    plans: PlanTable, stages: StageTable, work: StepWork, costs: TrafficCosts, pp_inside: Ints
 ) -> dict[str, Floats]:
     """Returns the seconds of each of `PARTS` for each plan. They add up to the step's time."""
     forward = _pass_cost(plans, stages, work, costs, "forward")
@@ -105,7 +105,9 @@ def analytic_parts(
     return parts
 
 
-def stage_seconds(plans: Plans, stages: StageTable, work: StepWork, costs: TrafficCosts) -> Floats:
+def stage_seconds(
+    plans: PlanTable, stages: StageTable, work: StepWork, costs: TrafficCosts
+) -> Floats:
     """Times one microbatch's two passes on each stage, with the traffic that they wait for."""
     forward = _pass_cost(plans, stages, work, costs, "forward")
     backward = _pass_cost(plans, stages, work, costs, "backward")
@@ -113,7 +115,7 @@ def stage_seconds(plans: Plans, stages: StageTable, work: StepWork, costs: Traff
 
 
 def count_buckets(
-    plans: Plans, stages: StageTable, work: StepWork, costs: TrafficCosts, phase: StepPhase
+    plans: PlanTable, stages: StageTable, work: StepWork, costs: TrafficCosts, phase: StepPhase
 ) -> Floats:
     """Counts the buckets in which each stage gathers at the "start", or reduces at the "end"."""
     one_pass = _pass_cost(plans, stages, work, costs, "forward" if phase == "start" else "backward")
@@ -121,7 +123,7 @@ def count_buckets(
 
 
 def _pass_cost(
-    plans: Plans,
+    plans: PlanTable,
     stages: StageTable,
     work: StepWork,
     costs: TrafficCosts,
@@ -157,7 +159,7 @@ def _block_parts(segments: Segments, costs: TrafficCosts) -> SecondsByPart:
 
 
 def _add_zero_traffic(
-    blocks: list[SecondsByPart], plans: Plans, costs: TrafficCosts, phase: StepPhase
+    blocks: list[SecondsByPart], plans: PlanTable, costs: TrafficCosts, phase: StepPhase
 ) -> None:
     """Adds the time that each block waits for the gathers and scatters of ZeRO 2 and 3."""
     layer = blocks[MOE if plans.model.experts else DENSE]
@@ -181,7 +183,7 @@ def _weight_gradient_seconds(stages: StageTable, work: StepWork) -> Floats:
     return stages.total(PerBlock(*per_block))
 
 
-def _one_f_one_b_bubble(plans: Plans, stages: StageTable, per_microbatch: Floats) -> Floats:
+def _one_f_one_b_bubble(plans: PlanTable, stages: StageTable, per_microbatch: Floats) -> Floats:
     """Returns how long the slowest stage waits for the other stages' first and last chunks.
 
     For p equal stages that take t for a microbatch, in v chunks, this is (p − 1)·t/v.
@@ -199,7 +201,7 @@ def _one_f_one_b_bubble(plans: Plans, stages: StageTable, per_microbatch: Floats
 
 
 def _wait_for_head(
-    plans: Plans,
+    plans: PlanTable,
     stages: StageTable,
     forward: _PassCost,
     backward: _PassCost,
@@ -225,7 +227,9 @@ def _wait_for_head(
     return floats(lost * (v > 1) * (plans.pp > 1))
 
 
-def _send_cost(plans: Plans, costs: TrafficCosts, pp_inside: Ints, slowest: Floats) -> _SendCost:
+def _send_cost(
+    plans: PlanTable, costs: TrafficCosts, pp_inside: Ints, slowest: Floats
+) -> _SendCost:
     """Times the sends between stages. `slowest` is a microbatch's time on the slowest stage."""
     size = activation_size(plans)
     v = plans.interleave
@@ -244,7 +248,11 @@ def _send_cost(plans: Plans, costs: TrafficCosts, pp_inside: Ints, slowest: Floa
 
 
 def _weight_sync(
-    plans: Plans, stages: StageTable, costs: TrafficCosts, phase: StepPhase, pass_seconds: Floats
+    plans: PlanTable,
+    stages: StageTable,
+    costs: TrafficCosts,
+    phase: StepPhase,
+    pass_seconds: Floats,
 ) -> _WeightSync:
     """Times each stage's wait for its weights at the "start", or for its gradients at the "end".
 
@@ -254,7 +262,7 @@ def _weight_sync(
     """
     moving, per_call, size, embedding_size = np.zeros((4, *pass_seconds.shape))
     for group, op, sizes in weight_calls(plans, phase):
-        held = stages.held(sizes)
+        held = stages.total_held(sizes)
         cost = costs.of(group, op)
         moving = moving + held * cost.per_byte
         per_call = per_call + (held > 0) * cost.per_call
@@ -264,7 +272,9 @@ def _weight_sync(
     if "dp" not in plans.common.overlap:
         return _WeightSync(in_one_bucket, buckets=np.ones_like(moving))
     v = plans.interleave
-    buckets = np.maximum(np.minimum(size // bucket_size(plans), stages.held(ONE_PER_BLOCK)), v)
+    buckets = np.maximum(
+        np.minimum(size // bucket_size(plans), stages.total_held(ONE_PER_BLOCK)), v
+    )
     input_bucket = moving * np.maximum(1 / buckets, embedding_size / np.maximum(size, 1)) + per_call
     overlapping_chunks = (v - 1) * np.minimum(plans.pp, plans.microbatches) + 1
     overlapping_compute = overlapping_chunks * pass_seconds / v - pass_seconds / buckets

@@ -14,7 +14,7 @@ from railsim.llm.groups import default_etp
 from railsim.llm.memory import total_memory
 from railsim.llm.model import Model
 from railsim.llm.plan import RECOMPUTE_POLICIES, even_layers, valid_tp_degrees
-from railsim.llm.plan_table import Plans, typical_stages
+from railsim.llm.plan_table import PlanTable, typical_stages
 
 _MAX_MICROBATCH = 64
 _INTERLEAVES = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16]
@@ -31,7 +31,9 @@ _DEFAULT_ETP = 0
 _PlanColumns = dict[str, Ints]
 
 
-def valid_plans(template: Plans, gpus: int, fixed: Mapping[str, int], *, leave_idle: bool) -> Plans:
+def valid_plans(
+    template: PlanTable, gpus: int, fixed: Mapping[str, int], *, leave_idle: bool
+) -> PlanTable:
     """Lists all degrees, microbatch sizes and interleavings that divide the model and the batch.
 
     A column in `fixed` takes only that value. With `leave_idle`, plans need not use every GPU.
@@ -94,7 +96,7 @@ def _with_expert_degrees(
     return _filtered(rows, divides_stage & ~repeats_the_default)
 
 
-def _has_sound_pipeline(rows: _PlanColumns, template: Plans, fixed: Mapping[str, int]) -> Bools:
+def _has_sound_pipeline(rows: _PlanColumns, template: PlanTable, fixed: Mapping[str, int]) -> Bools:
     """Returns whether each row's pipeline can run, and whether its interleaving is worth a try."""
     model = template.model
     v, pp = rows["interleave"], rows["pp"]
@@ -130,7 +132,9 @@ def _filtered(rows: _PlanColumns, keep: Bools) -> _PlanColumns:
     return {name: column[keep] for name, column in rows.items()}
 
 
-def fit_in_memory(plans: Plans, memory: float, fixed: Mapping[str, int]) -> tuple[Plans, float]:
+def fit_in_memory(
+    plans: PlanTable, memory: float, fixed: Mapping[str, int]
+) -> tuple[PlanTable, float]:
     """Chooses `zero` and `recompute` so that plans fit, and drops the plans that cannot.
 
     More recomputation is never faster, and neither is ZeRO 2 or 3. So a plan gets a higher ZeRO
@@ -175,7 +179,7 @@ def fit_in_memory(plans: Plans, memory: float, fixed: Mapping[str, int]) -> tupl
     return kept, least_memory
 
 
-def _with_hybrid_sharding(plans: Plans, memory: float) -> Plans:
+def _with_hybrid_sharding(plans: PlanTable, memory: float) -> PlanTable:
     """Adds a copy of each ZeRO 2 or 3 plan that is sharded over the fewest replicas that fit."""
     rows = [np.arange(len(plans))]
     dp_shards = [plans.dp_shard]
@@ -191,11 +195,11 @@ def _with_hybrid_sharding(plans: Plans, memory: float) -> Plans:
     return replace(plans.take(np.hstack(rows)), dp_shard=np.hstack(dp_shards))
 
 
-def _peak_memory(plans: Plans) -> Floats:
+def _peak_memory(plans: PlanTable) -> Floats:
     return floats(total_memory(plans, typical_stages(plans)).max(axis=0, initial=0))
 
 
-def placements(plans: Plans, domain_size: int, domains: int) -> tuple[Ints, Ints]:
+def placements(plans: PlanTable, domain_size: int, domains: int) -> tuple[Ints, Ints]:
     """Lists every way to fill a domain with each plan.
 
     Returns the plan's row for each placement, and the degrees inside a domain by

@@ -6,23 +6,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from railsim.llm.placement import DP, PP, Placement
+from railsim.llm.placement import DP, PP, PlanPlacement
 from railsim.llm.plan import MAX_BATCH, Plan
 from railsim.training.balance import balanced, balanced_batches, fit_then_time
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 
 # The last dimension of an order is the one that crosses between partitions.
 _PIPELINE_CROSSES = ("tp", "cp", "dp", "pp")
 _REPLICAS_CROSS = ("tp", "cp", "pp", "dp")
 
 
-def ranked_across_border(plans: list[Plan], job_of: Callable[[Plan], Job]) -> list[Plan]:
+def ranked_across_border(plans: list[Plan], job_of: Callable[[Plan], PlacedJob]) -> list[Plan]:
     """Tries each plan with its pipeline, and with its replicas, crossing the border.
 
     The result has the fastest plan first, with the layers and the batch split to suit the GPUs.
     """
     placed = [
-        replace(plan, placement=str(replace(Placement.parse(plan.placement), order=order)))
+        replace(plan, placement=str(replace(PlanPlacement.parse(plan.placement), order=order)))
         for plan in dict.fromkeys(plans)
         for order in _distinct_orders(plan)
     ]
@@ -32,7 +32,7 @@ def ranked_across_border(plans: list[Plan], job_of: Callable[[Plan], Job]) -> li
     return list(dict.fromkeys(job.plan for job in sorted(balanced_jobs, key=fit_then_time)))
 
 
-def divisible(batch: int, gpus: int) -> int:
+def nearby_divisible_batch(batch: int, gpus: int) -> int:
     """Returns a batch near this one that has the prime factors of `gpus`, so that dp can use them.
 
     Example:
@@ -62,13 +62,13 @@ def with_batch(plan: Plan, batch: int) -> Plan | None:
 
 def _distinct_orders(plan: Plan) -> list[tuple[str, ...]]:
     """Lists the orders to try. They differ only if both dp and pp reach beyond a domain."""
-    inside = Placement.parse(plan.placement).inside or (1, 1, 1, 1)
+    inside = PlanPlacement.parse(plan.placement).inside or (1, 1, 1, 1)
     if plan.dp > inside[DP] and plan.pp > inside[PP]:
         return [_PIPELINE_CROSSES, _REPLICAS_CROSS]
     return [_PIPELINE_CROSSES]
 
 
-def _is_aligned_with_partitions(job: Job) -> bool:
+def _is_aligned_with_partitions(job: PlacedJob) -> bool:
     """Whether each stage lies within one partition, or else each replica does."""
     partitions = job.cluster.fabric.partition_of[job.rank_map.gpus]
     a_stage_is_split = np.ptp(partitions, axis=(1, 2, 3)).any()
@@ -76,7 +76,7 @@ def _is_aligned_with_partitions(job: Job) -> bool:
     return not (a_stage_is_split and a_replica_is_split)
 
 
-def _rebalanced(job: Job) -> Job:
+def _rebalanced(job: PlacedJob) -> PlacedJob:
     """Balances a job. An uneven batch from `with_batch` ignores speeds, so it is replaced first."""
     if job.plan.batch_per_replica:
         job = job.with_plan_fields(batch_per_replica=balanced_batches(job))

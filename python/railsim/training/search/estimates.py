@@ -10,10 +10,10 @@ import numpy as np
 
 from railsim._base.columns import Floats, Ints, floats, ints
 from railsim.llm.kernels import Kernels
-from railsim.llm.passes import work_of
-from railsim.llm.placement import PP, TP, Placement
+from railsim.llm.passes import step_work
+from railsim.llm.placement import PP, TP, PlanPlacement
 from railsim.llm.plan import Plan
-from railsim.llm.plan_table import Plans, typical_stages
+from railsim.llm.plan_table import PlanTable, typical_stages
 from railsim.llm.refusals import breaks_no_rule
 from railsim.training.analytic.alpha_beta import UNREACHABLE, AlphaBetaModel
 from railsim.training.analytic.costs import FREE_NETWORK, TrafficCosts, costs_of
@@ -30,13 +30,13 @@ _MIN_GAIN_OF_A_SETTING = 0.005
 class CandidatePlans:
     """Plans that share their software settings, sorted by `lower_bound`."""
 
-    plans: Plans
+    plans: PlanTable
     kernels: tuple[Kernels, ...]
     lower_bound: Floats
     """Each plan's time on a network that costs nothing."""
 
     @staticmethod
-    def of(plans: Plans, kernels: tuple[Kernels, ...]) -> "CandidatePlans":
+    def of(plans: PlanTable, kernels: tuple[Kernels, ...]) -> "CandidatePlans":
         bounds = _step_times(plans, kernels, plans.degrees, FREE_NETWORK)
         return CandidatePlans(plans, kernels, bounds).take(np.argsort(bounds, kind="stable"))
 
@@ -173,13 +173,13 @@ def _with_simplest_settings(
     is_fast_enough = times <= times.min(axis=0) * (1 + _MIN_GAIN_OF_A_SETTING)
     plans = {}
     for row, simplest in enumerate(is_fast_enough.argmax(axis=0)):
-        placement = str(Placement(tuple(inside[:, row].tolist())))
+        placement = str(PlanPlacement(tuple(inside[:, row].tolist())))
         plans[settings.plan(variants[simplest], row, placement)] = times[simplest, row]
     return plans
 
 
 def _placed_times(
-    plans: Plans,
+    plans: PlanTable,
     kernels: tuple[Kernels, ...],
     inside: Ints,
     network: AlphaBetaModel,
@@ -209,9 +209,9 @@ def _placed_times(
 
 
 def _step_times(
-    plans: Plans, kernels: tuple[Kernels, ...], inside: Ints, costs: TrafficCosts
+    plans: PlanTable, kernels: tuple[Kernels, ...], inside: Ints, costs: TrafficCosts
 ) -> Floats:
     """Times each plan's step in closed form, given the costs of its traffic."""
-    work = work_of(plans, dict.fromkeys(kernels, 1.0))
+    work = step_work(plans, dict.fromkeys(kernels, 1.0))
     parts = analytic_parts(plans, typical_stages(plans), work, costs, inside[PP])
     return floats(np.sum(list(parts.values()), axis=0))

@@ -18,9 +18,9 @@ from railsim.llm.kernels import Kernels
 from railsim.llm.memory import USABLE_SHARE
 from railsim.llm.model import Model
 from railsim.llm.plan import RECOMPUTE_POLICIES, Plan, check_plan
-from railsim.llm.plan_table import COUNT_FIELDS, Plans
+from railsim.llm.plan_table import COUNT_FIELDS, PlanTable
 from railsim.llm.refusals import broken_rules
-from railsim.llm.routing import Routing
+from railsim.llm.routing import ExpertRouting
 from railsim.llm.software import software_of
 from railsim.training.analytic.alpha_beta import AlphaBetaModel
 from railsim.training.experts import ExpertOptions
@@ -31,7 +31,7 @@ from railsim.training.search.categories import PlanCategorizer, by_zero_stage
 from railsim.training.search.estimates import CandidatePlans, fastest_plans
 from railsim.training.search.tuning import KernelSettings, SettingsSpace
 
-# The fields of `Plan` that have no column in `Plans`.
+# The fields of `Plan` that have no column in `PlanTable`.
 _COMMON_FIELDS = (
     "sequence_parallel",
     "overlap",
@@ -69,7 +69,7 @@ class PlanQuery:
     """The name and the value of each column that the user has fixed."""
     settings: SettingsSpace
     schedule: PipelineScheduleName = "1f1b"
-    routing: Routing = field(default_factory=Routing)
+    routing: ExpertRouting = field(default_factory=ExpertRouting)
     needs_pipeline: bool = False
     """Whether pp must be above 1. Without a pipeline, another schedule's query has these plans."""
     gpu_memory: float | None = None
@@ -159,7 +159,7 @@ def candidates_for(query: PlanQuery) -> list[CandidatePlans]:
     gpus, settings = query.gpus, query.settings
     fixed = dict(query.fixed)
     is_ideal = query.kernels[0].is_ideal
-    template = Plans.of(query.model, query.common, routing=query.routing, is_ideal=is_ideal)
+    template = PlanTable.of(query.model, query.common, routing=query.routing, is_ideal=is_ideal)
     template = dataclasses.replace(template, schedule=query.schedule)
     # If the number of GPUs has an odd prime factor that the batch lacks, dp cannot use that factor.
     # Plans that leave GPUs idle then compete from the start. Otherwise they are a last resort.

@@ -20,7 +20,7 @@ from railsim.llm.plan import MAX_BATCH, Plan
 from railsim.training.analytic.alpha_beta import alpha_beta_of
 from railsim.training.analytic.coverage import has_closed_form, require_closed_form
 from railsim.training.experts import ExpertOptions
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 from railsim.training.rank_map import IntactDomains, map_ranks
 from railsim.training.search.categories import (
     PlanCategorizer,
@@ -29,7 +29,11 @@ from railsim.training.search.categories import (
     by_zero_stage,
     single_category,
 )
-from railsim.training.search.crossings import divisible, ranked_across_border, with_batch
+from railsim.training.search.crossings import (
+    nearby_divisible_batch,
+    ranked_across_border,
+    with_batch,
+)
 from railsim.training.search.estimates import fastest_plans
 from railsim.training.search.queries import (
     PlanQuery,
@@ -236,8 +240,8 @@ def _time_shortlist(
         raise InputError("Every domain has lost a GPU, so none is whole. Fail fewer GPUs.")
     queries = list(queries_by_schedule(cluster, model, batch, experts, fixed))
 
-    def job_of(plan: Plan) -> Job:
-        return Job.of(cluster, model, map_ranks(cluster, plan), experts, transport)
+    def job_of(plan: Plan) -> PlacedJob:
+        return PlacedJob.of(cluster, model, map_ranks(cluster, plan), experts, transport)
 
     # The ranking only approximates uneven stages, so the shortlist is longer than what is timed.
     length = 3 * (top + _RUNNERS_UP)
@@ -308,7 +312,7 @@ def _plans_for_mixed(cluster: Cluster, query: PlanQuery, count: int) -> list[Pla
     by_partition = floats([partition.domain.gpu.memory for partition in cluster.partitions])
     mean_memory = by_partition[cluster.fabric.partition_of[intact.gpus]].mean()
     memories = sorted({by_partition.min(), mean_memory})
-    batches = sorted({batch, divisible(batch, query.gpus)})
+    batches = sorted({batch, nearby_divisible_batch(batch, query.gpus)})
     plans: list[Plan] = []
     errors = []
     for memory, assumed_batch in product(memories, batches):

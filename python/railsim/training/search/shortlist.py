@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from railsim.llm.plan import Plan
-from railsim.training.jobs import Job
+from railsim.training.jobs import PlacedJob
 from railsim.training.search.categories import PlanCategorizer, by_zero_stage
 
 
@@ -21,7 +21,7 @@ class PlanShortlist:
     def __init__(
         self,
         plans: Iterable[Plan],
-        job_of: Callable[[Plan], Job],
+        job_of: Callable[[Plan], PlacedJob],
         categorize: PlanCategorizer,
         tries_every_category: bool,
     ) -> None:
@@ -32,7 +32,7 @@ class PlanShortlist:
         self._queues: dict[int, deque[Plan]] = defaultdict(deque)
         for plan in _without_near_duplicates(plans):
             self._queues[categorize(plan)].append(plan)
-        self._next_jobs: dict[int, Job] = {}
+        self._next_jobs: dict[int, PlacedJob] = {}
         # For each category, the real time divided by the estimate, for each plan that was timed.
         self._corrections: dict[int, list[float]] = defaultdict(list)
 
@@ -41,7 +41,7 @@ class PlanShortlist:
         """The number of categories that had any plan."""
         return len(self._queues)
 
-    def pop(self, to_beat: float) -> Job | None:
+    def pop(self, to_beat: float) -> PlacedJob | None:
         """Takes the job that is likely fastest, among those estimated at `to_beat` or less."""
         for category, queue in self._queues.items():
             if queue and category not in self._next_jobs:
@@ -55,7 +55,7 @@ class PlanShortlist:
             return None
         return self._next_jobs.pop(min(expected_times, key=expected_times.__getitem__))
 
-    def record(self, job: Job, time: float) -> None:
+    def record(self, job: PlacedJob, time: float) -> None:
         """Records how long a job's step really took."""
         self._corrections[self._categorize(job.plan)].append(time / job.slowest_estimated_time)
 

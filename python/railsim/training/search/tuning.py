@@ -18,7 +18,7 @@ from railsim._base.columns import Bools
 from railsim.fabric import Cluster
 from railsim.llm.model import Model
 from railsim.llm.plan import Plan
-from railsim.llm.plan_table import Plans
+from railsim.llm.plan_table import PlanTable
 from railsim.llm.refusals import breaks_no_rule
 from railsim.llm.software import software_of
 from railsim.training.libraries import has_cuda, has_fused_experts
@@ -58,14 +58,14 @@ class SettingsSpace:
         combinations = tuple(KernelSettings(*values) for values in product(*values_by_field))
         return SettingsSpace(combinations, chooses_overlap="overlap" not in fixed)
 
-    def accepts(self, plans: Plans) -> Bools:
+    def accepts(self, plans: PlanTable) -> Bools:
         """Returns whether the software would run each plan under any of the kernel settings."""
         return reduce(np.logical_or, map(breaks_no_rule, self.with_each_kernel_setting(plans)))
 
-    def with_each_kernel_setting(self, plans: Plans) -> Iterator[Plans]:
+    def with_each_kernel_setting(self, plans: PlanTable) -> Iterator[PlanTable]:
         return (_with_settings(plans, **settings._asdict()) for settings in self.kernel_settings)
 
-    def tuned(self, plans: Plans) -> Iterator[Plans]:
+    def tuned(self, plans: PlanTable) -> Iterator[PlanTable]:
         """Gives each plan the most tuned settings that it accepts, and yields a table for each.
 
         Overlapping the experts' traffic costs multiprocessors and time on the host, so it does not
@@ -79,7 +79,9 @@ class SettingsSpace:
                 if is_assigned.any():
                     yield variant.take(np.flatnonzero(is_assigned))
 
-    def _overlaps_to_try(self, plans: Plans) -> Iterator[tuple[tuple[ParallelismKind, ...], Bools]]:
+    def _overlaps_to_try(
+        self, plans: PlanTable
+    ) -> Iterator[tuple[tuple[ParallelismKind, ...], Bools]]:
         """Yields each value of `overlap`, with a mask of the plans to try it on."""
         all_plans = np.ones(len(plans), np.bool_)
         if not self.chooses_overlap:
@@ -90,7 +92,7 @@ class SettingsSpace:
         yield (*without_ep, "ep"), plans.ep > 1
         yield without_ep, all_plans
 
-    def variants(self, plans: Plans) -> Iterator[Plans]:
+    def variants(self, plans: PlanTable) -> Iterator[PlanTable]:
         """Yields the tuned plans under every choice of settings, with the simplest first."""
         # With small matrix products, the tp collectives' kernels cost more than overlap hides.
         tries_without_tp_overlap = (
@@ -101,7 +103,7 @@ class SettingsSpace:
                 yield without_tp_overlap(variant)
             yield variant
 
-    def plan(self, plans: Plans, row: int, placement: str) -> Plan:
+    def plan(self, plans: PlanTable, row: int, placement: str) -> Plan:
         """Returns a row as a `Plan`. A chosen overlap omits any tp, cp or pp that has no effect."""
         plan = plans.plan(row, placement)
         if not self.chooses_overlap:
@@ -115,9 +117,9 @@ class SettingsSpace:
         return replace(plan, overlap=overlap)
 
 
-def without_tp_overlap(plans: Plans) -> Plans:
+def without_tp_overlap(plans: PlanTable) -> PlanTable:
     return _with_settings(plans, overlap=set(plans.common.overlap) - {"tp"})
 
 
-def _with_settings(plans: Plans, **settings: Any) -> Plans:
+def _with_settings(plans: PlanTable, **settings: Any) -> PlanTable:
     return replace(plans, common=replace(plans.common, **settings))

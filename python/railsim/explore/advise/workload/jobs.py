@@ -18,11 +18,11 @@ from railsim.hardware import Domain
 from railsim.hardware.catalogue import MAX_GPUS
 from railsim.reliability.long_runs import expected_goodput
 from railsim.serving import notes as serving_notes
-from railsim.tenancy.calls import played
-from railsim.tenancy.jobs import Jobs, JobsLike, check_jobs
-from railsim.tenancy.reference import Reference, non_blocking
+from railsim.tenancy.calls import run_jobs
+from railsim.tenancy.jobs import CheckedJobs, JobsLike, check_jobs
+from railsim.tenancy.reference import Reference, non_blocking_cluster
 from railsim.tenancy.result import Tenancy
-from railsim.tenancy.sites import Sites
+from railsim.tenancy.sites import SiteFinder
 from railsim.training.accuracy import left_out_errors
 from railsim.workloads import Settings
 
@@ -37,7 +37,7 @@ class JobsPart(WorkloadPart):
     """
 
     kind: ClassVar[str] = "jobs"
-    jobs: Jobs
+    jobs: CheckedJobs
     placement: JobPlacement
     draws: int
     reference: Reference
@@ -54,7 +54,7 @@ class JobsPart(WorkloadPart):
             checked_jobs,
             one_of("placement", placement, get_args(JobPlacement)),
             whole_number("draws", draws, most=_MAX_DRAWS),
-            Reference(non_blocking(reference_servers, _largest_job(checked_jobs))),
+            Reference(non_blocking_cluster(reference_servers, _largest_job(checked_jobs))),
         )
 
     def shortlist(self, cluster: Cluster, settings: Settings) -> list[ShortlistedConfig]:
@@ -87,7 +87,10 @@ class JobsPart(WorkloadPart):
         )
 
     def validation_errors(self) -> Floats:
-        by_kind = {"moe": left_out_errors("moe"), "serving": serving_notes.left_out_errors("tpot")}
+        by_kind = {
+            "moe": left_out_errors("moe"),
+            "serving": serving_notes.left_out_serving_errors("tpot"),
+        }
         kinds = {program.kind for program in self.jobs.programs}
         return np.hstack([by_kind.get(kind, left_out_errors("megatron")) for kind in kinds])
 
@@ -106,17 +109,17 @@ class JobsPart(WorkloadPart):
             # The time of a job that runs alone depends on the seed only if routes are hashed.
             # Otherwise the draws share those times.
             if sites is None or settings.is_hashed_on(cluster):
-                sites = Sites(cluster, replace(settings, seed=seed), self.reference, config)
+                sites = SiteFinder(cluster, replace(settings, seed=seed), self.reference, config)
             jobs = _shuffle_arrivals(self.jobs, seed) if draw else self.jobs
-            runs.append(played(cluster, jobs, sites, self.placement, seed))
+            runs.append(run_jobs(cluster, jobs, sites, self.placement, seed))
         return runs
 
 
-def _largest_job(jobs: Jobs) -> int:
+def _largest_job(jobs: CheckedJobs) -> int:
     return max(program.gpus for program in jobs.programs)
 
 
-def _shuffle_arrivals(jobs: Jobs, seed: int) -> Jobs:
+def _shuffle_arrivals(jobs: CheckedJobs, seed: int) -> CheckedJobs:
     """Pairs the same jobs with the same times of arrival in a random order."""
-    shuffled = jobs.only(np.random.default_rng(seed).permutation(len(jobs.programs)))
+    shuffled = jobs.take(np.random.default_rng(seed).permutation(len(jobs.programs)))
     return replace(shuffled, table=shuffled.table.with_columns(arrival=jobs.arrival))

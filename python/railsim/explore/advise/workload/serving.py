@@ -16,13 +16,13 @@ from railsim.fabric import Cluster
 from railsim.fabric.reach import rails_meet
 from railsim.llm.model import Model, as_model
 from railsim.serving import Deployment, request_mix
-from railsim.serving.candidates import Question, candidates
-from railsim.serving.notes import left_out_errors
+from railsim.serving.candidates import DeploymentQuery, candidate_deployments
+from railsim.serving.notes import left_out_serving_errors
 from railsim.serving.placement import usable_gpus
-from railsim.serving.search import Loaded, lengths_of, loaded
+from railsim.serving.search import LoadTestedDeployment, load_test, sampled_lengths
 from railsim.serving.steps import StatedRates
-from railsim.tenancy.reference import non_blocking
-from railsim.training.experts import routing_of
+from railsim.tenancy.reference import non_blocking_cluster
+from railsim.training.experts import expert_routing
 from railsim.workloads import Settings, Simulator
 
 ServingLike = Model | str | Mapping[str, Any]
@@ -56,7 +56,7 @@ class ServingPart(WorkloadPart):
             raise InputError("serving names no model. Add one, as in {'model': 'deepseek-v3'}.")
         model = as_model(options["model"])
         requests = options["requests"] if "requests" in options else request_mix()
-        input_tokens, output_tokens = lengths_of(requests)
+        input_tokens, output_tokens = sampled_lengths(requests)
         deployment_options: dict[str, Any] = {"precision": precision or "fp8"}
         deployment_options |= {key: options[key] for key in _DEPLOYMENT_OPTIONS if key in options}
         return ServingPart(
@@ -70,9 +70,11 @@ class ServingPart(WorkloadPart):
 
     def shortlist(self, cluster: Cluster, settings: Settings) -> list[ShortlistedConfig]:
         """Finds the best deployment, the best on the rails, and the best within a domain."""
-        sample = non_blocking(cluster.domain, min(cluster.n_gpus, _MAX_SEARCHED_GPUS))
+        sample = non_blocking_cluster(cluster.domain, min(cluster.n_gpus, _MAX_SEARCHED_GPUS))
         query = self._query(sample, Settings(seed=settings.seed))
-        runs = sorted(loaded(query, candidates(query)), key=_tokens_per_second, reverse=True)
+        runs = sorted(
+            load_test(query, candidate_deployments(query)), key=_tokens_per_second, reverse=True
+        )
         on_rails = [run for run in runs if not _crosses_rails(run.deployment)]
         in_one_domain = [
             run for run in on_rails if _widest_replica(run.deployment) <= cluster.domain.size
@@ -92,7 +94,7 @@ class ServingPart(WorkloadPart):
         if _crosses_rails(config) and not rails_meet(cluster, gpus):
             raise NoRouteError("DeepEP V1 sends across rails, and this network does not join them.")
         deployment = _scaled_to(config, len(gpus))
-        [run] = loaded(self._query(cluster, settings), [deployment])
+        [run] = load_test(self._query(cluster, settings), [deployment])
         return PartTiming(
             seconds=floats([1 / _tokens_per_second(run)]),
             config=config,
@@ -105,7 +107,7 @@ class ServingPart(WorkloadPart):
         )
 
     def validation_errors(self) -> Floats:
-        return left_out_errors("tokens_per_second")
+        return left_out_serving_errors("tokens_per_second")
 
     def __str__(self) -> str:
         return (
@@ -115,11 +117,11 @@ class ServingPart(WorkloadPart):
             f"for the first token and {format_time(self.tpot)} for each further token"
         )
 
-    def _query(self, cluster: Cluster, settings: Settings) -> Question:
-        return Question(
+    def _query(self, cluster: Cluster, settings: Settings) -> DeploymentQuery:
+        return DeploymentQuery(
             simulator=Simulator(cluster, settings),
             model=self.model,
-            routing=routing_of(self.model, skew=0.0, limit=None, seed=settings.seed),
+            routing=expert_routing(self.model, skew=0.0, limit=None, seed=settings.seed),
             rates=StatedRates.checked(0.0, 0.0),
             common=self.template,
             input_tokens=self.input_tokens,
@@ -129,7 +131,7 @@ class ServingPart(WorkloadPart):
         )
 
 
-def _tokens_per_second(run: Loaded) -> float:
+def _tokens_per_second(run: LoadTestedDeployment) -> float:
     return max(point.tokens_per_second for point in run.points)
 
 

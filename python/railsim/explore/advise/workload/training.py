@@ -12,9 +12,9 @@ from railsim.explore.compare import plan_label
 from railsim.fabric import Cluster
 from railsim.reliability.long_runs import expected_goodput
 from railsim.training import Model, Plan, Step, train_step
-from railsim.training.accuracy import kind_of, left_out_errors
+from railsim.training.accuracy import left_out_errors, step_kind
 from railsim.training.analytic.coverage import has_closed_form
-from railsim.training.search.crossings import divisible
+from railsim.training.search.crossings import nearby_divisible_batch
 from railsim.training.search.ranking import best_step, first_in_closed_form
 from railsim.workloads import Settings
 
@@ -61,21 +61,21 @@ class TrainingPart(WorkloadPart):
         )
 
     def validation_errors(self) -> Floats:
-        return left_out_errors(kind_of(self.model, "megatron"))
+        return left_out_errors(step_kind(self.model, "megatron"))
 
     def config_for_network(self, cluster: Cluster, usual_config: Plan) -> Plan | None:
         design = cluster.design
         if not design:
             return None
         # Under a full spine, the closed form would pick the same plan as for the shortlist.
-        if design.network != "rail-only" and design.thinnest.oversubscription <= 1:
+        if design.network != "rail-only" and design.thinnest_tier.oversubscription <= 1:
             return None
         plan, _ = self._closed_form_favourite(cluster, usual_config.global_batch)
         # The closed form is too kind to ZeRO 2 and 3, so the engine checks such a plan's rivals.
         return self._best_step(cluster, usual_config.global_batch).plan if plan.zero > 1 else plan
 
     def normalized_for(self, gpus: int) -> "TrainingPart":
-        batch_already_suits = divisible(self.global_batch, gpus) == self.global_batch
+        batch_already_suits = nearby_divisible_batch(self.global_batch, gpus) == self.global_batch
         return replace(self, may_adjust_batch=False) if batch_already_suits else self
 
     def __str__(self) -> str:
@@ -91,7 +91,7 @@ class TrainingPart(WorkloadPart):
         """Chooses between the user's batch and a nearby batch that suits the number of GPUs."""
         if not self.may_adjust_batch:
             return self.global_batch
-        adjusted = divisible(self.global_batch, cluster.n_gpus)
+        adjusted = nearby_divisible_batch(self.global_batch, cluster.n_gpus)
         if not has_closed_form(cluster):
             return adjusted
         throughput = {}

@@ -8,7 +8,7 @@ from railsim._base.errors import InputError
 from railsim.formats.jobs.megatron.plan import SHARDING_STRATEGIES
 from railsim.llm.groups import Degrees
 from railsim.llm.model import Model, as_model
-from railsim.llm.placement import DIMENSIONS, Placement
+from railsim.llm.placement import DIMENSIONS, PlanPlacement
 from railsim.llm.plan import Plan, check_plan, uses_flash
 from railsim.llm.plan_table import layers_by_chunk
 from railsim.llm.refusals import refusals
@@ -215,7 +215,7 @@ def _fits_tp_pp_dp_mapping(plan: Plan) -> bool:
 
 def _follows_rank_order(plan: Plan, order: tuple[str, ...]) -> bool:
     """Whether numbering the ranks in this order of dimensions gives the plan's placement."""
-    placement = Placement.parse(plan.placement)
+    placement = PlanPlacement.parse(plan.placement)
     degree = dict(zip(DIMENSIONS, plan.degrees, strict=True))
     degree_in_domain = dict(zip(DIMENSIONS, placement.inside or (1, 1, 1, 1), strict=True))
     inside = [name for name in DIMENSIONS if degree_in_domain[name] > 1]

@@ -8,7 +8,7 @@ from railsim._base.notes import ProblemNote
 from railsim.formats.jobs.megatron.arguments import MegatronArguments
 from railsim.llm.model import Model
 from railsim.llm.plan import Plan
-from railsim.llm.plan_table import Plans, stages_of
+from railsim.llm.plan_table import PlanTable, exact_stages
 
 # These are relative differences. Small ones come from norms, gates and padding, which vary by fork.
 _MAX_SILENT_DIFFERENCE = 0.02
@@ -56,8 +56,10 @@ def _parameters_per_gpu(model: Model, plan: Plan) -> Floats:
 
     That is the count of railsim's memory model, plus two small parts that it leaves out.
     """
-    stages = stages_of(model, plan)
-    counts = floats(sum(map(stages.held, Plans.of(model, plan).parameters.values()))).ravel()
+    stages = exact_stages(model, plan)
+    counts = floats(
+        sum(map(stages.total_held, PlanTable.of(model, plan).parameters.values()))
+    ).ravel()
     token_embedding = model.vocab * model.hidden
     # Tensor parallelism does not split learned position embeddings.
     counts[0] += (model.embedding_parameters - token_embedding) * (1 - 1 / plan.tp)
