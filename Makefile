@@ -24,11 +24,11 @@ run: setup
 
 check: lint
 	cargo test --quiet -p railsim-core
-	$(BIN)/pytest -q -n auto --dist loadfile $(addprefix --ignore=tests/,$(SLOW_TESTS))
+	$(BIN)/pytest -q -n auto --dist worksteal $(addprefix --ignore=tests/,$(SLOW_TESTS))
 
 test: lint .venv/lab
 	cargo test --quiet -p railsim-core
-	$(BIN)/pytest -q -n auto --dist loadfile
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -16,6 +17,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# The tests make millions of small objects and few cycles, so frequent collections only cost time.
+gc.set_threshold(50_000)
 
 
 def _in_a_line(cluster, printer, _):

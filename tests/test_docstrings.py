@@ -81,6 +81,17 @@ def test_a_class_documents_its_attributes_and_an_example(name):
     assert ">>> " in section(cls, "Example")
 
 
+def test_tab_completion_on_a_result_leaves_out_what_only_railsim_uses():
+    cluster = rs.rail_only("dgx-h100", gpus=8)
+    result = rs.collective(cluster, "all_reduce", "1MB")
+    assert {"time", "links", "notes"} <= set(dir(result)) & set(dir(result.run))
+    assert not {"assembled", "playback", "remarks", "fabric"} & {
+        *dir(result),
+        *dir(result.run),
+        *dir(cluster),
+    }
+
+
 @pytest.mark.parametrize("name", [*CALLABLES, *CONSTRUCTED])
 def test_a_docstring_names_every_value_of_a_string_option(name):
     thing = CALLABLES.get(name) or CLASSES[name]

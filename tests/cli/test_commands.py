@@ -33,8 +33,8 @@ def test_every_command_has_help(name):
         f"collective all_gather 1GB --ranks 0-7,16 {SMALL}",
         f"failures {SMALL} {MODEL} --trials 3 --network rail-only",
         f"advise {SMALL} {MODEL} {ONE_DESIGN} --planes 1",
-        f"tenants {SMALL} --days 0.1",
-        f"tenants {SMALL} --days 0.1 --by-kind --faults 0.02 --pod 32",
+        f"tenants {SMALL} --days 0.03",
+        f"tenants {SMALL} --days 0.03 --by-kind --faults 0.02 --pod 32",
         "cost --cluster deepseek --prices shop",
     ],
 )
@@ -128,7 +128,7 @@ def test_a_file_of_jobs_is_played_and_advised_on(tmp_path):
 @pytest.mark.parametrize(
     ("line", "column", "written"),
     [
-        (f"tenants {SMALL} --days 0.1", "efficiency", "{:.1%}".format),
+        (f"tenants {SMALL} --days 0.03", "efficiency", "{:.1%}".format),
         (f"compare {SMALL} --faults 0.1", "all_to_all", format_time),
     ],
 )

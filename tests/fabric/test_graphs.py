@@ -87,7 +87,7 @@ def test_an_all_reduce_on_4096_gpus_of_a_torus_is_near_its_bound():
 @pytest.mark.parametrize("op", ["all_gather", "reduce_scatter"])
 def test_shards_that_share_trees_still_arrive(op, monkeypatch):
     module = sys.modules["railsim.collectives.algorithms.packing"]
-    monkeypatch.setattr(module, "_FEWEST_TREES", 5)
+    monkeypatch.setattr(module, "_MIN_TREES", 5)
     monkeypatch.setattr(module, "_MAX_TREES", 5)
     result = rs.collective(rs.torus((3, 4), bandwidth=GB), op, GB, algorithm="spanning_trees")
     assert not result.schedule.forbids_repeats

@@ -37,7 +37,7 @@ def read(tmp_path):
 
 
 def test_the_documented_command_asks_for_all_users_over_a_period(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "tenants.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/tasks/share_a_cluster.md").read_text()
     assert sacct.COMMAND in re.sub(r"\s*\\\n\s*", " ", page)
     (path := tmp_path / "jobs.txt").write_text("JobID    JobName  State\n------ ------ ------\n")
     with pytest.raises(rs.InputError, match=r"--allusers .*--starttime.*State"):

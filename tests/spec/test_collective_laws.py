@@ -86,7 +86,7 @@ def test_chunked_and_fluid_forms_load_each_link_equally(call):
     assume(call["algorithm"] != "in_switch" or not call["cluster"].design.sharp)
     result = run(call)
     sends = result.schedule.to_sends()
-    _, src, dst, _ = sends.in_lock_step(Steps()).hops
+    _, src, dst, _ = sends.in_lockstep(Steps()).hops
     count, ranks = len(sends), np.array(call["ranks"])
     one_by_one = Flows(areas(sends.region), Hops(np.arange(count), src, dst, np.ones(count)))
     played = result.run.assembled.patterns[0]

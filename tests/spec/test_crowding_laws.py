@@ -97,7 +97,7 @@ def test_no_answer_jumps_where_the_method_changes(technology, is_even):
     within_budget = rs.simulate(cluster, workload, tolerance=0)
     with mock.patch.object(router_options, "EXACT_WORK", 100_000):
         over_budget = rs.simulate(cluster, workload)
-    assert over_budget.playback.timeline.doubt is not None
+    assert over_budget.playback.timeline.last_change is not None
     assert over_budget.finish == pytest.approx(within_budget.finish, rel=0.03)
 
 

@@ -65,7 +65,7 @@ def test_equal_flows_end_exactly_when_the_busiest_link_has_carried_its_load(call
 
 
 @given(call=exchanges, seed=st.integers(0, 99), density=st.sampled_from([1.0, 0.3]))
-def test_a_matrix_in_lock_step_is_summed_onto_the_same_links(call, seed, density):
+def test_a_matrix_in_lockstep_is_summed_onto_the_same_links(call, seed, density):
     cluster, ranks, random = call["cluster"], call["ranks"], np.random.default_rng(seed)
     assume(splits_alike(call | {"routing": "spray"}) and without_drains(call))
     shape = (len(ranks),) * 2

@@ -14,6 +14,7 @@ import polars as pl
 
 from railsim._base.choices import TechnologyName
 from railsim._base.columns import Floats, floats
+from railsim.fabric import Cluster
 from railsim.fabric.topologies.graphs import graph_cluster
 from railsim.hardware.technology import Technology
 from railsim.workloads import Workload, simulate
@@ -84,12 +85,16 @@ class PacketRun:
         return arrived + _LINK_LATENCY * links_back
 
     def _sprayed_arrivals(self, technology: Technology | None) -> Floats:
-        cluster = graph_cluster(self.name, self.links, "dgx-h100")
+        cluster = self._fluid_cluster
         if technology:
             cluster = cluster.with_technology(technology.name)
             # During a fit, the technology's constants differ from those stored under its name.
             cluster = replace(cluster, fabric=replace(cluster.fabric, technology=technology))
         return floats(simulate(cluster, self._sends).ops["finish"])
+
+    @cached_property
+    def _fluid_cluster(self) -> Cluster:
+        return graph_cluster(self.name, self.links, "dgx-h100")
 
     @cached_property
     def _sends(self) -> Workload:

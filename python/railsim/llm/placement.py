@@ -103,7 +103,7 @@ class PlanPlacement:
             Four stages with tp=2 go into domains of four GPUs. The second domain takes its
             stages in reverse, so stages 1 and 2 are on the same rails.
 
-            >>> Placement().gpu_numbers((2, 1, 1, 4), (2, 1, 1, 2), 4).reshape(4, 2).tolist()
+            >>> PlanPlacement().gpu_numbers((2, 1, 1, 4), (2, 1, 1, 2), 4).reshape(4, 2).tolist()
             [[0, 1], [2, 3], [6, 7], [4, 5]]
         """
         dimensions = (TP, CP, DP, PP)

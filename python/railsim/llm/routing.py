@@ -55,9 +55,9 @@ class ExpertRouting:
             A token picks eight experts over eight domains. It reaches a given domain two times in
             three, but only half the time if it is limited to four domains.
 
-            >>> round(float(Routing().chance_to_reach(1 / 8, top_k=8, domains=8)), 2)
+            >>> round(float(ExpertRouting().chance_to_reach(1 / 8, top_k=8, domains=8)), 2)
             0.66
-            >>> float(Routing(domains_per_token=4).chance_to_reach(1 / 8, top_k=8, domains=8))
+            >>> float(ExpertRouting(domains_per_token=4).chance_to_reach(1 / 8, top_k=8, domains=8))
             0.5
         """
         share = np.minimum(share, 1.0)

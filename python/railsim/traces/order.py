@@ -31,7 +31,7 @@ def topological_order(waits: NodeWaits, n_nodes: int) -> Ints:
     Example:
         Node 0 waits for node 2.
 
-        >>> in_order(NodeWaits.from_pairs([(0, 2)]), 4).tolist()
+        >>> topological_order(NodeWaits.from_pairs([(0, 2)]), 4).tolist()
         [1, 2, 0, 3]
     """
     waiting, awaited = waits

@@ -67,7 +67,7 @@ def expand_host_list(host_list: str) -> list[str]:
     """Lists each name of a host list once. A list past the limit is refused before it is expanded.
 
     Example:
-        >>> expand("node[08-10],login0")
+        >>> expand_host_list("node[08-10],login0")
         ['node08', 'node09', 'node10', 'login0']
     """
     if _PATTERN.sub("", host_list).replace(",", "").strip():

@@ -84,7 +84,8 @@ def _survey(dump: _NodesById, servers: ServerOptions) -> Survey:
     notes += [*compute.notes, *rack_notes, *unnamed_notes]
     if other_hosts and not servers.hosts:
         notes.append(
-            f"These hosts seem to have no GPUs, and are left out: {abbreviated_names(other_hosts)}. "
+            "These hosts seem to have no GPUs, and are left out: "
+            f"{abbreviated_names(other_hosts)}. "
             f"To change that, name the GPU hosts in {HOW_TO_NAME_HOSTS}."
         )
     idle_switches = [name for name in names.values() if name not in radixes]

@@ -36,7 +36,7 @@ def nearby_divisible_batch(batch: int, gpus: int) -> int:
     """Returns a batch near this one that has the prime factors of `gpus`, so that dp can use them.
 
     Example:
-        >>> divisible(1024, gpus=48), divisible(1024, gpus=64)
+        >>> nearby_divisible_batch(1024, gpus=48), nearby_divisible_batch(1024, gpus=64)
         (768, 1024)
     """
     # A high power of the batch has each of the batch's prime factors as often as `gpus` can.
