@@ -1,8 +1,4 @@
-"""Runs each notebook on its second inputs.
-
-These tests are in a separate file, so that one worker can run them while another worker runs the
-notebooks on their committed inputs.
-"""
+"""Runs each notebook on its second inputs."""
 
 import pickle
 import re

@@ -100,7 +100,8 @@ def traffic_across_cut(op: str, side: Ints, root: int, shares: Floats | None) ->
     Example:
         In an all-gather, a side with one of four ranks sends one shard and receives three.
 
-        >>> leaving, entering = traffic_across_cut("all_gather", ints([0, 1, 1, 1]), root=0, shares=None)
+        >>> side = ints([0, 1, 1, 1])
+        >>> leaving, entering = traffic_across_cut("all_gather", side, root=0, shares=None)
         >>> leaving.tolist(), entering.tolist()
         ([0.25, 0.75], [0.75, 0.25])
     """
