@@ -29,7 +29,7 @@ sed -nE '/extra == .dev/d; s/^Requires-Dist: ([^ ;]+) ?>= ?([0-9.]+).*/\1==\2/p'
 test -s oldest.txt
 "$checkout/.venv/bin/python" -m venv oldest
 oldest/bin/pip install --quiet --constraint oldest.txt "${wheel}[dask,lab]" \
-    hypothesis nbclient pytest pytest-timeout pytest-xdist
+    furo hypothesis myst-nb nbclient pytest pytest-timeout pytest-xdist sphinx sphinx-external-toc
 cd "$checkout"
 # Chakra's own package needs a later protobuf. Other tests read and write its format without it.
 "$scratch/oldest/bin/pytest" -q -n 2 --dist loadfile -p no:cacheprovider \
