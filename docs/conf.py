@@ -42,6 +42,8 @@ nb_execution_mode = "off"
 nb_render_markdown_format = "gfm"
 
 default_role = "literal"
+# Readers copy quoted names out of the docstrings, so the quotes must stay straight.
+smartquotes = False
 autosummary_generate = False
 autodoc_default_options = {"members": True}
 autodoc_preserve_defaults = True
