@@ -34,7 +34,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest railsim._core
+	$(BIN)/python -m mypy.stubtest --mypy-config-file tests/stubtest.ini railsim._core
 	$(BIN)/lint-imports
 	cargo fmt --check
 	cargo clippy --quiet --workspace --all-targets -- -D warnings
