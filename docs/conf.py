@@ -5,7 +5,6 @@ works both on the site and on a git host. `contents.yml` lists the pages in orde
 """
 
 import inspect
-from importlib.metadata import version as installed_version
 from typing import Any
 
 import railsim
@@ -18,7 +17,7 @@ from typer.testing import CliRunner
 
 project = "railsim"
 author = copyright = "The railsim developers"
-release = installed_version("railsim")
+release = railsim.__version__
 
 extensions = [
     "myst_nb",

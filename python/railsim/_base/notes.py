@@ -40,11 +40,6 @@ def merge_notes(*groups: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(ordered))
 
 
-def prefixed_notes(prefix: str, notes: Iterable[str]) -> tuple[str, ...]:
-    """Puts the same words before each note, such as a cluster's name, and keeps its importance."""
-    return tuple(type(note)(f"{prefix}{note}") for note in notes)
-
-
 def notes_in_one_cell(notes: Iterable[str]) -> str | None:
     """Joins notes into one text for a table's `notes` column, or gives None if there are none."""
     return " ".join(merge_notes(notes)) or None
